@@ -1,0 +1,48 @@
+"""The `rl` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from rl.core.errors import RunError, UserError
+
+_COMMANDS = ("train", "check")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="rl", description="Inflight: RL post-training for language models.")
+    parser.add_argument("--version", action="version", version=metadata.version("inflight-rl"))
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"rl.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.configure(command)
+    arguments, extra = parser.parse_known_args(argv)
+    if extra and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in extra)):
+        parser.error(f"unrecognised arguments: {' '.join(extra)}. Recipe keys are set as key=value.")
+    if extra:  # argparse stops collecting at a flag.
+        arguments.overrides += extra
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("rl").addHandler(logging.NullHandler())
+    try:
+        return arguments.run(arguments) or 0
+    except (UserError, RunError) as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        return 1
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped name such as quickstart")
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="such as learner.lr=1e-5"
+    )

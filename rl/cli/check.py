@@ -1,0 +1,17 @@
+"""Validate a recipe's keys, data, plugins and resources, without loading weights."""
+
+import argparse
+
+from rl.cli import add_recipe
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rl.config.load import load_recipe
+    from rl.stages.session import check
+    from rl.telemetry.display import Display
+
+    check(load_recipe(arguments.recipe, arguments.overrides), Display())

@@ -1,0 +1,18 @@
+"""Run a recipe. The same command resumes it."""
+
+import argparse
+
+from rl.cli import add_recipe
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rl.config.load import load_recipe
+    from rl.stages.session import train
+    from rl.telemetry.display import Display
+
+    display = Display()
+    train(load_recipe(arguments.recipe, arguments.overrides), display)

@@ -1,0 +1,172 @@
+"""Reading recipe files and overrides through OmegaConf, and laying them over each other."""
+
+import importlib.util
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rl.core.errors import UserError, nearest
+from rl.core.plugins import RESERVED
+from rl.core.text import read_text
+
+Keys = tuple[str, ...]
+
+# OmegaConf would parse every `${`, and prompts are full of them. This private-use character stands
+# in for the dollar sign until `interpolate` has picked out the real references.
+_DOLLAR = "\ue000"
+_REFERENCE = re.compile(_DOLLAR + r"\{(oc\.env:[^{}]+|[\w.]+)\}")
+_VERBATIM_KEYS = {"prompt", "system"}
+
+
+@dataclass
+class Layers:
+    """A merged recipe, and the folder that each value's relative paths start from."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    folders: dict[Keys, Path] = field(default_factory=dict)
+
+    def add(self, values: dict[str, Any], folder: Path) -> None:
+        self._merge(self.values, values, (), folder)
+
+    def _merge(self, base: dict[str, Any], new: dict[str, Any], at: Keys, folder: Path) -> None:
+        if "use" in new and base.get("use", new["use"]) != new["use"]:
+            for key in set(base) - _outlasting(at):
+                del base[key]
+        for key, value in ((str(key), value) for key, value in new.items()):
+            keys = (*at, key)
+            self.folders[keys] = folder
+            if _names_plugin(keys) and isinstance(value, str):
+                value = {"use": value}
+            if value is None:
+                base.pop(key, None)
+            elif isinstance(value, dict):
+                if not isinstance(base.get(key), dict):
+                    base[key] = {}
+                self._merge(base[key], value, keys, folder)
+            else:
+                base[key] = value
+
+    def add_file(self, path: Path, trail: tuple[Path, ...] = ()) -> None:
+        if path in trail:
+            circle = " -> ".join(step.name for step in (*trail, path))
+            raise UserError(
+                f"{path}: recipes extend each other in a circle: {circle}.\nRemove one `extends`."
+            )
+        values = _parse(read_text(path), str(path))
+        if parent := values.pop("extends", None):
+            if not isinstance(parent, str):
+                raise UserError(f"{path}: `extends` is {parent!r}.\nGive one recipe's path or shipped name.")
+            self.add_file(find_recipe(parent, path.parent), (*trail, path))
+        self.add(values, path.parent)
+
+    def add_override(self, override: str) -> None:
+        key, equals, _ = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"{override!r} is not an override.\nWrite key=value, such as learner.lr=1e-5.")
+        try:
+            values = OmegaConf.to_container(OmegaConf.from_dotlist([_hide(override)]))
+        except (yaml.YAMLError, OmegaConfBaseException):
+            values = None
+        text = _hide(override.partition("=")[2])
+        quoted = text[:1] in ("'", '"')
+        if key.rpartition(".")[2] in _VERBATIM_KEYS and not quoted and text != "null":
+            values = text  # `prompt={question}` is text, although YAML reads a mapping.
+            for part in reversed(key.split(".")):
+                values = {part: values}
+        if not isinstance(values, dict):
+            raise UserError(f"{override!r}: the value is not valid YAML.\nQuote it, as in key='\"a: b\"'.")
+        self.add({str(name): value for name, value in values.items()}, Path.cwd())
+
+    def interpolated(self) -> dict[str, Any]:
+        """The values, with `${other.key}` and `${oc.env:NAME}` filled in outside prompts."""
+        known = {".".join(keys) for keys in self.folders}
+
+        def reveal(match: re.Match[str]) -> str:
+            return "${" + match[1] + "}" if match[1] in known or ":" in match[1] else match[0]
+
+        def references(key: str, text: str) -> str:
+            return text if key in _VERBATIM_KEYS else _REFERENCE.sub(reveal, text)
+
+        try:
+            resolved = OmegaConf.to_container(OmegaConf.create(_map(self.values, references)), resolve=True)
+        except OmegaConfBaseException as error:
+            cause = str(error).splitlines()[0]
+            raise UserError(
+                f"{error.full_key}: {cause}\nSet what it refers to, or write the value."
+            ) from error
+        return _map(resolved, lambda _, text: text.replace(_DOLLAR, "$"))
+
+
+def shipped_recipes() -> dict[str, Path]:
+    spec = importlib.util.find_spec("rl_configs")
+    folders = spec.submodule_search_locations if spec else None
+    return {path.stem: path for folder in folders or () for path in Path(folder).glob("*.yaml")}
+
+
+def find_recipe(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path.resolve()
+    shipped = shipped_recipes()
+    if name not in shipped:
+        local = [path.name for path in folder.glob("*.y*ml")]
+        raise UserError(
+            f"{name} is neither a recipe file nor a shipped recipe. {nearest(name, [*shipped, *local])}"
+        )
+    return shipped[name]
+
+
+def _names_plugin(keys: Keys) -> bool:
+    """Whether a bare string here is short for `{use: ...}`."""
+    match keys:
+        case ("algorithm",) | ("algorithm", "advantage" | "loss") | ("envs", _, "graders", _):
+            return True
+    return False
+
+
+def _outlasting(keys: Keys) -> set[str]:
+    """The keys that survive a change of `use`, because they are not the old plugin's options."""
+    match keys:
+        case ("algorithm",):
+            return {"group_size", "groups_per_step"}
+        case ("envs", _):
+            return set(RESERVED["env"])
+        case ("envs", _, "graders", _):
+            return set(RESERVED["grader"])
+    return set()
+
+
+def _hide(text: str) -> str:
+    return text.replace("${", _DOLLAR + "{")
+
+
+def _parse(text: str, place: str) -> dict[str, Any]:
+    try:
+        values = OmegaConf.to_container(OmegaConf.create(_hide(text)))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{place}{line}: this is not valid YAML: {error.problem}.\n"
+            "Indent with spaces, give each key once, and put text with `:`, `{` or `\\` in single quotes."
+        ) from error
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        raise UserError(f"{place}: this is not a recipe: {error}\nSee docs/recipes.md.") from error
+    if not isinstance(values, dict):
+        raise UserError(
+            f"{place}: a recipe maps keys such as `model` and `envs` to values, but this is a list."
+        )
+    return {str(key): value for key, value in values.items()}
+
+
+def _map(value: Any, change: Any, key: str = "") -> Any:
+    """`value` with `change(key, text)` applied to each string in it."""
+    if isinstance(value, dict):
+        return {k: _map(v, change, key if key in _VERBATIM_KEYS else k) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_map(item, change, key) for item in value]
+    return change(key, value) if isinstance(value, str) else value

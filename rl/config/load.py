@@ -1,0 +1,133 @@
+"""From a recipe's name and overrides to a validated `Recipe`."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+from rl.config.layers import Keys, Layers, find_recipe
+from rl.config.schema import BadKey, Recipe, Section, Use
+from rl.core.errors import UserError
+from rl.core.plugins import Plugin, path_kind
+
+S = TypeVar("S", bound=Section)
+
+_SECRET = re.compile(r"(^|_)(api_?key|(api|auth|access|hf)_token|secret|password)$|^token$", re.IGNORECASE)
+_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".gz"}
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    path = find_recipe(name, Path.cwd())
+    layers = Layers()
+    layers.add({"run_dir": f"runs/{path.stem}", "algorithm": {}}, Path.cwd())
+    layers.add_file(path)
+    for override in overrides:
+        layers.add_override(override)
+    values = layers.interpolated()
+    values["algorithm"] = _over_preset(values.get("algorithm", {}), layers)
+    recipe = validate(Recipe, values)
+    beside_recipe = layers.folders["model",] / Path(recipe.model).expanduser()
+    if beside_recipe.is_dir() or Path(recipe.model).is_dir():
+        recipe.model = _portable(beside_recipe if beside_recipe.is_dir() else Path(recipe.model))
+    recipe.run_dir = str(_lasting(Path(recipe.run_dir).expanduser()))
+    for keys, use in recipe.uses().items():
+        anchor(use, keys, layers)
+    return recipe
+
+
+def validate(section: type[S], values: dict[str, Any]) -> S:
+    try:
+        return section.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise UserError("\n".join(_explain(fault) for fault in error.errors()[:5])) from error
+
+
+def _explain(fault: Any) -> str:
+    keys = [str(key) for key in fault["loc"]]
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, BadKey):
+        return f"{'.'.join([*keys, str(cause.key)])}: {cause}"
+    key = ".".join(keys)
+    if fault["type"] == "missing" or (fault["type"] == "too_short" and not fault["input"]):
+        return f"{key} is missing or empty. Add it to the recipe; docs/recipes.md has an example."
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"{key} is {fault['input']!r}, but must hold keys and values. See docs/recipes.md."
+    return f"{key} is {fault['input']!r}. {cause or fault['msg']}."
+
+
+def _over_preset(algorithm: Any, layers: Layers) -> Any:
+    if not isinstance(algorithm, dict):
+        return algorithm
+    folder = layers.folders.get(("algorithm", "use"), Path.cwd())
+    use = _anchor_use(str(algorithm.get("use", "grpo")), folder)
+    preset = Plugin("algorithm", use, key="algorithm", folder=str(folder)).load()
+    if not isinstance(preset, dict):
+        raise UserError(
+            f"algorithm.use: {use} is not a preset, which is a dict of algorithm keys.\n"
+            "For a function of your own, set algorithm.loss or algorithm.advantage."
+        )
+    merged = Layers()
+    merged.add({"algorithm": preset | {"use": use}}, folder)
+    merged.add({"algorithm": algorithm | {"use": use}}, folder)
+    layers.folders = merged.folders | layers.folders
+    return merged.values["algorithm"]
+
+
+def anchor(use: Use, keys: Keys, layers: Layers) -> None:
+    """Makes a plugin's paths independent of the file that gave them, and checks its options."""
+    folder = layers.folders.get((*keys, "use"), Path.cwd())
+    use.use, use._key, use._folder = _anchor_use(use.use, folder), ".".join(keys), _portable(folder)
+    if not callable(use.plugin.load()):
+        raise UserError(f"{use._key}.use: {use.use} is not a function or a class.\nName one that is.")
+    options = use.model_extra or {}
+    for name, parameter in use.plugin.parameters().items():
+        if name in options and (kind := path_kind(parameter.annotation)):
+            options[name] = _anchor_path(options[name], layers.folders[*keys, name], kind == "data")
+    use.plugin.checked_options()
+
+
+def _anchor_use(use: str, folder: Path) -> str:
+    source, _, name = use.rpartition(":")
+    return f"{_portable(folder / Path(source).expanduser())}:{name}" if source.endswith(".py") else use
+
+
+def _anchor_path(value: Any, folder: Path, may_be_hub_name: bool) -> Any:
+    if isinstance(value, list):
+        return [_anchor_path(item, folder, may_be_hub_name) for item in value]
+    if not isinstance(value, str):
+        return value
+    path = folder / Path(value).expanduser()
+    if may_be_hub_name and not path.exists() and path.suffix.lower() not in _DATA_SUFFIXES:
+        return value
+    return _portable(path)
+
+
+def _job_config() -> dict[str, Any] | None:
+    config = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    return json.loads(config) if config else None
+
+
+def _portable(path: Path) -> str:
+    """A path that means the same in every actor.
+
+    A Ray job's working folder is unpacked anew on each node, so paths inside it stay relative.
+    """
+    path = Path(os.path.abspath(path))
+    uploaded = (_job_config() or {}).get("runtime_env", {}).get("working_dir")
+    return str(path.relative_to(Path.cwd()) if uploaded and path.is_relative_to(Path.cwd()) else path)
+
+
+def _lasting(run_dir: Path) -> Path:
+    """Ray deletes a job's working folder, so there a relative `run_dir` starts elsewhere."""
+    default = Path.cwd() if _job_config() is None else Path.home() / "inflight"
+    return Path(os.path.abspath(Path(os.environ.get("RL_HOME") or default) / run_dir))
+
+
+def without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: "<secret>" if _SECRET.search(str(k)) else without_secrets(v) for k, v in value.items()}
+    return [without_secrets(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""The types that every part speaks, plugin loading and errors."""

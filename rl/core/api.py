@@ -1,0 +1,109 @@
+"""What plugins implement, and what they are handed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+
+from rl.core.types import Message, Reply, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Policy(Protocol):
+    """The model being trained, as an environment sees it."""
+
+    async def chat(
+        self,
+        messages: list[Message],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        max_new_tokens: int | None = None,
+        train: bool = True,
+    ) -> Reply:
+        """Samples one reply. Stateless, and safe to call concurrently.
+
+        `tools` are JSON schemas for the chat template. A call with `train=False` gets no gradient.
+        """
+        ...
+
+
+class Env:
+    """Lists tasks, and drives the policy through each. The constructor's arguments are its options.
+
+    One instance serves many episodes at once, so keep an episode's state inside `run`.
+    """
+
+    def tasks(self, split: str) -> Iterable[Task]:
+        """The tasks of `split`, which is "train" or "eval". Either may be empty."""
+        raise NotImplementedError(f"{type(self).__name__} must define tasks(self, split)")
+
+    async def run(self, task: Task, policy: Policy) -> dict[str, Any] | None:
+        """Plays one episode, and may return JSON for graders. By default it asks for one reply."""
+        await policy.chat(task.messages)
+        return None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a loss sees: each episode's trained tokens, padded. Every shape is [sequences, tokens]."""
+
+    logprobs: Tensor
+    """Under the weights being trained. The only field with a gradient."""
+    old_logprobs: Tensor
+    """Under the policy that the update should stay near."""
+    sampling_logprobs: Tensor
+    """As the engine reported them."""
+    advantages: Tensor
+    mask: Tensor
+    """False on padding, where the other fields are zero."""
+
+
+@dataclass(frozen=True)
+class GraderTraits:
+    minimum: float = 0.0
+    group: bool = False
+
+
+@overload
+def grader(function: T, /) -> T: ...
+@overload
+def grader(*, minimum: float = 0.0, group: bool = False) -> Callable[[T], T]: ...
+def grader(function: Any = None, /, *, minimum: float = 0.0, group: bool = False) -> Any:
+    """Marks a function, or a class with `__call__`, as a grader. It may be sync or async.
+
+    It takes an `Episode` and returns a float or a `Score`; with `group=True`, a list of each.
+    A reply that makes it crash or stall scores `minimum`.
+    """
+
+    def mark(target: Any) -> Any:
+        target.grader_traits = GraderTraits(minimum, group)
+        return target
+
+    return mark if function is None else mark(function)
+
+
+def traits_of(target: object) -> GraderTraits:
+    return getattr(target, "grader_traits", GraderTraits())
+
+
+@overload
+def loss(function: T, /) -> T: ...
+@overload
+def loss(*, zero_without_advantage: bool = False) -> Callable[[T], T]: ...
+def loss(function: Any = None, /, *, zero_without_advantage: bool = False) -> Any:
+    """Marks a function from `Tokens` to each token's loss, shaped [sequences, tokens].
+
+    `zero_without_advantage` promises no gradient for a sequence whose advantages are all zero, so
+    that the learner may skip it.
+    """
+
+    def mark(target: Any) -> Any:
+        target.zero_without_advantage = zero_without_advantage
+        return target
+
+    return mark if function is None else mark(function)

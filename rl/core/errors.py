@@ -1,0 +1,52 @@
+"""Errors, sorted by who can fix them."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The input is wrong. The message names the place, the cause and the remedy. Exit status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on, for the reason in the message. Exit status 1."""
+
+
+class InfrastructureError(Exception):
+    """Something that a plugin relies on failed. The reply is not to blame, so it is not scored."""
+
+
+class ContextOverflow(Exception):
+    """The conversation leaves no room for a reply. Left uncaught, it ends the episode as truncated."""
+
+
+class MissingColumn(KeyError):
+    """A plugin read a column that the task's row lacks."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+# What a reply cannot plausibly cause. Other OSErrors can follow from a path or name in a reply.
+INFRASTRUCTURE = (InfrastructureError, ConnectionError, TimeoutError, MissingColumn)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from; remove it."
+
+
+def describe(error: BaseException) -> str:
+    """One line: the error, and where it was raised."""
+    if isinstance(error, UserError | RunError | MissingColumn):
+        return str(error)
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")
+    ]
+    own = [frame for frame in frames if "/lib/python" not in frame.filename] or frames
+    place = f" ({own[-1].filename.rpartition('/')[2]}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error)[:500]}{place}"

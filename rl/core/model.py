@@ -1,0 +1,96 @@
+"""Locating a model's files, and the facts about it that need no weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl.core.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A folder or a hub name. `revision` makes every node of a run use the same files."""
+
+    name: str
+    revision: str | None = None
+
+    @classmethod
+    def find(cls, name: str) -> "ModelFiles":
+        folder = cls(name).folder(weights=False)
+        if not (folder / "config.json").is_file():
+            raise UserError(f"model: {folder} has no config.json.\nName a folder that transformers saved.")
+        return cls(name, None if Path(name).is_dir() else folder.name)
+
+    def folder(self, weights: bool = True) -> Path:
+        """The model on this machine, downloaded if need be."""
+        if Path(self.name).is_dir():
+            folder = Path(self.name)
+            if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
+                raise UserError(f"model: {folder} holds no weights.\nName a folder that transformers saved.")
+            return folder
+        if self.name.startswith((".", "/", "~")):
+            raise UserError(f"model: the folder {self.name} does not exist.\nCorrect the path.")
+        return self._download(weights)
+
+    def _download(self, weights: bool) -> Path:
+        from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        if self.revision and isinstance(cached, str) and (not weights or _has_weights(Path(cached).parent)):
+            return Path(cached).parent
+        patterns = _SMALL_FILES + ["*.safetensors"] * weights
+        try:
+            folder = Path(
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                )
+            )
+        except Exception as error:
+            raise UserError(
+                f"model: {self.name} is not a folder, and the hub did not supply it: "
+                f"{str(error).strip().splitlines()[0]}\n"
+                "Check the name and the network. For a private or gated model, run `hf auth login`."
+            ) from error
+        if weights and not _has_weights(folder):
+            raise UserError(
+                f"model: no complete safetensors weights were found for {self.name}.\n"
+                "Check the network, or save the model to a folder with transformers and name that."
+            )
+        return folder
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return self._load(AutoConfig, "configuration")
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return self._load(AutoTokenizer, "tokenizer")
+
+    def _load(self, auto: Any, what: str) -> Any:
+        try:
+            return auto.from_pretrained(self.folder(weights=False), trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"model: transformers cannot load the {what} of {self.name}: {str(error).splitlines()[0]}\n"
+                "Use a text model that transformers supports without remote code."
+            ) from error
+
+    def stop_ids(self, tokenizer: Any) -> list[int]:
+        """Every id that ends a reply. Nothing else is taken from `generation_config.json`."""
+        found = [tokenizer.eos_token_id]
+        for name in ("config.json", "generation_config.json"):
+            path = self.folder(weights=False) / name
+            ids = json.loads(path.read_text()).get("eos_token_id") if path.is_file() else None
+            found += ids if isinstance(ids, list) else [ids]
+        return sorted({token for token in found if token is not None})
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    names = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
+    return all((folder / name).is_file() for name in set(names))

@@ -1,0 +1,147 @@
+"""Finding a plugin by name, module or file, and checking its options against its signature."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import typing
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, Literal
+
+import pydantic
+import xxhash
+
+from rl.core.errors import UserError, describe, nearest
+
+Kind = Literal["env", "grader", "algorithm", "advantage", "loss"]
+
+_DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
+DataSource = Annotated[str, _DATA_SOURCE]
+
+
+@functools.cache
+def registered(kind: Kind) -> dict[str, EntryPoint]:
+    group = "rl.losses" if kind == "loss" else f"rl.{kind}s"
+    return {point.name: point for point in entry_points(group=group)}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A recipe's reference to a plugin. `key` is its place there, and `folder` is searched for modules."""
+
+    kind: Kind
+    use: str
+    options: dict[str, Any] = field(default_factory=dict)
+    key: str = ""
+    folder: str = "."
+
+    def load(self) -> Any:
+        """The function or class itself."""
+        where = f"{self.key}.use" if self.key else self.kind
+        source, _, name = self.use.rpartition(":")
+        if not source and self.use not in registered(self.kind):
+            raise UserError(
+                f"{where}: there is no {self.kind} named {self.use!r}. "
+                f"{nearest(self.use, registered(self.kind))}\n"
+                "For your own, write file.py:name or package.module:name."
+            )
+        if source.endswith(".py") and not Path(source).is_file():
+            raise UserError(f"{where}: {source} does not exist.\nPaths are relative to the recipe.")
+        try:
+            if not source:
+                return registered(self.kind)[self.use].load()
+            module = _import(source, self.folder)
+        except Exception as error:
+            raise UserError(
+                f"{where}: importing {source or self.use} failed: {describe(error)}\n"
+                "Correct that code, or install what it needs."
+            ) from error
+        if not hasattr(module, name):
+            own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+            raise UserError(f"{where}: {source} does not define {name}. {nearest(name, own)}")
+        return getattr(module, name)
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The options that it accepts. A function's first argument is its input, not an option."""
+        target = self.load()
+        try:
+            signature = inspect.signature(target, eval_str=True)
+        except NameError:  # An annotation that only a type checker can see.
+            signature = inspect.signature(target)
+        parameters = list(signature.parameters.values())[0 if inspect.isclass(target) else 1 :]
+        return {p.name: p for p in parameters if p.kind is not p.VAR_POSITIONAL}
+
+    def checked_options(self) -> dict[str, Any]:
+        parameters = self.parameters()
+        named = {name: p for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
+        prefix = f"{self.key}." if self.key else ""
+        checked = {}
+        for name, value in self.options.items():
+            if name in named:
+                checked[name] = _convert(value, named[name].annotation, prefix + name)
+            elif len(named) < len(parameters):
+                checked[name] = value
+            else:
+                known = [*named, *RESERVED.get(self.kind, ())]
+                raise UserError(f"{prefix}{name}: {self.use} has no such option. {nearest(name, known)}")
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in checked:
+                raise UserError(f"{prefix}{name} is missing, and {self.use} needs it. Add it to the recipe.")
+        return checked
+
+    def build(self) -> Any:
+        """An instance of the class, or the function with its options bound."""
+        target, options = self.load(), self.checked_options()
+        if not inspect.isclass(target):
+            return functools.update_wrapper(functools.partial(target, **options), target)
+        try:
+            return target(**options)
+        except Exception as error:
+            raise UserError(f"{self.key or self.use}: {describe(error)}") from error
+
+
+# Keys beside `use` that belong to the system. The schema fills this in.
+RESERVED: dict[str, tuple[str, ...]] = {}
+
+
+def path_kind(annotation: Any) -> Literal["path", "data"] | None:
+    """Whether an option of this type names a file, and so is relative to the recipe."""
+    if annotation is Path:
+        return "path"
+    if annotation == _DATA_SOURCE:
+        return "data"
+    return next(filter(None, map(path_kind, typing.get_args(annotation))), None)
+
+
+def _convert(value: Any, annotation: Any, where: str) -> Any:
+    if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+        return value
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    try:
+        return pydantic.TypeAdapter(tuple[annotation], config=config).validate_python([value])[0]
+    except pydantic.ValidationError as error:
+        raise UserError(f"{where} is {value!r}. {error.errors()[0]['msg']}.") from error
+
+
+def _import(source: str, folder: str) -> ModuleType:
+    path = Path(source).resolve()
+    search = str(path.parent if source.endswith(".py") else Path(folder).resolve())
+    if search not in sys.path:
+        sys.path.append(search)  # Last, so that a user's file never shadows a library.
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    name = f"{path.stem}_{xxhash.xxh32_hexdigest(source.encode())}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,37 @@
+"""Opening text files however an editor saved them."""
+
+import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from rl.core.errors import UserError
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open("rb") as raw:
+            encoding = _encoding(raw.read(4))
+        with path.open(encoding=encoding) as file:
+            yield file
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text ({error}).\nSave it again as UTF-8.") from error
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.\nCorrect the path.") from error
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()

@@ -1,0 +1,208 @@
+"""Tasks, episodes and scores: what environments, graders and the learner exchange."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import xxhash
+
+from rl.core.errors import MissingColumn
+
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length"]
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class Row(dict[str, Any]):
+    """A task's data. A missing column is reported with the columns that exist."""
+
+    def __missing__(self, key: str) -> Any:
+        raise MissingColumn(f"it reads the column {key!r}, but this row has: {', '.join(self) or 'none'}")
+
+
+@dataclass
+class Task:
+    """One problem. `id` is stable across runs, and `data` is never shown to the policy.
+
+    `origin` says where the task came from, such as a file and line, for error messages.
+    """
+
+    id: str
+    messages: list[Message]
+    data: dict[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        self.id = str(self.id)
+        self.data = Row(self.data)
+        if isinstance(self.messages, str):
+            self.messages = [{"role": "user", "content": self.messages}]
+
+    @property
+    def place(self) -> str:
+        return self.origin or f"task {self.id}"
+
+
+@dataclass
+class Reply:
+    """What the policy wrote. `text` is all of it, less the token or string that stopped it."""
+
+    text: str
+    finish_reason: FinishReason = "stop"
+    opened_reasoning: bool = False
+    """Whether the chat template had already opened the reasoning when the reply began."""
+
+    def _split(self) -> tuple[str, str]:
+        reasoning, closed, answer = self.text.rpartition(END_THINK)
+        if not closed and self.opened_reasoning:
+            return self.text, ""
+        if THINK in answer:  # Reasoning that is never closed gives no answer.
+            return self.text.replace(THINK, "", 1), ""
+        return reasoning.replace(THINK, "", 1), answer
+
+    @property
+    def reasoning(self) -> str:
+        return self._split()[0].strip()
+
+    @property
+    def completion(self) -> str:
+        """The reply without its reasoning."""
+        answer = self._split()[1]
+        return answer.lstrip("\n") if END_THINK in self.text else answer
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def message(self) -> Message:
+        """The message to append when the conversation goes on."""
+        return {"role": "assistant", "content": self.text}
+
+
+@dataclass(kw_only=True)
+class Call(Reply):
+    """A reply with the record of how it was sampled: one log-probability and version per sampled id."""
+
+    messages: list[Message]
+    context_ids: list[int] = field(default_factory=list)
+    sampled_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    train: bool = True
+
+
+@dataclass
+class Span:
+    """Credit for characters `start` to `end` of one call's `text`. By default, all of the last call."""
+
+    value: float
+    start: int = 0
+    end: int | None = None
+    call: int = -1
+
+
+@dataclass
+class Score:
+    """A grader's verdict. `value` is None if the grader failed, and `error` then says why."""
+
+    value: float | None
+    error: str | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+
+
+@dataclass
+class Episode:
+    """One attempt at a task: every call to the policy, and the `info` that the environment returned."""
+
+    task: Task
+    calls: list[Call] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)
+    out_of_context: bool = False
+    """Whether the episode ended because the conversation no longer fitted."""
+
+    @classmethod
+    def from_text(cls, task: Task, text: str) -> "Episode":
+        """An episode of one reply with no tokens, for trying a grader."""
+        return cls(task, [Call(text, messages=task.messages)])
+
+    @property
+    def _last(self) -> Call:
+        # An untrained call, such as a simulated user's turn, is not the answer.
+        calls = [call for call in self.calls if call.train] or self.calls
+        return calls[-1] if calls else Call("", messages=self.task.messages)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The last call's conversation, with its reply."""
+        return [*self._last.messages, self._last.message] if self.calls else list(self.task.messages)
+
+    @property
+    def completion(self) -> str:
+        """The last reply without its reasoning."""
+        return self._last.completion
+
+    @property
+    def reasoning(self) -> str:
+        return self._last.reasoning
+
+    @property
+    def truncated(self) -> bool:
+        return self.out_of_context or self._last.truncated
+
+
+class Draw(NamedTuple):
+    """One use of a task. The ledger accounts for each draw once."""
+
+    env: str
+    task: str
+    epoch: int
+
+
+@dataclass
+class Attempt:
+    """An episode with what became of it. `error` is the environment's, if it raised one."""
+
+    episode: Episode
+    error: str | None = None
+    infrastructure_failed: bool = False
+    scores: dict[str, Score] = field(default_factory=dict)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the episode has no reward, or None if it has one."""
+        if self.infrastructure_failed:
+            return f"the environment failed: {self.error}"
+        failed = (f"grader {name} failed: {s.error}" for name, s in self.scores.items() if s.value is None)
+        return next(failed, None)
+
+    @property
+    def trained_calls(self) -> list[Call]:
+        return [call for call in self.episode.calls if call.train]
+
+    @property
+    def versions(self) -> set[int]:
+        """The versions that sampled its trained tokens."""
+        return {version for call in self.trained_calls for version in call.versions}
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(call.sampled_ids) for call in self.trained_calls)
+
+
+@dataclass
+class Group:
+    """The episodes of one draw."""
+
+    draw: Draw
+    attempts: list[Attempt]
+
+    @property
+    def graded(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.failure is None]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that depends on `parts` alone, in every process."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1

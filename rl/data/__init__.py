@@ -1,0 +1,1 @@
+"""Reading rows, holding tasks and drawing from mixtures."""

@@ -1,0 +1,44 @@
+"""The order in which tasks are drawn."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rl.core.types import Draw, derive_seed
+
+
+class Mixture:
+    """Draws from each environment in proportion to its weight, each task once an epoch, without end."""
+
+    def __init__(self, task_ids: Mapping[str, list[str]], seed: int) -> None:
+        self._ids = {env: ids for env, ids in task_ids.items() if ids}
+        self._seed = seed
+        self._drawn = dict.fromkeys(self._ids, 0)
+        self._credit = dict.fromkeys(self._ids, 0.0)
+        self._orders: dict[str, tuple[int, np.ndarray]] = {}
+
+    def draw(self, weights: Mapping[str, float]) -> Draw:
+        # Smooth weighted round-robin: shares are right within one draw, so every batch has the mix.
+        active = [env for env in self._ids if weights[env] > 0]
+        total = sum(weights[env] for env in active)
+        for env in active:
+            self._credit[env] += weights[env] / total
+        env = max(active, key=self._credit.__getitem__)
+        self._credit[env] -= 1
+        epoch, position = divmod(self._drawn[env], len(self._ids[env]))
+        self._drawn[env] += 1
+        return Draw(env, self._ids[env][self._order(env, epoch)[position]], epoch)
+
+    def _order(self, env: str, epoch: int) -> np.ndarray:
+        if env not in self._orders or self._orders[env][0] != epoch:
+            random = np.random.default_rng(derive_seed(self._seed, env, epoch))
+            self._orders[env] = epoch, random.permutation(len(self._ids[env]))
+        return self._orders[env][1]
+
+    def state(self) -> dict[str, Any]:
+        return {"drawn": dict(self._drawn), "credit": dict(self._credit)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._drawn |= state["drawn"]
+        self._credit |= state["credit"]

@@ -1,0 +1,109 @@
+"""Many concurrent generations over few calls to an engine."""
+
+import asyncio
+import itertools
+import uuid
+from dataclasses import dataclass
+from typing import Protocol
+
+from rl.core.errors import InfrastructureError, describe
+from rl.engine.protocol import Output, Request, Sampling
+
+_MAX_REQUESTS = 8192
+_POLL_S = 1.0
+
+
+class EngineLink(Protocol):
+    """An `Engine` in this process or another. Calls have deadlines."""
+
+    async def submit(self, client: str, requests: list[Request]) -> None: ...
+    async def collect(self, client: str, wait_s: float) -> list[Output]: ...
+    async def cancel(self, requests: list[str]) -> None: ...
+
+
+class EngineLost(InfrastructureError):
+    """The engine stopped answering. `partial` holds the tokens that had arrived."""
+
+    def __init__(self, cause: str, partial: Output) -> None:
+        super().__init__(cause)
+        self.partial = partial
+
+
+@dataclass
+class _Pending:
+    output: Output
+    done: asyncio.Future[None]
+
+
+class EngineClient:
+    def __init__(self, link: EngineLink) -> None:
+        self._link = link
+        self._name = uuid.uuid4().hex[:12]
+        self._serial = itertools.count()
+        self._slots = asyncio.Semaphore(_MAX_REQUESTS)
+        self._pending: dict[str, _Pending] = {}
+        self._unsent: list[Request] = []
+        self._cancelled: list[str] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._collector: asyncio.Task[None] | None = None
+
+    async def generate(self, context: list[int], sampling: Sampling, seed: int, resumed: int = 0) -> Output:
+        async with self._slots:
+            name = f"{self._name}-{next(self._serial)}"
+            pending = self._pending[name] = _Pending(Output(name), asyncio.get_running_loop().create_future())
+            self._unsent.append(Request(name, context, sampling, seed, resumed))
+            self._wake()
+            try:
+                await pending.done
+            except asyncio.CancelledError:
+                self._cancelled.append(name)
+                self._wake()
+                raise
+            finally:
+                del self._pending[name]
+            return pending.output
+
+    def _wake(self) -> None:
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send())
+        if self._collector is None or self._collector.done():
+            self._collector = asyncio.create_task(self._collect())
+
+    async def _send(self) -> None:
+        """Starts after the tasks that are already runnable, so a group's requests travel together."""
+        try:
+            while self._unsent or self._cancelled:
+                requests, cancelled, self._unsent, self._cancelled = self._unsent, self._cancelled, [], []
+                if requests:
+                    await self._link.submit(self._name, requests)
+                if cancelled:
+                    await self._link.cancel(cancelled)
+        except Exception as error:
+            self._fail_all(error)
+
+    async def _collect(self) -> None:
+        try:
+            while any(not pending.done.done() for pending in self._pending.values()):
+                for output in await self._link.collect(self._name, _POLL_S):
+                    self._deliver(output)
+        except Exception as error:
+            self._fail_all(error)
+
+    def _deliver(self, news: Output) -> None:
+        pending = self._pending.get(news.id)
+        if pending is None or pending.done.done():
+            return  # Cancelled while its tokens were on the way.
+        pending.output.ids += news.ids
+        pending.output.logprobs += news.logprobs
+        pending.output.versions += news.versions
+        pending.output.finish_reason = news.finish_reason
+        if news.error:
+            pending.done.set_exception(InfrastructureError(f"the engine refused a request: {news.error}"))
+        elif news.finish_reason:
+            pending.done.set_result(None)
+
+    def _fail_all(self, error: Exception) -> None:
+        self._unsent, self._cancelled = [], []
+        for pending in self._pending.values():
+            if not pending.done.done():
+                pending.done.set_exception(EngineLost(describe(error), pending.output))

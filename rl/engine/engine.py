@@ -1,0 +1,207 @@
+"""The engine: one thread that steps a backend, labels tokens and swaps weights between steps."""
+
+import logging
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rl.core.errors import RunError, describe
+from rl.core.types import FinishReason
+from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
+from rl.weights.naming import layout_of, skeleton
+from rl.weights.receiver import Receiver
+from rl.weights.release import Release
+
+log = logging.getLogger(__name__)
+
+_MAX_COMMANDS = 65536
+_START_TIMEOUT_S = 3600
+_SWAP_TIMEOUT_S = 900
+
+
+@dataclass
+class _Running:
+    request: Request
+    client: str
+    ids: list[int]
+
+
+@dataclass
+class _Outbox:
+    outputs: dict[str, Output]
+    has_final: bool = False
+
+
+class Engine:
+    """Every public method is safe to call from any thread."""
+
+    def __init__(self, spec: EngineSpec, secret: bytes) -> None:
+        self.version = 0
+        self._spec = spec
+        self._tokenizer = spec.model.tokenizer()
+        self._stop_ids = set(spec.model.stop_ids(self._tokenizer))
+        self._layout = layout_of(skeleton(spec.model.config()), getattr(torch, spec.dtype))
+        self._receiver = Receiver(secret)
+        self._loaded: object = None
+        self._updating = threading.Lock()
+        self._commands: queue.Queue[tuple[Callable[[], Any], Future[Any]] | None] = queue.Queue(_MAX_COMMANDS)
+        self._running: dict[str, _Running] = {}
+        self._outboxes: dict[str, _Outbox] = defaultdict(lambda: _Outbox({}))
+        self._delivery = threading.Condition()
+        self._failure: str | None = None
+        started = self._on_thread(self._start_backend)
+        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+        self._thread.start()
+        started.result(_START_TIMEOUT_S)
+
+    def submit(self, client: str, requests: list[Request]) -> None:
+        self._on_thread(lambda: self._admit(client, requests))
+
+    def cancel(self, requests: list[str]) -> None:
+        self._on_thread(lambda: self._remove([name for name in requests if name in self._running]))
+
+    def collect(self, client: str, wait_s: float) -> list[Output]:
+        """The client's new tokens, as soon as one of its requests ends or `wait_s` has passed."""
+        with self._delivery:
+            self._delivery.wait_for(lambda: self._failure or self._outboxes[client].has_final, wait_s)
+            self._require_healthy()
+            return list(self._outboxes.pop(client).outputs.values())
+
+    def update(self, release: Release) -> UpdateReport:
+        """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens."""
+        release.layout.require(self._layout)
+        with self._updating:
+            began = time.monotonic()
+            received = self._receiver.fetch(release)
+            transfer_s = time.monotonic() - began
+            pause_s = self._on_thread(lambda: self._swap(release)).result(_SWAP_TIMEOUT_S)
+        return UpdateReport(release.version, received, transfer_s, pause_s)
+
+    def close(self) -> None:
+        self._commands.put(None, timeout=10)
+        self._thread.join(timeout=60)
+
+    def _require_healthy(self) -> None:
+        if self._failure:
+            raise RunError(f"The engine failed: {self._failure}")
+
+    def _on_thread(self, command: Callable[[], Any]) -> Future[Any]:
+        self._require_healthy()
+        future: Future[Any] = Future()
+        self._commands.put((command, future), timeout=_SWAP_TIMEOUT_S)
+        return future
+
+    def _loop(self) -> None:
+        while True:
+            if self._running and self._commands.empty() and not self._failure:
+                self._guarded(self._step, Future())
+            elif item := self._commands.get():
+                self._guarded(*item)
+            else:
+                return
+
+    def _guarded(self, work: Callable[[], Any], future: Future[Any]) -> None:
+        """Any failure is final: the weights may be half loaded, and must never serve."""
+        try:
+            self._require_healthy()
+            future.set_result(work())
+        except Exception as error:
+            log.exception("The engine failed")
+            with self._delivery:
+                self._failure = self._failure or describe(error)
+                self._delivery.notify_all()
+            future.set_exception(error)
+
+    def _start_backend(self) -> None:
+        self._backend: Backend
+        if self._spec.backend == "vllm":
+            from rl.engine.vllm_backend import VllmBackend
+
+            self._backend = VllmBackend(self._spec, sorted(self._stop_ids))
+        else:
+            from rl.engine.transformers_backend import TransformersBackend
+
+            self._backend = TransformersBackend(self._spec)
+
+    def _admit(self, client: str, requests: list[Request]) -> None:
+        for request in requests:
+            length = len(request.context) + request.sampling.max_new_tokens
+            if not request.context or length > self._spec.max_seq_len:
+                error = f"a request needs a context, and at most {self._spec.max_seq_len} tokens in all"
+                with self._delivery:
+                    self._output(client, request.id).error = error
+                    self._finalise(client)
+                continue
+            self._running[request.id] = _Running(request, client, [])
+            self._backend.add(request, self.version)
+
+    def _step(self) -> None:
+        tokens = self._backend.step()
+        with self._delivery:
+            finished = [token.request for token in tokens if self._record(token)]
+        self._remove(finished)
+
+    def _record(self, token: Token) -> bool:
+        running = self._running[token.request]
+        running.ids.append(token.id)
+        output = self._output(running.client, token.request)
+        output.ids.append(token.id)
+        output.logprobs.append(token.logprob)
+        output.versions.append(self.version)
+        output.finish_reason = self._finish_reason(running)
+        if output.finish_reason:
+            self._finalise(running.client)
+        return output.finish_reason is not None
+
+    def _finish_reason(self, running: _Running) -> FinishReason | None:
+        request, ids = running.request, running.ids
+        if ids[-1] in self._stop_ids:
+            return "stop"
+        if stops := request.sampling.stop:
+            # A token is at least one byte, so a stop string that ends here lies within this many.
+            reach = max(len(stop.encode()) for stop in stops) + 1
+            earlier = request.context[len(request.context) - min(request.resumed, reach) :]
+            tail = self._tokenizer.decode((earlier + ids[-reach:])[-reach:])
+            if any(stop in tail for stop in stops):
+                return "stop"
+        return "length" if len(ids) >= request.sampling.max_new_tokens else None
+
+    def _output(self, client: str, request: str) -> Output:
+        outputs = self._outboxes[client].outputs
+        return outputs.get(request) or outputs.setdefault(request, Output(request))
+
+    def _finalise(self, client: str) -> None:
+        if not self._outboxes[client].has_final:
+            self._outboxes[client].has_final = True
+            self._delivery.notify_all()
+
+    def _remove(self, requests: list[str]) -> None:
+        if requests:
+            self._backend.remove(requests)
+        for request in requests:
+            del self._running[request]
+
+    def _swap(self, release: Release) -> float:
+        began = time.monotonic()
+        contents = [chunk for part in release.parts for chunk in part.chunks]
+        self.version = release.version
+        if contents == self._loaded:
+            return 0.0
+        assert self._receiver.buffer is not None
+        self._backend.load(release.layout, self._receiver.buffer)
+        self._loaded = contents
+        # A request with no token yet counts as new, so it must not find the old version's cache.
+        waiting = [running.request for running in self._running.values() if not running.ids]
+        self._backend.remove([request.id for request in waiting])
+        if self._spec.kv_cache == "recompute":
+            self._backend.recompute()
+        for request in waiting:
+            self._backend.add(request, self.version)
+        return time.monotonic() - began

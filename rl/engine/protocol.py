@@ -1,0 +1,86 @@
+"""What an engine is asked, what it answers, and what a backend must provide."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+from rl.core.model import ModelFiles
+from rl.core.types import FinishReason
+
+if TYPE_CHECKING:
+    from rl.weights.layout import Layout, SharedBuffer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    context: list[int]
+    sampling: Sampling
+    seed: int
+    resumed: int = 0
+    """How many of the context's last ids are this same reply, begun on another engine."""
+
+
+@dataclass
+class Output:
+    """A request's tokens since the last output. `finish_reason` or `error` is set on the final one."""
+
+    id: str
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class Token(NamedTuple):
+    request: str
+    id: int
+    logprob: float
+
+
+class UpdateReport(NamedTuple):
+    version: int
+    bytes: int
+    transfer_s: float
+    pause_s: float
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: ModelFiles
+    backend: Literal["vllm", "transformers"]
+    max_seq_len: int
+    device: str = "cpu"
+    dtype: str = "float32"
+    kv_cache: Literal["keep", "recompute"] = "keep"
+    tensor_parallel: int = 1
+    seed: int = 0
+
+
+class Backend(Protocol):
+    """Runs the model. Every call comes from the engine's one thread."""
+
+    def add(self, request: Request, version: int) -> None:
+        """Queues a request, which may share cached context only with others of the same `version`."""
+
+    def step(self) -> list[Token]:
+        """Advances the batch, by at most one token a request. Log-probabilities include temperature."""
+
+    def remove(self, requests: Iterable[str]) -> None:
+        """Forgets requests, finished or not."""
+
+    def load(self, layout: "Layout", buffer: "SharedBuffer") -> None:
+        """Copies in new weights. The caches of running requests are left as they are."""
+
+    def recompute(self) -> None:
+        """Discards the caches of running requests, so that they are built again."""

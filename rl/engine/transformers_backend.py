@@ -1,0 +1,151 @@
+"""A small batched sampler on plain transformers, for machines without vLLM."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rl.engine.protocol import EngineSpec, Request, Sampling, Token
+from rl.weights.layout import Layout, SharedBuffer
+from rl.weights.naming import trained_parameters
+
+_MAX_SEQUENCES = 128
+_MAX_TOKENS = 65536
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    random: torch.Generator
+    ids: list[int] = field(default_factory=list)
+
+    @property
+    def reach(self) -> int:
+        return len(self.request.context) + self.request.sampling.max_new_tokens
+
+
+@dataclass
+class _Cohort:
+    """Sequences that began together, and so share one left-padded cache."""
+
+    sequences: list[_Sequence]
+    cache: Any
+    mask: Tensor
+
+    def keep(self, rows: list[int]) -> None:
+        index = torch.tensor(rows, device=self.mask.device)
+        self.cache.reorder_cache(index)
+        self.mask = self.mask[index]
+
+
+class TransformersBackend:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._device = torch.device(spec.device)
+        model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))
+        if getattr(model.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
+        self._model = model.to(self._device).eval()
+        self._parameters = trained_parameters(self._model)
+        self._waiting: list[_Sequence] = []
+        self._cohorts: list[_Cohort] = []
+
+    def add(self, request: Request, version: int) -> None:
+        self._waiting.append(_Sequence(request, torch.Generator(self._device).manual_seed(request.seed)))
+
+    @torch.no_grad()
+    def step(self) -> list[Token]:
+        logits = [self._decode(cohort) for cohort in self._cohorts]
+        if admitted := self._admit():
+            logits.append(self._prefill(admitted))
+        tokens = []
+        for cohort, rows in zip(self._cohorts, logits, strict=True):
+            for sequence, row in zip(cohort.sequences, rows, strict=True):
+                token, logprob = _sample(row, sequence.request.sampling, sequence.random)
+                sequence.ids.append(token)
+                tokens.append(Token(sequence.request.id, token, logprob))
+        return tokens
+
+    def _admit(self) -> list[_Sequence]:
+        active = [sequence for cohort in self._cohorts for sequence in cohort.sequences]
+        room, admitted = _MAX_TOKENS - sum(sequence.reach for sequence in active), 0
+        for sequence in self._waiting[: _MAX_SEQUENCES - len(active)]:
+            room -= sequence.reach
+            if room < 0 and (active or admitted):
+                break
+            admitted += 1
+        # Every cohort costs a pass for each token, so a trickle of arrivals waits to form a larger one.
+        if len(self._cohorts) >= 4:
+            return []
+        chosen, self._waiting = self._waiting[:admitted], self._waiting[admitted:]
+        return chosen
+
+    def _prefill(self, sequences: list[_Sequence]) -> Tensor:
+        """Computes each distinct context once, then copies its cache to the sequences that share it."""
+        distinct: dict[tuple[int, ...], int] = {}
+        rows = [distinct.setdefault((*s.request.context, *s.ids), len(distinct)) for s in sequences]
+        width = max(map(len, distinct))
+        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in distinct], device=self._device)
+        mask = torch.tensor(
+            [[0] * (width - len(row)) + [1] * len(row) for row in distinct], device=self._device
+        )
+        cohort = _Cohort(sequences, None, mask)
+        logits = self._forward(cohort, ids)
+        cohort.keep(rows)
+        self._cohorts.append(cohort)
+        return logits[rows]
+
+    def _decode(self, cohort: _Cohort) -> Tensor:
+        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
+        return self._forward(
+            cohort, torch.tensor([s.ids[-1:] for s in cohort.sequences], device=self._device)
+        )
+
+    def _forward(self, cohort: _Cohort, ids: Tensor) -> Tensor:
+        positions = (cohort.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = self._model(
+            input_ids=ids,
+            attention_mask=cohort.mask,
+            position_ids=positions,
+            past_key_values=cohort.cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        cohort.cache = output.past_key_values
+        return output.logits[:, -1].float()
+
+    def remove(self, requests: Iterable[str]) -> None:
+        gone = set(requests)
+        self._waiting = [sequence for sequence in self._waiting if sequence.request.id not in gone]
+        for cohort in self._cohorts:
+            rows = [row for row, sequence in enumerate(cohort.sequences) if sequence.request.id not in gone]
+            if 0 < len(rows) < len(cohort.sequences):
+                cohort.keep(rows)
+            cohort.sequences = [cohort.sequences[row] for row in rows]
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.sequences]
+
+    @torch.no_grad()
+    def load(self, layout: Layout, buffer: SharedBuffer) -> None:
+        for name, tensor in layout.tensors(buffer.tensor):
+            self._parameters[name].copy_(tensor)
+
+    def recompute(self) -> None:
+        self._waiting[:0] = [sequence for cohort in self._cohorts for sequence in cohort.sequences]
+        self._cohorts = []
+
+
+def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> tuple[int, float]:
+    if sampling.temperature == 0:
+        token = int(logits.argmax())
+        return token, float(logits.log_softmax(dim=0)[token])
+    logits = logits / sampling.temperature
+    if 0 < sampling.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
+    if sampling.top_p < 1:
+        ranked, order = logits.softmax(dim=0).sort(descending=True)
+        logits = logits.index_fill(0, order[ranked.cumsum(dim=0) - ranked >= sampling.top_p], -torch.inf)
+    logprobs = logits.log_softmax(dim=0)
+    token = int(torch.multinomial(logprobs.exp(), 1, generator=random))
+    return token, float(logprobs[token])

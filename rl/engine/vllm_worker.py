@@ -1,0 +1,35 @@
+"""The part of a weight update that runs inside each of vLLM's workers."""
+
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from rl.core.errors import RunError
+from rl.weights.layout import Layout, SharedBuffer
+
+
+class WeightLoader:
+    """vLLM mixes this into its worker class."""
+
+    model_runner: Any
+    vllm_config: Any
+
+    @torch.no_grad()
+    def load_staged_weights(self, layout: Layout, path: str) -> None:
+        model = self.model_runner.get_model()
+        expected = {name for name, _ in model.named_parameters()}
+        with set_current_vllm_config(self.vllm_config):
+            # Kernels keep weights in packed forms, which this pair of calls undoes and redoes.
+            initialize_layerwise_reload(model)
+            loaded = model.load_weights(layout.tensors(SharedBuffer.attach(path)))
+            finalize_layerwise_reload(model, self.vllm_config.model_config)
+            # A tied head gets no tensor of its own, so its packed copy would stay at the old version.
+            if self.vllm_config.model_config.hf_text_config.tie_word_embeddings:
+                for module in model.modules():
+                    if isinstance(module, ParallelLMHead):
+                        module.quant_method.process_weights_after_loading(module)
+        if loaded is not None and (missed := sorted(expected - set(loaded))):
+            raise RunError(f"vLLM found no new weights for {len(missed)} tensors, such as {missed[0]}.")

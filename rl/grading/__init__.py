@@ -1,0 +1,1 @@
+"""Running graders in isolation, and combining their scores."""

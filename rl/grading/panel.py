@@ -1,0 +1,128 @@
+"""Scoring episodes with their environment's graders, and deciding who is to blame for a failure."""
+
+import asyncio
+import dataclasses
+import inspect
+from pathlib import Path
+from typing import Any
+
+from rl.config.schema import GraderConfig
+from rl.core.api import traits_of
+from rl.core.types import Attempt, Episode, Score
+from rl.grading.pool import ProcessPool
+from rl.grading.verdict import Fault, Verdict, read_scores
+
+Key = tuple[str, str]  # The environment's name, and the grader's.
+
+
+def _is_async(target: Any) -> bool:
+    return inspect.iscoroutinefunction(target.__call__ if inspect.isclass(target) else target)
+
+
+def _with_reply(episode: Episode, text: str) -> Episode:
+    """The same episode with another last reply."""
+    if not episode.calls:
+        return Episode.from_text(episode.task, text)
+    last = dataclasses.replace(episode.calls[-1], text=text, opened_reasoning=False, train=True)
+    return dataclasses.replace(episode, calls=[*episode.calls[:-1], last])
+
+
+class Panel:
+    """Synchronous graders run in processes that can be killed, and async ones on the caller's loop."""
+
+    def __init__(
+        self, graders: dict[str, dict[str, GraderConfig]], processes: int, log: Path | None = None
+    ) -> None:
+        self._graders = graders
+        plugins = {(env, name): c.plugin for env, named in graders.items() for name, c in named.items()}
+        targets = {key: plugin.load() for key, plugin in plugins.items()}
+        self._traits = {key: traits_of(target) for key, target in targets.items()}
+        self._async = {key: plugins.pop(key).build() for key, target in targets.items() if _is_async(target)}
+        self._pool = ProcessPool(plugins, processes, log)
+        self._gradable: dict[Key, str] = {}
+
+    async def grade(self, env: str, attempts: list[Attempt]) -> list[dict[str, Score]]:
+        """Each attempt's scores, by grader. One whose reply broke the environment gets every minimum."""
+        whole = [attempt.episode for attempt in attempts if not attempt.error]
+        names = list(self._graders[env])
+        columns = await asyncio.gather(*(self._grade((env, name), whole) for name in names))
+        rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+        return [self._ungraded(env, attempt) if attempt.error else next(rows) for attempt in attempts]
+
+    def _ungraded(self, env: str, attempt: Attempt) -> dict[str, Score]:
+        if attempt.infrastructure_failed:
+            return {}
+        error = f"the reply broke the environment: {attempt.error}"
+        return {name: Score(self._traits[env, name].minimum, error) for name in self._graders[env]}
+
+    async def call(self, key: Key, episodes: list[Episode]) -> Verdict:
+        """One call of one grader, under its deadline."""
+        timeout_s, group = self._graders[key[0]][key[1]].timeout_s, self._traits[key].group
+        if key not in self._async:
+            return await self._pool.call(key, episodes, timeout_s)
+        deadline = asyncio.timeout(timeout_s)
+        try:
+            async with deadline:
+                return read_scores(
+                    await self._async[key](episodes if group else episodes[0]), len(episodes), group
+                )
+        except Exception as error:
+            if deadline.expired():
+                return Fault("stall", f"it gave no score within its timeout_s of {timeout_s:g} s")
+            return Fault.of(error)
+
+    async def _grade(self, key: Key, episodes: list[Episode]) -> list[Score]:
+        if self._traits[key].group and len(episodes) > 1:
+            return await self._grade_together(key, episodes)
+        verdicts = await asyncio.gather(*(self._persist(key, [episode]) for episode in episodes))
+        return await self._settle(key, episodes, verdicts)
+
+    async def _grade_together(self, key: Key, episodes: list[Episode]) -> list[Score]:
+        verdict = await self._persist(key, episodes)
+        if not isinstance(verdict, Fault):
+            return verdict
+        if verdict.kind not in ("crash", "stall"):
+            return [Score(None, verdict.error)] * len(episodes)
+        # One reply must not void its group: find the replies at fault, and grade the rest without them.
+        alone = await asyncio.gather(*(self.call(key, [episode]) for episode in episodes))
+        scores = await self._settle(key, episodes, alone)
+        sound = [index for index, single in enumerate(alone) if not isinstance(single, Fault)]
+        rest = await self.call(key, [episodes[i] for i in sound]) if 0 < len(sound) < len(alone) else verdict
+        for position, index in enumerate(sound):
+            scores[index] = Score(None, rest.error) if isinstance(rest, Fault) else rest[position]
+        return scores
+
+    async def _persist(self, key: Key, episodes: list[Episode]) -> Verdict:
+        """A crash counts only if it happens twice, since a process can also be killed from outside."""
+        verdict = await self.call(key, episodes)
+        if isinstance(verdict, Fault) and verdict.kind in ("crash", "infrastructure"):
+            return await self.call(key, episodes)
+        return verdict
+
+    async def _settle(self, key: Key, episodes: list[Episode], verdicts: list[Verdict]) -> list[Score]:
+        """A crash or stall is the reply's fault if the grader can score another reply to the same task."""
+        works = False
+        for episode, verdict in zip(episodes, verdicts, strict=True):
+            if not isinstance(verdict, Fault) and verdict[0].value is not None:
+                works, self._gradable[key] = True, episode.completion
+        suspects = [isinstance(v, Fault) and v.kind in ("crash", "stall") for v in verdicts]
+        if any(suspects) and not works:
+            works = await self._passes_control(key, episodes[suspects.index(True)])
+        return [
+            Score(self._traits[key].minimum if suspect and works else None, verdict.error)
+            if isinstance(verdict, Fault)
+            else verdict[0]
+            for verdict, suspect in zip(verdicts, suspects, strict=True)
+        ]
+
+    async def _passes_control(self, key: Key, episode: Episode) -> bool:
+        # No empty reply among them: many graders return early on one, which shows nothing.
+        controls = [str(episode.task.data.get("answer", "0")), self._gradable.get(key)]
+        for text in filter(None, dict.fromkeys(controls)):
+            verdict = await self.call(key, [_with_reply(episode, text)])
+            if not isinstance(verdict, Fault) and verdict[0].value is not None:
+                return True
+        return False
+
+    def close(self) -> None:
+        self._pool.close()

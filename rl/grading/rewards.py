@@ -1,0 +1,37 @@
+"""Combining an episode's scores into its reward, and noticing when too many have none."""
+
+from collections import Counter, deque
+
+from rl.config.schema import GraderConfig
+from rl.core.errors import RunError
+from rl.core.types import Attempt
+
+
+def reward_of(attempt: Attempt, graders: dict[str, GraderConfig]) -> float | None:
+    """The weighted sum of the scores, or None if one is missing."""
+    if attempt.failure:
+        return None
+    return sum(graders[name].weight * (score.value or 0.0) for name, score in attempt.scores.items())
+
+
+class FailureBudget:
+    """Stops a run in which too many of an environment's recent episodes got no reward."""
+
+    def __init__(self, max_rate: float, window: int) -> None:
+        self._max_rate = max_rate
+        self._window = window
+        self._recent: dict[str, deque[str | None]] = {}
+
+    def record(self, env: str, attempts: list[Attempt]) -> None:
+        recent = self._recent.setdefault(env, deque(maxlen=self._window))
+        news = [attempt.failure for attempt in attempts]
+        recent.extend(news)
+        if not any(news):
+            return
+        causes = Counter(filter(None, recent))
+        if causes.total() > self._max_rate * self._window:
+            raise RunError(
+                f"{causes.total()} of the last {len(recent)} episodes of envs.{env} got no reward. "
+                f"Most often, {causes.most_common(1)[0][0]}\n"
+                "Correct that, and the same command resumes. The run's logs folder has the tracebacks."
+            )

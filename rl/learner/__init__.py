@@ -1,0 +1,1 @@
+"""Prefix trees, log-probabilities, the training step and its DeepSpeed ranks."""

@@ -1,0 +1,78 @@
+"""Whole tensors in safetensors shards. Each rank writes a share, and any number of ranks can read them."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rl.core.model import ModelFiles
+
+_SHARD_BYTES = 1 << 30
+
+
+def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    """Writes this rank's share of `tensors`, which every rank passes alike. Returns each name's file."""
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    folder.mkdir(parents=True, exist_ok=True)
+    files: dict[str, str] = {}
+    loads, shards = [0] * ranks, [0] * ranks
+    held: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        if held:
+            save_file(held, folder / files[next(iter(held))], metadata={"format": "pt"})
+            held.clear()
+
+    for name, tensor in tensors:
+        owner = loads.index(min(loads))
+        if loads[owner] // _SHARD_BYTES != shards[owner]:
+            shards[owner] = loads[owner] // _SHARD_BYTES
+            if owner == rank:
+                flush()
+        loads[owner] += tensor.nbytes
+        files[name] = f"{stem}-{owner:03d}-{shards[owner]:03d}.safetensors"
+        if owner == rank:
+            held[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    flush()
+    torch.distributed.barrier()
+    return files
+
+
+class ShardReader:
+    def __init__(self, folder: Path, stem: str) -> None:
+        self._files = {}
+        for path in folder.glob(f"{stem}-*.safetensors"):
+            with safe_open(path, "pt") as shard:
+                self._files |= dict.fromkeys(shard.keys(), path)
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as shard:
+            return shard.get_tensor(name)
+
+
+def write_model(folder: Path, model: Any, source: ModelFiles, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """A folder that transformers and vLLM load, with the tokenizer and chat template of `source`."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # transformers fuses some tensors when it loads them, such as experts. Files hold the published form.
+    published = (
+        item for name, tensor in tensors for item in revert_weight_conversion(model, {name: tensor}).items()
+    )
+    files = write_shards(folder, "model", published)
+    if torch.distributed.get_rank() != 0:
+        return
+    if len(set(files.values())) == 1:
+        (folder / next(iter(files.values()))).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+    model.config.save_pretrained(folder)
+    source.tokenizer().save_pretrained(folder)
+    if (generation := source.folder() / "generation_config.json").is_file():
+        shutil.copyfile(generation, folder / generation.name)

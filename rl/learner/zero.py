@@ -1,0 +1,154 @@
+"""Everything that touches DeepSpeed: one interface to a model and its optimizer under ZeRO 0 to 3."""
+
+import datetime
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.config.schema import LearnerConfig
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+    rank: int = 0
+    ranks: int = 1
+
+
+def join(at: Rendezvous, device: str, timeout_s: float, listener: int | None = None) -> None:
+    """Forms the process group. Rank 0 passes a bound socket, so that the store listens on one address."""
+    os.environ.update(DS_ACCELERATOR=device, RANK=str(at.rank), WORLD_SIZE=str(at.ranks), LOCAL_RANK="0")
+    import deepspeed
+
+    # Building this operator needs a C++ compiler and takes a minute. Gloo does the same work.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    backend, timeout = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=timeout_s)
+    store = torch.distributed.TCPStore(
+        at.host, at.port, at.ranks, at.rank == 0, timeout, master_listen_fd=listener
+    )
+    torch.distributed.init_process_group(
+        backend, store=store, rank=at.rank, world_size=at.ranks, timeout=timeout
+    )
+    deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False, timeout=timeout)
+
+
+def zero_stage(config: LearnerConfig, dtype: str) -> int:
+    stage = config.zero_stage if config.zero_stage is not None else 2 if config.ranks > 1 else 0
+    # DeepSpeed keeps float32 master weights and gradients only from stage 1 on.
+    return max(stage, 1) if dtype == "bfloat16" else stage
+
+
+def deepspeed_config(config: LearnerConfig, dtype: str) -> dict[str, Any]:
+    stage = zero_stage(config, dtype)
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        # At stage 0 `step` clips, because DeepSpeed would not report the norm.
+        "gradient_clipping": config.max_grad_norm if stage else 0.0,
+        "bf16": {"enabled": dtype == "bfloat16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000_000},
+    }
+
+
+@contextmanager
+def partitioned_loading(config: LearnerConfig, dtype: str) -> Iterator[None]:
+    """Under ZeRO-3, makes `from_pretrained` divide each tensor among the ranks as it is read."""
+    from transformers.integrations import HfDeepSpeedConfig
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    held = HfDeepSpeedConfig(deepspeed_config(config, dtype))  # transformers keeps only a weak reference.
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        del held
+
+
+class Sharded:
+    """Every method is a collective: all ranks must call it, in the same order."""
+
+    def __init__(self, module: nn.Module, config: LearnerConfig, dtype: str) -> None:
+        import deepspeed
+
+        self._config = config
+        self._stage = zero_stage(config, dtype)
+        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._adam = torch.optim.AdamW(
+            self.parameters.values(), config.lr, config.betas, weight_decay=config.weight_decay, fused=True
+        )
+        exact = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
+        self.forward, *_ = deepspeed.initialize(
+            model=module, optimizer=self._adam, config=deepspeed_config(config, dtype)
+        )
+        for owner, name, buffer in exact:  # Rotary frequencies must not be rounded to bfloat16.
+            setattr(owner, name, buffer.to(self.forward.device))
+        if self._stage == 0 and config.ranks == 1:
+            self.forward.enable_backward_allreduce = False  # It would copy every gradient twice.
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        self.forward.set_gradient_accumulation_boundary(is_last)
+        # DeepSpeed averages over ranks, but the loss is already weighted for the whole batch.
+        self.forward.backward(loss * self._config.ranks, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> float:
+        """Applies the gradient, and returns its norm before clipping."""
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        if self._stage:
+            self.forward.step()
+            return float(self.forward.get_global_grad_norm())
+        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self._config.max_grad_norm or torch.inf)
+        self.forward.step()
+        return float(norm)
+
+    def gathered(self, parameters: list[Any], modify: bool = False) -> AbstractContextManager[Any]:
+        import deepspeed
+
+        if self._stage < 3:
+            return nullcontext()
+        return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0 if modify else None)
+
+    def gradient(self, parameter: Any) -> Tensor:
+        """The whole gradient, between the last `backward` and `step`."""
+        from deepspeed.utils import safe_get_full_grad
+
+        if self._stage in (1, 2):
+            return parameter.get_full_hp_grad()
+        return safe_get_full_grad(parameter)
+
+    def read(self, parameter: Any, kind: str) -> Tensor:
+        """The whole float32 `weights`, or one of `MOMENTS`."""
+        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+        if self._stage == 0:
+            return parameter.data if kind == "weights" else self._adam.state[parameter][kind]
+        if kind == "weights":
+            return safe_get_full_fp32_param(parameter)
+        return safe_get_full_optimizer_state(parameter, kind)
+
+    def write(self, parameter: Any, kind: str, value: Tensor) -> None:
+        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+
+        value = value.to(self.forward.device)
+        if kind == "weights":
+            with self.gathered([parameter], modify=True):
+                parameter.data.copy_(value)
+            safe_set_full_fp32_param(parameter, value)
+        elif self._stage:
+            safe_set_full_optimizer_state(parameter, value, kind)
+        else:
+            self._adam.state[parameter][kind].copy_(value)
+
+    def set_update_count(self, count: int) -> None:
+        for state in self._adam.state.values():
+            state["step"].fill_(count)

@@ -1,0 +1,90 @@
+"""Reserving a run's resources on Ray, and starting its actors there."""
+
+import asyncio
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rl.core.errors import UserError
+from rl.orchestrator import actors
+from rl.orchestrator.cluster import Cluster
+from rl.orchestrator.placement import Plan, Role, Seat
+from rl.orchestrator.remote import Remote
+
+START_TIMEOUT_S = 3600.0
+_RESERVE_TIMEOUT_S = 120
+_MAX_CALLS = 100_000  # The scheduler is what bounds the groups in flight.
+
+_CLASSES = {
+    "engine": actors.EngineActor,
+    "learner": actors.LearnerActor,
+    "env": actors.EnvActor,
+    "grader": actors.GraderActor,
+}
+
+
+class Fleet:
+    def __init__(self, plan: Plan, cluster: Cluster, logs: Path) -> None:
+        self.plan = plan
+        self._cluster = cluster
+        self._logs = logs
+        self._secret = secrets.token_bytes(32)
+        # All or nothing, so that two runs on one cluster cannot each hold half of what they need.
+        self._group = placement_group(plan.bundles, strategy="PACK")
+
+    async def reserve(self) -> None:
+        try:
+            async with asyncio.timeout(_RESERVE_TIMEOUT_S):
+                await self._group.ready()
+        except TimeoutError as error:
+            free = ray.available_resources()
+            need = {name: sum(b.get(name, 0) for b in self.plan.bundles) for name in ("GPU", "CPU")}
+            raise UserError(
+                f"The run needs {need['GPU']:g} GPU and {need['CPU']:g} CPU, but after {_RESERVE_TIMEOUT_S} s "
+                f"only {free.get('GPU', 0):g} GPU and {free.get('CPU', 0):g} CPU are free.\n"
+                "Wait for other jobs to end, or ask for less."
+            ) from error
+
+    def spawn_all(self, role: Role) -> list[Remote]:
+        return [self.spawn(seat) for seat in self.plan.of(role)]
+
+    def spawn(self, seat: Seat) -> Remote:
+        custom = dict(seat.resources)
+        options: dict[str, Any] = {
+            "num_cpus": custom.pop("CPU", 0),
+            "num_gpus": custom.pop("GPU", 0),
+            "resources": custom,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, seat.bundle),
+        }
+        if seat.role == "engine":  # A thread for each worker's wait, and some for everything else.
+            options["max_concurrency"] = len(self.plan.of("env")) + 4
+        elif seat.role != "learner":
+            options["max_concurrency"] = _MAX_CALLS
+        setup = actors.Setup(self._logs / f"{seat.name}.log", self._secret, self._environment(seat))
+        return Remote(seat.name, ray.remote(_CLASSES[seat.role]).options(**options).remote(setup), setup.log)
+
+    def _environment(self, seat: Seat) -> dict[str, str]:
+        variables = {
+            "OMP_NUM_THREADS": str(seat.threads),
+            "MKL_NUM_THREADS": str(seat.threads),
+            "TOKENIZERS_PARALLELISM": "false",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
+        if self.plan.device == "cpu":
+            # Engine and learner share cores, so a waiting thread must soon give its core up.
+            variables |= {
+                "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "3000"),
+                "CUDA_VISIBLE_DEVICES": "",
+            }
+        if self._cluster.embedded:  # Only Ray's daemons need their private home. Models are in the user's.
+            variables["HOME"] = str(Path.home())
+        return variables
+
+    def close(self) -> None:
+        """Ends every actor."""
+        remove_placement_group(self._group)

@@ -1,0 +1,63 @@
+"""The learner's ranks, as one object."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rl.core.sequences import Sequence
+from rl.learner.rank import LearnerSpec
+from rl.learner.step import Objective
+from rl.learner.zero import Rendezvous
+from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
+from rl.orchestrator.remote import together
+from rl.weights.release import Release
+
+
+class Learner:
+    def __init__(self, fleet: Fleet, spec: LearnerSpec) -> None:
+        self._spec = spec
+        self._ranks = fleet.spawn_all("learner")
+
+    async def start(self) -> str | None:
+        """Returns why prefix trees are not in use, if they are not."""
+        host, port = await self._ranks[0].call("call", "listen", timeout_s=START_TIMEOUT_S)
+        await together(
+            rank.call(
+                "call",
+                "join",
+                self._spec,
+                Rendezvous(host, port, index, len(self._ranks)),
+                timeout_s=START_TIMEOUT_S,
+            )
+            for index, rank in enumerate(self._ranks)
+        )
+        return (await self._all("build", self._spec, timeout_s=START_TIMEOUT_S))[0]
+
+    async def _all(self, method: str, *arguments: Any, timeout_s: float | None = None) -> list[Any]:
+        timeout_s = timeout_s or self._spec.config.timeout_s
+        return await together(
+            rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self._ranks
+        )
+
+    async def update(self, sequences: list[Sequence], objective: Objective, lr: float) -> dict[str, float]:
+        """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""
+        results = await self._all("update", ray.put(sequences), objective, lr)
+        sums: Counter[str] = Counter()
+        for rank_sums, _ in results:
+            sums.update(rank_sums)
+        return {**sums, "grad_norm": results[0][1]}
+
+    async def publish(self, version: int) -> Release:
+        results = await self._all("publish")
+        return Release(version, results[0][0], tuple(part for _, part in results))
+
+    async def save(self, folder: Path) -> None:
+        await self._all("save", folder)
+
+    async def load(self, folder: Path) -> None:
+        await self._all("load", folder)
+
+    async def export(self, folder: Path) -> None:
+        await self._all("export", folder)

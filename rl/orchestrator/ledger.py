@@ -1,0 +1,39 @@
+"""The account of every draw: open, trained, or dropped with a reason."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from rl.core.types import Draw
+from rl.data.mixture import Mixture
+
+
+class Ledger:
+    """A draw stays open until a step records its outcome. Those open at a checkpoint come first on resuming."""
+
+    def __init__(self, mixture: Mixture) -> None:
+        self._mixture = mixture
+        self._open: dict[Draw, None] = {}
+        self._again: deque[Draw] = deque()
+
+    def draw(self, weights: Mapping[str, float]) -> Draw:
+        draw = self._again.popleft() if self._again else self._mixture.draw(weights)
+        self._open[draw] = None
+        return draw
+
+    def claim(self, draw: Draw) -> None:
+        """Marks a restored draw as taken up, because its graded group was saved too."""
+        self._again.remove(draw)
+
+    def close(self, draw: Draw, dropped: str | None = None) -> dict[str, Any]:
+        """The line for the run's `ledger.jsonl`."""
+        del self._open[draw]
+        return {**draw._asdict(), "outcome": "dropped" if dropped else "trained", "reason": dropped}
+
+    def state(self) -> dict[str, Any]:
+        return {"mixture": self._mixture.state(), "open": list(self._open)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._mixture.restore(state["mixture"])
+        self._open = dict.fromkeys(Draw(*draw) for draw in state["open"])
+        self._again = deque(self._open)

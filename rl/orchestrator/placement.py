@@ -1,0 +1,136 @@
+"""Choosing devices, dtype and threads, and what each actor reserves. Pure: it only reads resources."""
+
+import importlib.util
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from rl.config.schema import Placed, Recipe
+from rl.core.errors import UserError
+from rl.orchestrator.cluster import Cluster
+
+Resources = dict[str, float]
+Role = Literal["engine", "learner", "env", "grader"]
+
+_WORKER_CPUS = 0.05  # They mostly wait, and a fraction lets a whole run fit on two cores.
+_COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One actor's reservation, within a bundle of the run's placement group."""
+
+    role: Role
+    index: int
+    resources: Resources
+    bundle: int
+    threads: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}-{self.index}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: str
+    dtype: str
+    backend: Literal["vllm", "transformers"]
+    seats: tuple[Seat, ...]
+
+    @property
+    def bundles(self) -> list[Resources]:
+        bundles: dict[int, Counter[str]] = {}
+        for seat in self.seats:
+            bundles.setdefault(seat.bundle, Counter()).update(seat.resources)
+        return [dict(bundles[index]) for index in sorted(bundles)]
+
+    def of(self, role: Role) -> list[Seat]:
+        return [seat for seat in self.seats if seat.role == role]
+
+
+def make_plan(recipe: Recipe, cluster: Cluster) -> Plan:
+    """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
+    has_gpus = any(node.get("GPU") for node in cluster.nodes)
+    device = recipe.device if recipe.device != "auto" else "cuda" if has_gpus else "cpu"
+    dtype = recipe.dtype if recipe.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
+    rollout, learner, backend = recipe.rollout, recipe.learner, _backend(recipe)
+    if rollout.tensor_parallel > 1 and (device, backend) != ("cuda", "vllm"):
+        raise UserError(
+            f"rollout.tensor_parallel is {rollout.tensor_parallel}, which needs vLLM on GPUs, but this run "
+            f"would use {backend} on {device}.\nSet it to 1, or run on a cluster with GPUs."
+        )
+    gpu = 1.0 if device == "cuda" else 0.0
+    wanted: list[tuple[Role, int, Resources, int]] = [
+        (
+            "engine",
+            rollout.engines,
+            _resources(rollout, gpu * rollout.tensor_parallel),
+            _threads(rollout, rollout.engines, device, cluster),
+        ),
+        (
+            "learner",
+            learner.ranks,
+            _resources(learner, gpu),
+            _threads(learner, learner.ranks, device, cluster),
+        ),
+        ("env", rollout.env_workers, {"CPU": _WORKER_CPUS}, 1),
+        ("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS}, 1),
+    ]
+    seats: list[Seat] = []
+    for role, count, resources, threads in wanted:
+        seats += [Seat(role, index, resources, len(seats) + index, threads) for index in range(count)]
+    plan = Plan(device, dtype, backend, tuple(seats))
+    _require_room(plan, cluster)
+    return plan
+
+
+def _backend(recipe: Recipe) -> Literal["vllm", "transformers"]:
+    installed = importlib.util.find_spec("vllm") is not None
+    if recipe.rollout.backend == "vllm" and not installed:
+        raise UserError(
+            "rollout.backend is vllm, which is not installed.\n"
+            "Install it (docs/install.md), or set rollout.backend=transformers."
+        )
+    return "vllm" if installed and recipe.rollout.backend != "transformers" else "transformers"
+
+
+def _resources(role: Placed, gpus: float) -> Resources:
+    # Ray takes fractions only below one.
+    cpus = role.cpus if role.cpus <= 1 else float(round(role.cpus))
+    return {name: amount for name, amount in {"CPU": cpus, "GPU": gpus, **role.resources}.items() if amount}
+
+
+def _threads(role: Placed, count: int, device: str, cluster: Cluster) -> int:
+    """On CPUs each side may use every core: sampling and training come in bursts, and fill each other's gaps."""
+    cores = [int(node["CPU"]) for node in cluster.nodes if node.get("CPU")] or [1]
+    share = max(1, min(min(cores), sum(cores) // count))
+    return role.threads or (share if device == "cpu" else min(share, 4))
+
+
+def _require_room(plan: Plan, cluster: Cluster) -> None:
+    place = "this machine" if cluster.embedded else "the cluster"
+    for name in sorted({name for bundle in plan.bundles for name in bundle}, key=lambda name: name != "GPU"):
+        need = sum(bundle.get(name, 0) for bundle in plan.bundles)
+        have = sum(node.get(name, 0) for node in cluster.nodes)
+        if need > have + 1e-6:
+            uses = Counter((seat.role, seat.resources[name]) for seat in plan.seats if name in seat.resources)
+            parts = ", ".join(f"{count} {role} x {amount:g}" for (role, amount), count in uses.items())
+            raise UserError(
+                f"The run needs {need:g} {name} ({parts}), but {place} has {have:g}.\n"
+                f"Lower {_COUNT_KEYS}, or run on a cluster with more."
+            )
+    free = [dict(node) for node in cluster.nodes]
+    for bundle in sorted(plan.bundles, key=lambda bundle: (-len(bundle), -bundle.get("GPU", 0))):
+        node = next((n for n in free if all(n.get(k, 0) + 1e-6 >= v for k, v in bundle.items())), None)
+        if node is None:
+            left = "; ".join(_show({name: node.get(name, 0) for name in bundle}) for node in free)
+            raise UserError(
+                f"An actor needs {_show(bundle)} on one node, but beside the others the nodes have: {left}.\n"
+                f"Lower {_COUNT_KEYS}, or use larger nodes."
+            )
+        node.update({name: node[name] - amount for name, amount in bundle.items()})
+
+
+def _show(resources: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())

@@ -1,0 +1,119 @@
+"""Keeping the engines supplied with tasks, and the learner with batches, as the scheduler allows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rl.config.schema import Recipe
+from rl.core.types import Draw, Group, derive_seed
+from rl.data.mixture import Mixture
+from rl.data.tasks import TaskSet
+from rl.engine.protocol import Sampling
+from rl.grading.rewards import FailureBudget
+from rl.orchestrator.activity import Activity
+from rl.orchestrator.engines import Engines
+from rl.orchestrator.ledger import Ledger
+from rl.orchestrator.scheduler import Scheduler
+from rl.orchestrator.workers import Workers
+from rl.rollout.runner import GroupRequest
+from rl.runs.records import group_from_json, group_to_json
+
+
+@dataclass
+class Harvest:
+    """A step's groups, and those dropped since the step before, each with its reason."""
+
+    groups: list[Group]
+    dropped: list[tuple[Group, str]]
+    ledger: list[dict[str, Any]]
+
+
+class Rollouts:
+    def __init__(
+        self,
+        recipe: Recipe,
+        tasks: Mapping[str, TaskSet],
+        steps_of: Mapping[int, int],
+        engines: Engines,
+        workers: Workers,
+        activity: Activity,
+    ) -> None:
+        """`steps_of` maps each version to the step behind it."""
+        self._recipe, self._tasks, self._steps_of = recipe, tasks, steps_of
+        self._engines, self._workers, self._activity = engines, workers, activity
+        algorithm, rollout = recipe.algorithm, recipe.rollout
+        self.scheduler: Scheduler[Draw] = Scheduler(
+            algorithm.groups_per_step, rollout.max_staleness, recipe.steps
+        )
+        self._ledger = Ledger(Mixture({env: split.ids for env, split in tasks.items()}, recipe.seed))
+        self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
+        window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
+        self._failures = FailureBudget(recipe.grading.max_failure_rate, window)
+        self._ready: dict[Draw, Group] = {}
+        self._dropped: list[tuple[Group, str]] = []
+        self._batch: list[Draw] | None = None
+        engines.on_update = self._admit
+
+    def _admit(self) -> None:
+        steps = {engine: self._steps_of[version] for engine, version in self._engines.versions.items()}
+        policy_step = max(steps.values())
+        current = [engine for engine, step in steps.items() if step == policy_step]
+        # Engines that are still fetching this version get their share of the step when they have it.
+        behind = 1 - len(current) / len(self._engines.remotes)
+        for _ in range(
+            self.scheduler.room(policy_step) - int(behind * self._recipe.algorithm.groups_per_step)
+        ):
+            draw = self._ledger.draw({name: env.weight for name, env in self._recipe.envs.items()})
+            self.scheduler.start(draw, policy_step)
+            self._activity.spawn(self._play(draw, current))
+
+    async def _play(self, draw: Draw, engines: list[str]) -> None:
+        task, seed = self._tasks[draw.env][draw.task], derive_seed(self._recipe.seed, *draw)
+        request = GroupRequest(draw.env, task, self._recipe.algorithm.group_size, self._sampling, seed)
+        group = Group(draw, await self._workers.run(request, engines))
+        self._failures.record(draw.env, group.attempts)
+        if group.graded:
+            self._ready[draw] = group
+            self.scheduler.finish(draw, self.oldest_step(group))
+        else:
+            self._dropped.append((group, str(group.attempts[0].failure)))
+            self.scheduler.drop(draw)
+            self._admit()
+
+    def oldest_step(self, group: Group) -> int:
+        """The step behind the group's oldest token. A group without tokens is never stale."""
+        versions = {version for attempt in group.graded for version in attempt.versions}
+        return min((self._steps_of[version] for version in versions), default=self.scheduler.taken)
+
+    async def wait(self) -> None:
+        """Returns when `harvest` has a batch. Safe to cancel."""
+
+        def batch_ready() -> bool:
+            self._batch = self._batch or self.scheduler.take()
+            return self._batch is not None
+
+        await self._activity.until(batch_ready)
+
+    def harvest(self) -> Harvest:
+        assert self._batch is not None
+        groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
+        self._batch, self._dropped = None, []
+        lines = [self._ledger.close(group.draw) for group in groups]
+        return Harvest(
+            groups, dropped, lines + [self._ledger.close(group.draw, why) for group, why in dropped]
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {"ledger": self._ledger.state(), "ready": [group_to_json(g) for g in self._ready.values()]}
+
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        """Graded groups that still fit are kept. Every other open draw is played again."""
+        self._ledger.restore(state["ledger"])
+        self.scheduler.taken = step
+        groups = [group_from_json(saved, self._tasks) for saved in state["ready"]]
+        for group in sorted(groups, key=self.oldest_step):
+            if self.scheduler.room(oldest := self.oldest_step(group)):
+                self._ledger.claim(group.draw)
+                self._ready[group.draw] = group
+                self.scheduler.start(group.draw, oldest)
+                self.scheduler.finish(group.draw, oldest)

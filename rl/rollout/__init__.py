@@ -1,0 +1,1 @@
+"""Running environments: chat rendering and the recording policy."""

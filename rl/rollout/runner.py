@@ -1,0 +1,76 @@
+"""Playing a group of episodes in an environment."""
+
+import asyncio
+import copy
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rl.config.schema import EnvConfig
+from rl.core.api import Env, Policy
+from rl.core.errors import INFRASTRUCTURE, ContextOverflow, describe
+from rl.core.types import Attempt, Episode, Task, derive_seed
+from rl.engine.protocol import Sampling
+from rl.rollout.policy import Generate, RecordingPolicy
+from rl.rollout.rendering import Rendered, Renderer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    env: str
+    task: Task
+    episodes: int
+    sampling: Sampling
+    seed: int
+
+
+class EnvRunner:
+    def __init__(self, envs: dict[str, EnvConfig], renderer: Renderer, max_seq_len: int) -> None:
+        self._configs = envs
+        self._envs: dict[str, Env] = {name: config.plugin.build() for name, config in envs.items()}
+        self._renderer = renderer
+        self._max_seq_len = max_seq_len
+
+    async def run_group(self, request: GroupRequest, generate: Generate) -> list[Attempt]:
+        contexts: dict[str, Rendered] = {}
+
+        async def attempt(index: int) -> Attempt:
+            seed = derive_seed(request.seed, index)
+            policy = RecordingPolicy(
+                self._renderer, generate, request.sampling, self._max_seq_len, seed, contexts
+            )
+            env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
+            return await play(env, request.task, policy, lambda: policy.calls, timeout_s)
+
+        attempts = await asyncio.gather(*map(attempt, range(request.episodes)))
+        # Replies are to blame for an error only where other replies to the same task got through.
+        if all(attempt.error for attempt in attempts):
+            for failed in attempts:
+                failed.infrastructure_failed = True
+        return attempts
+
+
+async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], timeout_s: float) -> Attempt:
+    """One episode. Whatever goes wrong is recorded on the attempt."""
+    attempt = Attempt(Episode(task))
+    deadline = asyncio.timeout(timeout_s)
+    try:
+        async with deadline:
+            # Episodes run side by side, and environments often append to the task's messages.
+            info = await env.run(copy.deepcopy(task), policy)
+        if info is not None and not isinstance(info, dict):
+            raise TypeError(f"run() must return a dict or None, not {type(info).__name__}")
+        attempt.episode.info = json.loads(json.dumps(info)) if info else {}
+    except ContextOverflow:
+        attempt.episode.out_of_context = True
+    except Exception as error:
+        log.exception("%s: the environment failed", task.place)
+        attempt.error = describe(error)
+        if deadline.expired():
+            attempt.error = f"the episode passed its timeout_s of {timeout_s:g} s"
+        attempt.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not calls()
+    attempt.episode.calls = calls()
+    return attempt

@@ -1,0 +1,32 @@
+"""How a recipe differs from the one that a run was using, and whether the run can go on under it."""
+
+from typing import Any, NamedTuple
+
+# Changing these would apply a checkpoint to another model, or draw tasks twice.
+_FIXED = ("model", "seed")
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old!r} -> {self.new!r}"
+
+    @property
+    def corrupts(self) -> bool:
+        return any(self.key == key or self.key.startswith(f"{key}.") for key in _FIXED)
+
+
+def changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[Change]:
+    found = []
+    for key in old:
+        before, after = old[key], new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            found += changes(before, after, f"{prefix}{key}.")
+        elif before != after and prefix + key != "run_dir":
+            found.append(Change(prefix + key, before, after))
+    return found + [
+        Change(prefix + key, None, new[key]) for key in new if key not in old and new[key] is not None
+    ]

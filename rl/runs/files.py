@@ -1,0 +1,78 @@
+"""Writing files so that a kill at any moment leaves something readable."""
+
+import gzip
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rl.core.errors import UserError
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data.encode() if isinstance(data, str) else data)
+    sync(partial)
+    partial.replace(path)
+
+
+def replace_folder(partial: Path, path: Path) -> None:
+    """At every moment `path` is whole or absent."""
+    old = path.with_name(f".{path.name}.old")
+    remove_folder(old)
+    if path.exists():
+        path.rename(old)
+    partial.rename(path)
+    sync(path.parent)
+    remove_folder(old)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def to_lines(rows: Iterable[dict[str, Any]]) -> str:
+    """A number that is not finite becomes null, since JSON has no other way to write it."""
+
+    def finite(row: dict[str, Any]) -> dict[str, Any]:
+        return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+
+    return "".join(json.dumps(finite(row), default=str) + "\n" for row in rows)
+
+
+def append_lines(path: Path, rows: Iterable[dict[str, Any]], durable: bool = False) -> None:
+    with path.open("a") as file:
+        file.write(to_lines(rows))
+    if durable:
+        sync(path)
+
+
+def write_compressed(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    write_atomically(path, gzip.compress(to_lines(rows).encode(), compresslevel=1))
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a JSON Lines file, if it exists, less a last line that was cut off."""
+    if not path.exists():
+        return
+    with gzip.open(path, "rt") if path.suffix == ".gz" else path.open() as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith("\n"):
+                return
+            try:
+                yield json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(f"{path}, line {number} is damaged.\nDelete that line.") from error

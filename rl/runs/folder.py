@@ -1,0 +1,131 @@
+"""The run folder. docs/runs.md describes its format, which is public."""
+
+import fcntl
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rl.core.errors import UserError
+from rl.runs.checkpoints import Checkpoints
+from rl.runs.files import append_lines, read_lines, to_lines, write_atomically, write_compressed
+
+FORMAT = 1
+_LOGS = ("metrics", "evals", "ledger")
+_EPISODES = ("episodes", "eval_episodes")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = path / "logs"
+        self.model = path / "model"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder if need be, and keeps other runs out until this process ends."""
+        ours = ["model", "checkpoints", "config.yaml", *_EPISODES, *(f"{name}.jsonl" for name in _LOGS)]
+        if not (self.path / "run.json").exists() and (found := [n for n in ours if (self.path / n).exists()]):
+            raise UserError(
+                f"run_dir: {self.path} is not a run, and its {found[0]} would be overwritten.\n"
+                "Choose another folder, with run_dir=PATH."
+            )
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a+")
+        except OSError as error:
+            raise UserError(
+                f"run_dir: {self.path} cannot be written: {error.strerror}.\nChoose another, with run_dir=PATH."
+            ) from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                lock.seek(0)
+                raise UserError(
+                    f"run_dir: another run ({lock.read()}) is writing {self.path}.\n"
+                    "Stop it, or choose another folder with run_dir=PATH."
+                ) from error
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}")
+            lock.flush()
+            yield
+
+    def info(self) -> dict[str, Any]:
+        """The contents of `run.json`, which are empty for a new run."""
+        path = self.path / "run.json"
+        try:
+            info = json.loads(path.read_text()) if path.exists() else {}
+        except ValueError as error:
+            raise UserError(f"{path} is damaged.\nReplace its contents with {{}} to resume.") from error
+        if info.get("format", FORMAT) > FORMAT:
+            raise UserError(f"{self.path} was written by a newer Inflight.\nUpgrade to open it.")
+        return info
+
+    def update_info(self, **changes: Any) -> None:
+        info = self.info() | {"format": FORMAT} | changes
+        write_atomically(self.path / "run.json", json.dumps(info, indent=2) + "\n")
+
+    def recipe(self) -> dict[str, Any]:
+        path = self.path / "config.yaml"
+        return yaml.safe_load(path.read_text()) if path.exists() else {}
+
+    def write_recipe(self, recipe: dict[str, Any]) -> None:
+        write_atomically(
+            self.path / "config.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+        )
+
+    def rows(self, log: str) -> list[dict[str, Any]]:
+        return list(read_lines(self.path / f"{log}.jsonl"))
+
+    def append(self, log: str, rows: list[dict[str, Any]], durable: bool = False) -> None:
+        append_lines(self.path / f"{log}.jsonl", rows, durable)
+
+    def episodes_path(self, step: int, kind: str = "episodes") -> Path:
+        return self.path / kind / f"step-{step:06d}.jsonl.gz"
+
+    def write_episodes(self, step: int, rows: list[dict[str, Any]], kind: str = "episodes") -> None:
+        write_compressed(self.episodes_path(step, kind), rows)
+
+    def sync(self) -> None:
+        """Puts the logs on disk, so that no checkpoint is ever ahead of them."""
+        for log in _LOGS:
+            self.append(log, [], durable=True)
+
+    def rewind(self, step: int) -> None:
+        """Moves whatever was recorded after `step` to `discarded/`. A step of -1 moves everything."""
+        attic = self.path / "discarded"
+        target = attic / f"{len(list(attic.glob('[0-9]*'))) + 1:03d}"
+        for log in _LOGS:
+            rows = self.rows(log)
+            if undone := [row for row in rows if row["step"] > step]:
+                target.mkdir(parents=True, exist_ok=True)
+                write_atomically(target / f"{log}.jsonl", to_lines(undone))
+            write_atomically(self.path / f"{log}.jsonl", to_lines(row for row in rows if row["step"] <= step))
+        for kind in _EPISODES:
+            for path in (self.path / kind).glob("step-*.jsonl.gz"):
+                if int(path.name.split(".")[0][5:]) > step:
+                    (target / kind).mkdir(parents=True, exist_ok=True)
+                    path.rename(target / kind / path.name)
+
+
+class Versions(dict[int, int]):
+    """The step behind each version. A number is on disk before it is used, so none is ever used twice."""
+
+    def __init__(self, run: RunFolder) -> None:
+        rows = run.rows("versions")
+        super().__init__((row["version"], row["step"]) for row in rows)
+        write_atomically(run.path / "versions.jsonl", to_lines(rows))  # Drops a line that was cut off.
+        self._run = run
+
+    def new(self, step: int) -> int:
+        version = next(reversed(self), -1) + 1
+        self._run.append("versions", [{"version": version, "step": step}], durable=True)
+        self[version] = step
+        return version

@@ -1,0 +1,39 @@
+"""What a finished run shows: before and after, a sample reply, and where the model is."""
+
+import textwrap
+from typing import Any
+
+from rl.runs.files import read_lines
+from rl.runs.folder import RunFolder
+from rl.telemetry.display import Display, duration, score_text
+
+
+def show_result(run: RunFolder, display: Display) -> None:
+    metrics, evals = run.rows("metrics"), run.rows("evals")
+    if metrics:
+        elapsed_s = max(row.get("elapsed_s", 0) for row in (metrics[-1], *evals))
+        display.say(f"\nTrained {metrics[-1]['step']} steps in {duration(elapsed_s)}.", "bold")
+    for env in dict.fromkeys(row["env"] for row in evals):
+        rows = [row for row in evals if row["env"] == env]
+        display.say(f"Held-out {env}\n  before  {score_text(rows[0])}\n  after   {score_text(rows[-1])}")
+        before, after = (_first_episode(run, row) for row in (rows[0], rows[-1]))
+        if before and after and after["calls"] and before["task"] == after["task"]:
+            display.say(f"  sample  {_short(after['calls'][0]['messages'][-1]['content'])}")
+            for label, episode in (("before", before), ("after", after)):
+                display.say(
+                    f"    {label:<6}  {_short(episode['completion'])}  (reward {episode['reward']:g})"
+                )
+    if metrics and not evals and "reward" in metrics[0]:
+        display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
+        display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
+    display.say(f"Model: {run.model}", "green")
+
+
+def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None:
+    episodes = read_lines(run.episodes_path(row["step"], "eval_episodes"))
+    return next((e for e in episodes if e["env"] == row["env"] and e["reward"] is not None), None)
+
+
+def _short(text: object) -> str:
+    """Quoted, so that nothing a model wrote can steer the terminal."""
+    return repr(textwrap.shorten(str(text), 160, placeholder=" ..."))

@@ -1,0 +1,94 @@
+"""What a run prints: plain lines, under a live status line when on a terminal."""
+
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.text import Text
+
+log = logging.getLogger(__name__)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{whole:02d}s"
+
+
+def score_text(row: dict[str, Any]) -> str:
+    bounded = row["ci_low"] is not None and row["ci_low"] == row["ci_low"]
+    spread = f"95% interval {row['ci_low']:.2f} to {row['ci_high']:.2f}, " if bounded else ""
+    samples = row["samples"]
+    several = f"; avg@{samples}, with pass@{samples} {row[f'pass@{samples}']:.3f}" if samples > 1 else ""
+    failed = f"; {row['failed']} episodes got no score" if row["failed"] else ""
+    return f"{row['score']:.3f} ({spread}{row['n']} tasks{several}{failed})"
+
+
+class Display:
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._live: Live | None = None
+        self._spinner = Spinner("dots")
+        self._bar: ProgressBar | None = None
+        self._recent: deque[dict[str, Any]] = deque(maxlen=10)
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if not self._console.is_terminal:
+            yield
+            return
+        with Live(self._spinner, console=self._console, refresh_per_second=2, transient=True) as self._live:
+            yield
+        self._live = None
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        log.info(text)
+        self._console.print(Text(text, style or ""))
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def phase(self, text: str) -> None:
+        self.say(f"[{duration(time.monotonic() - self.began)}] {text}", "dim")
+        self.status(text)
+
+    def status(self, text: str) -> None:
+        """What is happening now. Shown only on a terminal."""
+        self._spinner.update(text=Text(text))
+        if self._live:
+            self._live.update(Group(self._bar, "", self._spinner) if self._bar else self._spinner)
+
+    def step(self, row: dict[str, Any], steps: int) -> None:
+        self._recent.append(row)
+        step_s = statistics.fmean(recent["step_s"] for recent in self._recent)
+        parts = [f"step {row['step']:>{len(str(steps))}}/{steps}"]
+        if "reward" in row:
+            speed = statistics.fmean(recent["completion_tokens"] for recent in self._recent) / step_s
+            parts += [
+                f"reward {row['reward']:.3f}",
+                f"{speed:,.0f} tokens/s",
+                f"staleness {row['staleness_max']}",
+            ]
+            parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row[key]]
+        elif row.get("loss") is not None:
+            parts += [f"loss {row['loss']:.4f}", f"{row['trained_tokens'] / row['step_s']:,.0f} tokens/s"]
+        self._bar = ProgressBar(steps, row["step"], width=60)
+        self.say("  ".join([*parts, f"{duration(step_s * (steps - row['step']))} left"]))
+
+    def evaluation(self, row: dict[str, Any]) -> None:
+        self.say(f"held-out {row['env']} at step {row['step']}: {score_text(row)}", "bold")
+
+
+_COUNTS = {
+    "inflight_episodes": "updated in flight",
+    "failed_episodes": "failed",
+    "reply_faults": "broke a grader",
+}

@@ -1,0 +1,1 @@
+"""The weight stream from learner ranks to engines."""
