@@ -21,6 +21,10 @@ class ContextOverflow(Exception):
     """The conversation leaves no room for a reply. Left uncaught, it ends the episode as truncated."""
 
 
+class Superseded(Exception):
+    """The publisher has replaced the version being fetched. Fetch the newest one instead."""
+
+
 class MissingColumn(KeyError):
     """A plugin read a column that the task's row lacks."""
 

@@ -1,7 +1,6 @@
 """One rank of the learner. All ranks are called alike, and each works on its share."""
 
 import json
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.learner import step, storage, zero
 from rl.learner.packing import pack
+from rl.learner.rendezvous import Rendezvous
 from rl.learner.scorer import Scorer
 from rl.weights.layout import Layout
 from rl.weights.naming import layout_of, trained_parameters
@@ -38,19 +38,16 @@ class LearnerRank:
     def __init__(self, host: str, secret: bytes) -> None:
         self._host = host
         self._publisher = Publisher(host, secret)
-        self._listener: int | None = None
         self._part: Part | None = None
         self._updates = 0
 
-    def listen(self) -> tuple[str, int]:
-        """On rank 0: reserves the address where the ranks meet."""
-        listener = socket.create_server((self._host, 0))
-        port, self._listener = listener.getsockname()[1], listener.detach()
-        return self._host, port
+    def open(self) -> Rendezvous:
+        """Called on rank 0 alone."""
+        return Rendezvous.open(self._host)
 
-    def join(self, spec: LearnerSpec, at: zero.Rendezvous) -> None:
-        self._at = at
-        zero.join(at, spec.device, spec.config.timeout_s, self._listener)
+    def join(self, spec: LearnerSpec, at: Rendezvous, rank: int) -> None:
+        self._rank, self._ranks = rank, spec.config.ranks
+        at.join(rank, self._ranks, spec.device, spec.config.timeout_s)
 
     def build(self, spec: LearnerSpec) -> str | None:
         """Loads the model. Returns why prefix trees are not in use, if they are not."""
@@ -67,7 +64,7 @@ class LearnerRank:
 
     def accumulate(self, sequences: list[Sequence], objective: step.Objective) -> dict[str, float]:
         budget = self._spec.config.micro_batch_tokens or _DEFAULT_MICRO_BATCH_TOKENS[self._spec.device]
-        mine = pack(sequences, budget, self._at.ranks, self.scorer.policy.shares_prefixes)[self._at.rank]
+        mine = pack(sequences, budget, self._ranks, self.scorer.policy.shares_prefixes)[self._rank]
         micro_batches = [[sequences[index] for index in indices] for indices in mine]
         return step.accumulate(self.sharded.forward, micro_batches, objective, self.sharded.backward)
 
@@ -89,16 +86,14 @@ class LearnerRank:
     def publish(self) -> tuple[Layout, Part]:
         """Offers this rank's share of the weights to engines."""
         if self._part is None:
-            self._part = self._publisher.publish(
-                self._layout.share(self._at.rank, self._at.ranks), self._tensors()
-            )
+            self._part = self._publisher.publish(self._layout.share(self._rank, self._ranks), self._tensors())
         return self._layout, self._part
 
     def save(self, folder: Path) -> None:
         for kind in ("weights", *(zero.MOMENTS if self._updates else ())):
             parameters = self.sharded.parameters.items()
             storage.write_shards(folder, kind, ((name, self.sharded.read(p, kind)) for name, p in parameters))
-        if self._at.rank == 0:
+        if self._rank == 0:
             (folder / "learner.json").write_text(json.dumps({"updates": self._updates}))
 
     def load(self, folder: Path) -> None:

@@ -26,7 +26,11 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
 
     def flush() -> None:
         if held:
-            save_file(held, folder / files[next(iter(held))], metadata={"format": "pt"})
+            path = folder / files[next(iter(held))]
+            save_file(held, path, metadata={"format": "pt"})
+            path.chmod(
+                folder.stat().st_mode & 0o666
+            )  # safetensors would leave it readable by its owner alone.
             held.clear()
 
     for name, tensor in tensors:

@@ -1,10 +1,7 @@
 """Everything that touches DeepSpeed: one interface to a model and its optimizer under ZeRO 0 to 3."""
 
-import datetime
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,31 +10,6 @@ from torch import Tensor, nn
 from rl.config.schema import LearnerConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-@dataclass(frozen=True)
-class Rendezvous:
-    host: str
-    port: int
-    rank: int = 0
-    ranks: int = 1
-
-
-def join(at: Rendezvous, device: str, timeout_s: float, listener: int | None = None) -> None:
-    """Forms the process group. Rank 0 passes a bound socket, so that the store listens on one address."""
-    os.environ.update(DS_ACCELERATOR=device, RANK=str(at.rank), WORLD_SIZE=str(at.ranks), LOCAL_RANK="0")
-    import deepspeed
-
-    # Building this operator needs a C++ compiler and takes a minute. Gloo does the same work.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    backend, timeout = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=timeout_s)
-    store = torch.distributed.TCPStore(
-        at.host, at.port, at.ranks, at.rank == 0, timeout, master_listen_fd=listener
-    )
-    torch.distributed.init_process_group(
-        backend, store=store, rank=at.rank, world_size=at.ranks, timeout=timeout
-    )
-    deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False, timeout=timeout)
 
 
 def zero_stage(config: LearnerConfig, dtype: str) -> int:

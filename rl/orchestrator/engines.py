@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Callable
 
+from rl.core.errors import Superseded
 from rl.core.types import derive_seed
 from rl.engine.protocol import EngineSpec, UpdateReport
 from rl.orchestrator.activity import Activity
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.remote import Remote, together
-from rl.weights.release import Release, Superseded
+from rl.weights.release import Release
 
 _UPDATE_TIMEOUT_S = 1800
 

@@ -9,7 +9,6 @@ import ray
 from rl.core.sequences import Sequence
 from rl.learner.rank import LearnerSpec
 from rl.learner.step import Objective
-from rl.learner.zero import Rendezvous
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.remote import together
 from rl.weights.release import Release
@@ -22,15 +21,9 @@ class Learner:
 
     async def start(self) -> str | None:
         """Returns why prefix trees are not in use, if they are not."""
-        host, port = await self._ranks[0].call("call", "listen", timeout_s=START_TIMEOUT_S)
+        at = await self._ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)
         await together(
-            rank.call(
-                "call",
-                "join",
-                self._spec,
-                Rendezvous(host, port, index, len(self._ranks)),
-                timeout_s=START_TIMEOUT_S,
-            )
+            rank.call("call", "join", self._spec, at, index, timeout_s=START_TIMEOUT_S)
             for index, rank in enumerate(self._ranks)
         )
         return (await self._all("build", self._spec, timeout_s=START_TIMEOUT_S))[0]

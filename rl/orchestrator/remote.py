@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 import ray
 
-from rl.core.errors import RunError, UserError, describe
+from rl.core.errors import RunError, Superseded, UserError, describe
 from rl.engine.protocol import Output, Request
-from rl.weights.release import Superseded
 
 T = TypeVar("T")
 

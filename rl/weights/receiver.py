@@ -5,9 +5,9 @@ from collections import deque
 
 import zmq
 
-from rl.core.errors import RunError
+from rl.core.errors import RunError, Superseded
 from rl.weights.layout import SharedBuffer
-from rl.weights.release import Chunk, Part, Release, Superseded, digest, signature
+from rl.weights.release import Chunk, Part, Release, digest, signature
 
 log = logging.getLogger(__name__)
 

@@ -31,10 +31,6 @@ class Release:
     parts: tuple[Part, ...]
 
 
-class Superseded(Exception):
-    """The publisher has replaced the version being fetched. Fetch the newest one instead."""
-
-
 def digest(data: memoryview) -> bytes:
     # Cryptographic, so that the digests from Ray's authenticated channel vouch for the bytes too.
     return blake3(data).digest()
