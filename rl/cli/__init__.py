@@ -45,6 +45,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped name such as quickstart")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="such as learner.lr=1e-5"
-    )
+    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as learner.lr=1e-5")

@@ -54,9 +54,7 @@ class Layers:
     def add_file(self, path: Path, trail: tuple[Path, ...] = ()) -> None:
         if path in trail:
             circle = " -> ".join(step.name for step in (*trail, path))
-            raise UserError(
-                f"{path}: recipes extend each other in a circle: {circle}.\nRemove one `extends`."
-            )
+            raise UserError(f"{path}: recipes extend each other in a circle: {circle}.\nRemove one `extends`.")
         values = _parse(read_text(path), str(path))
         if parent := values.pop("extends", None):
             if not isinstance(parent, str):
@@ -96,9 +94,7 @@ class Layers:
             resolved = OmegaConf.to_container(OmegaConf.create(_map(self.values, references)), resolve=True)
         except OmegaConfBaseException as error:
             cause = str(error).splitlines()[0]
-            raise UserError(
-                f"{error.full_key}: {cause}\nSet what it refers to, or write the value."
-            ) from error
+            raise UserError(f"{error.full_key}: {cause}\nSet what it refers to, or write the value.") from error
         return _map(resolved, lambda _, text: text.replace(_DOLLAR, "$"))
 
 
@@ -115,9 +111,7 @@ def find_recipe(name: str, folder: Path) -> Path:
     shipped = shipped_recipes()
     if name not in shipped:
         local = [path.name for path in folder.glob("*.y*ml")]
-        raise UserError(
-            f"{name} is neither a recipe file nor a shipped recipe. {nearest(name, [*shipped, *local])}"
-        )
+        raise UserError(f"{name} is neither a recipe file nor a shipped recipe. {nearest(name, [*shipped, *local])}")
     return shipped[name]
 
 
@@ -157,9 +151,7 @@ def _parse(text: str, place: str) -> dict[str, Any]:
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
         raise UserError(f"{place}: this is not a recipe: {error}\nSee docs/recipes.md.") from error
     if not isinstance(values, dict):
-        raise UserError(
-            f"{place}: a recipe maps keys such as `model` and `envs` to values, but this is a list."
-        )
+        raise UserError(f"{place}: a recipe maps keys such as `model` and `envs` to values, but this is a list.")
     return {str(key): value for key, value in values.items()}
 
 

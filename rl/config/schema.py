@@ -22,6 +22,7 @@ from rl.core.plugins import RESERVED, Kind, Plugin
 Share = Annotated[float, Field(ge=0, le=1)]
 Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
+_GROUP_ADVANTAGES = ("standardised",)
 _OUT_OF_SCOPE = ("pipeline_parallel", "expert_parallel", "sequence_parallel", "context_parallel", "fp8")
 
 
@@ -36,9 +37,7 @@ class Section(BaseModel):
         for key, value in values.items():
             if key not in cls.model_fields:
                 if str(key).startswith(_OUT_OF_SCOPE):
-                    raise BadKey(
-                        key, "Inflight does not support this. Remove it; the README lists the limits."
-                    )
+                    raise BadKey(key, "Inflight does not support this. Remove it; the README lists the limits.")
                 raise BadKey(key, f"there is no such key. {nearest(str(key), cls.model_fields)}")
             if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
                 raise BadKey(key, f"this must be a number, not {str(value).lower()}.")
@@ -107,6 +106,15 @@ class AlgorithmConfig(Section):
     advantage: AdvantageConfig
     loss: LossConfig
 
+    @model_validator(mode="after")
+    def _comparable(self) -> Self:
+        if self.group_size == 1 and self.advantage.use in _GROUP_ADVANTAGES:
+            raise BadKey(
+                "group_size",
+                "a lone episode has nothing to be compared with, so nothing would train.\nUse 2 or more.",
+            )
+        return self
+
 
 class Placed(Section):
     """What each actor of a role reserves on Ray, besides GPUs."""
@@ -124,7 +132,7 @@ class RolloutConfig(Placed):
     max_new_tokens: PositiveInt = 256
     max_seq_len: PositiveInt | None = None
     long_prompts: Literal["error", "drop"] = "error"
-    temperature: float = 1.0
+    temperature: Annotated[float, Field(le=2)] = 1.0
     top_p: float = 1.0
     top_k: int = 0
     stop: Strings = []
@@ -173,7 +181,7 @@ class EvalConfig(Section):
     tasks: NonNegativeInt = 200
     samples: PositiveInt = 1
     pass_score: float = 1.0
-    temperature: NonNegativeFloat | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: NonNegativeInt = 0
     max_new_tokens: PositiveInt | None = None

@@ -48,9 +48,7 @@ def describe(error: BaseException) -> str:
     """One line: the error, and where it was raised."""
     if isinstance(error, UserError | RunError | MissingColumn):
         return str(error)
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     own = [frame for frame in frames if "/lib/python" not in frame.filename] or frames
     place = f" ({own[-1].filename.rpartition('/')[2]}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {str(error)[:500]}{place}"

@@ -44,9 +44,7 @@ class ModelFiles:
         patterns = _SMALL_FILES + ["*.safetensors"] * weights
         try:
             folder = Path(
-                snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-                )
+                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"])
             )
         except Exception as error:
             raise UserError(

@@ -20,9 +20,7 @@ def read_rows(source: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
             try:
                 row = json.loads(line)
             except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{place}: this is not JSON: {error.msg}.\nPut one object on each line."
-                ) from error
+                raise UserError(f"{place}: this is not JSON: {error.msg}.\nPut one object on each line.") from error
             if not isinstance(row, dict):
                 raise UserError(f"{place}: a row must be a JSON object.\nPut one object on each line.")
             yield place, row

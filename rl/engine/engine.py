@@ -74,14 +74,17 @@ class Engine:
             self._require_healthy()
             return list(self._outboxes.pop(client).outputs.values())
 
-    def update(self, release: Release) -> UpdateReport:
-        """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens."""
+    def update(self, release: Release, recompute: bool = False) -> UpdateReport:
+        """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens.
+
+        Running sequences keep their KV cache, unless `recompute`.
+        """
         release.layout.require(self._layout)
         with self._updating:
             began = time.monotonic()
             received = self._receiver.fetch(release)
             transfer_s = time.monotonic() - began
-            pause_s = self._on_thread(lambda: self._swap(release)).result(_SWAP_TIMEOUT_S)
+            pause_s = self._on_thread(lambda: self._swap(release, recompute)).result(_SWAP_TIMEOUT_S)
         return UpdateReport(release.version, received, transfer_s, pause_s)
 
     def close(self) -> None:
@@ -188,7 +191,7 @@ class Engine:
         for request in requests:
             del self._running[request]
 
-    def _swap(self, release: Release) -> float:
+    def _swap(self, release: Release, recompute: bool) -> float:
         began = time.monotonic()
         contents = [chunk for part in release.parts for chunk in part.chunks]
         self.version = release.version
@@ -200,7 +203,7 @@ class Engine:
         # A request with no token yet counts as new, so it must not find the old version's cache.
         waiting = [running.request for running in self._running.values() if not running.ids]
         self._backend.remove([request.id for request in waiting])
-        if self._spec.kv_cache == "recompute":
+        if recompute:
             self._backend.recompute()
         for request in waiting:
             self._backend.add(request, self.version)

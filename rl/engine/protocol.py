@@ -62,7 +62,6 @@ class EngineSpec:
     max_seq_len: int
     device: str = "cpu"
     dtype: str = "float32"
-    kv_cache: Literal["keep", "recompute"] = "keep"
     tensor_parallel: int = 1
     seed: int = 0
 

@@ -88,9 +88,7 @@ class TransformersBackend:
         rows = [distinct.setdefault((*s.request.context, *s.ids), len(distinct)) for s in sequences]
         width = max(map(len, distinct))
         ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in distinct], device=self._device)
-        mask = torch.tensor(
-            [[0] * (width - len(row)) + [1] * len(row) for row in distinct], device=self._device
-        )
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in distinct], device=self._device)
         cohort = _Cohort(sequences, None, mask)
         logits = self._forward(cohort, ids)
         cohort.keep(rows)
@@ -99,9 +97,7 @@ class TransformersBackend:
 
     def _decode(self, cohort: _Cohort) -> Tensor:
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        return self._forward(
-            cohort, torch.tensor([s.ids[-1:] for s in cohort.sequences], device=self._device)
-        )
+        return self._forward(cohort, torch.tensor([s.ids[-1:] for s in cohort.sequences], device=self._device))
 
     def _forward(self, cohort: _Cohort, ids: Tensor) -> Tensor:
         positions = (cohort.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]

@@ -30,9 +30,7 @@ def _with_reply(episode: Episode, text: str) -> Episode:
 class Panel:
     """Synchronous graders run in processes that can be killed, and async ones on the caller's loop."""
 
-    def __init__(
-        self, graders: dict[str, dict[str, GraderConfig]], processes: int, log: Path | None = None
-    ) -> None:
+    def __init__(self, graders: dict[str, dict[str, GraderConfig]], processes: int, log: Path | None = None) -> None:
         self._graders = graders
         plugins = {(env, name): c.plugin for env, named in graders.items() for name, c in named.items()}
         targets = {key: plugin.load() for key, plugin in plugins.items()}
@@ -63,9 +61,7 @@ class Panel:
         deadline = asyncio.timeout(timeout_s)
         try:
             async with deadline:
-                return read_scores(
-                    await self._async[key](episodes if group else episodes[0]), len(episodes), group
-                )
+                return read_scores(await self._async[key](episodes if group else episodes[0]), len(episodes), group)
         except Exception as error:
             if deadline.expired():
                 return Fault("stall", f"it gave no score within its timeout_s of {timeout_s:g} s")

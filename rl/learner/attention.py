@@ -41,9 +41,7 @@ class TreeAttention:
         self.windows.add(window)
         window = window or _NO_WINDOW
         if window not in self._masks:
-            self._masks[window] = (
-                self._block_mask(window) if self._flex else self._blocks(window, query.dtype)
-            )
+            self._masks[window] = self._block_mask(window) if self._flex else self._blocks(window, query.dtype)
         if self._flex:
             return _compiled_flex()(
                 query, key, value, _soft_cap(cap), self._masks[window], scale=scale, enable_gqa=True
@@ -52,9 +50,7 @@ class TreeAttention:
         seen, counts, biases = self._masks[window]
         if len(biases) > 1:
             key, value = key.index_select(2, seen), value.index_select(2, seen)
-        blocks = zip(
-            query.split(_QUERY_BLOCK, 2), key.split(counts, 2), value.split(counts, 2), biases, strict=True
-        )
+        blocks = zip(query.split(_QUERY_BLOCK, 2), key.split(counts, 2), value.split(counts, 2), biases, strict=True)
         outputs = [_attend(*block, scale, cap) for block in blocks]
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
@@ -97,9 +93,7 @@ class TreeAttention:
         )
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None) -> Tensor:
     if cap is None:
         return scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))

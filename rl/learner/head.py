@@ -22,31 +22,23 @@ class Head(nn.Module):
         linear, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight, self.bias = linear.weight, linear.bias
         self._cap = getattr(config, "final_logit_softcapping", None)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (
-            getattr(config, "logits_scaling", None) or 1
-        )
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.chunk_logits: int | None = None
 
-    def forward(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the entropy there. Target `i` is predicted by `hidden[rows[i]]`."""
         size = max(1, (self.chunk_logits or _CHUNK_LOGITS[hidden.device.type]) // len(self.weight))
         if len(hidden) <= size:
             return self._score(hidden, rows, targets, temperature)
         order = rows.argsort(stable=True)
         counts = torch.bincount(rows // size).tolist()
-        chunks = zip(
-            hidden.split(size), (rows[order] % size).split(counts), targets[order].split(counts), strict=True
-        )
+        chunks = zip(hidden.split(size), (rows[order] % size).split(counts), targets[order].split(counts), strict=True)
         # Each chunk's logits are dropped, and computed again in the backward pass.
         scored = [checkpoint(self._score, *chunk, temperature, use_reentrant=False) for chunk in chunks]
         logprobs, entropy = (torch.cat(parts)[order.argsort()] for parts in zip(*scored, strict=True))
         return logprobs, entropy
 
-    def _score(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
+    def _score(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         logits = nn.functional.linear(hidden, self.weight, self.bias).float()
         if self._scale != 1:
             logits = logits * self._scale

@@ -54,9 +54,7 @@ class LearnerRank:
         self._spec, self._updates, self._part = spec, 0, None
         torch.manual_seed(spec.seed)
         with zero.partitioned_loading(spec.config, spec.dtype):
-            self._model = AutoModelForCausalLM.from_pretrained(
-                spec.model.folder(), dtype=getattr(torch, spec.dtype)
-            )
+            self._model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))
         self.scorer = Scorer(self._model)
         self.sharded = zero.Sharded(self.scorer, spec.config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
@@ -68,9 +66,7 @@ class LearnerRank:
         micro_batches = [[sequences[index] for index in indices] for indices in mine]
         return step.accumulate(self.sharded.forward, micro_batches, objective, self.sharded.backward)
 
-    def update(
-        self, sequences: list[Sequence], objective: step.Objective, lr: float
-    ) -> tuple[dict[str, float], float]:
+    def update(self, sequences: list[Sequence], objective: step.Objective, lr: float) -> tuple[dict[str, float], float]:
         """One optimizer update. Returns this rank's sums, and the norm of the whole gradient."""
         sums = self.accumulate(sequences, objective)
         self._updates += 1

@@ -44,7 +44,5 @@ class Rendezvous:
             store = torch.distributed.TCPStore(
                 self.host, self.port, ranks, rank == 0, timeout, master_listen_fd=listener
             )
-        torch.distributed.init_process_group(
-            backend, store=store, rank=rank, world_size=ranks, timeout=timeout
-        )
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
         deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False, timeout=timeout)

@@ -40,21 +40,14 @@ class Backbone(nn.Module):
             lengths = np.diff(np.flatnonzero(tree.positions == 0), append=len(tree)).tolist()
             ids = pad_sequence(list(torch.from_numpy(tree.ids).split(lengths)), batch_first=True).to(device)
             hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
-            return hidden[
-                torch.arange(ids.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]
-            ]
-        width = (
-            getattr(self.config, "head_dim", None)
-            or self.config.hidden_size // self.config.num_attention_heads
-        )
+            return hidden[torch.arange(ids.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]]
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
         nodes = attention.TreeAttention(tree, device, width)
         output = self.model.base_model(
             input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
         )
         if not nodes.windows or (self._has_windows() and nodes.windows == {None}):
-            raise NotImplementedError(
-                "its layers do not pass their attention, or its window, to transformers"
-            )
+            raise NotImplementedError("its layers do not pass their attention, or its window, to transformers")
         return output.last_hidden_state[0]
 
     def _has_windows(self) -> bool:

@@ -54,14 +54,10 @@ def accumulate(
 def padded(sequences: list[Sequence], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Flat outputs and the sequences' fields, as [sequences, tokens]."""
     device, lengths = outputs["logprobs"].device, [len(sequence) for sequence in sequences]
-    mask = pad_sequence([torch.ones(length, dtype=torch.bool) for length in lengths], batch_first=True).to(
-        device
-    )
+    mask = pad_sequence([torch.ones(length, dtype=torch.bool) for length in lengths], batch_first=True).to(device)
     flat = {
         name: torch.from_numpy(np.concatenate([sequence.fields[name] for sequence in sequences])).to(device)
         for name in sequences[0].fields
     }
-    tokens = {
-        name: v.new_zeros(mask.shape).masked_scatter(mask, v) for name, v in {**flat, **outputs}.items()
-    }
+    tokens = {name: v.new_zeros(mask.shape).masked_scatter(mask, v) for name, v in {**flat, **outputs}.items()}
     return tokens | {"mask": mask}

@@ -28,9 +28,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
         if held:
             path = folder / files[next(iter(held))]
             save_file(held, path, metadata={"format": "pt"})
-            path.chmod(
-                folder.stat().st_mode & 0o666
-            )  # safetensors would leave it readable by its owner alone.
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone.
             held.clear()
 
     for name, tensor in tensors:
@@ -50,7 +48,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
 
 class ShardReader:
     def __init__(self, folder: Path, stem: str) -> None:
-        self._files = {}
+        self._files: dict[str, Path] = {}
         for path in folder.glob(f"{stem}-*.safetensors"):
             with safe_open(path, "pt") as shard:
                 self._files |= dict.fromkeys(shard.keys(), path)
@@ -65,9 +63,7 @@ def write_model(folder: Path, model: Any, source: ModelFiles, tensors: Iterable[
     from transformers.core_model_loading import revert_weight_conversion
 
     # transformers fuses some tensors when it loads them, such as experts. Files hold the published form.
-    published = (
-        item for name, tensor in tensors for item in revert_weight_conversion(model, {name: tensor}).items()
-    )
+    published = (item for name, tensor in tensors for item in revert_weight_conversion(model, {name: tensor}).items())
     files = write_shards(folder, "model", published)
     if torch.distributed.get_rank() != 0:
         return

@@ -66,8 +66,8 @@ class EngineActor(_Shell):
     def cancel(self, requests: list[str]) -> None:
         self._engine.cancel(requests)
 
-    def update(self, release: Release) -> UpdateReport:
-        return self._engine.update(release)
+    def update(self, release: Release, recompute: bool) -> UpdateReport:
+        return self._engine.update(release, recompute)
 
 
 class LearnerActor(_Shell):

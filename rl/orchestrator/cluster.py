@@ -126,9 +126,7 @@ def _start_embedded(cleanup: ExitStack) -> None:
         )
     cleanup.callback(ray.shutdown)
     # Listed before the shutdown, since afterwards the raylet's children have another parent.
-    cleanup.callback(
-        lambda: descendants.extend(set(psutil.Process().children(recursive=True)) - set(earlier))
-    )
+    cleanup.callback(lambda: descendants.extend(set(psutil.Process().children(recursive=True)) - set(earlier)))
 
 
 def _reap(processes: list[psutil.Process]) -> None:

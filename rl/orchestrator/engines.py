@@ -17,21 +17,20 @@ _UPDATE_TIMEOUT_S = 1800
 class Engines:
     """Each engine fetches by itself. A slow one skips to the newest version, and holds nobody up."""
 
-    def __init__(self, fleet: Fleet, spec: EngineSpec, activity: Activity) -> None:
+    def __init__(self, fleet: Fleet, spec: EngineSpec, recompute: bool, activity: Activity) -> None:
         self.remotes = fleet.spawn_all("engine")
         self.versions: dict[str, int] = {}
         """The version of each engine that has received one."""
         self.on_update: Callable[[], None] = lambda: None
         self._spec = spec
+        self._recompute = recompute
         self._activity = activity
         self._newest: Release | None = None
         self._updating: set[str] = set()
         self._reports: list[UpdateReport] = []
 
     async def start(self) -> None:
-        specs = (
-            dataclasses.replace(self._spec, seed=derive_seed(self._spec.seed, r.name)) for r in self.remotes
-        )
+        specs = (dataclasses.replace(self._spec, seed=derive_seed(self._spec.seed, r.name)) for r in self.remotes)
         await together(
             engine.call("start", spec, timeout_s=START_TIMEOUT_S)
             for engine, spec in zip(self.remotes, specs, strict=True)
@@ -55,7 +54,7 @@ class Engines:
     async def _catch_up(self, engine: Remote) -> None:
         while (release := self._newest) and self.versions.get(engine.name) != release.version:
             try:
-                self._reports.append(await engine.call("update", release, timeout_s=_UPDATE_TIMEOUT_S))
+                self._reports.append(await engine.call("update", release, self._recompute, timeout_s=_UPDATE_TIMEOUT_S))
             except Superseded:
                 await self._activity.until(lambda: self._newest is not release)
                 continue

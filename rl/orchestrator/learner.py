@@ -30,9 +30,7 @@ class Learner:
 
     async def _all(self, method: str, *arguments: Any, timeout_s: float | None = None) -> list[Any]:
         timeout_s = timeout_s or self._spec.config.timeout_s
-        return await together(
-            rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self._ranks
-        )
+        return await together(rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self._ranks)
 
     async def update(self, sequences: list[Sequence], objective: Objective, lr: float) -> dict[str, float]:
         """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""

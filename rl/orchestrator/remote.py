@@ -40,9 +40,7 @@ class Remote:
             detail = str(error).strip().splitlines()[-1][:300]
             raise ActorLost(f"{self.name} died: {detail}\nIts log is {self.log}") from error
         except TimeoutError as error:
-            raise ActorLost(
-                f"{self.name} gave no answer for {timeout_s:g} s.\nIts log is {self.log}"
-            ) from error
+            raise ActorLost(f"{self.name} gave no answer for {timeout_s:g} s.\nIts log is {self.log}") from error
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,7 @@ class Rollouts:
         self._recipe, self._tasks, self._steps_of = recipe, tasks, steps_of
         self._engines, self._workers, self._activity = engines, workers, activity
         algorithm, rollout = recipe.algorithm, recipe.rollout
-        self.scheduler: Scheduler[Draw] = Scheduler(
-            algorithm.groups_per_step, rollout.max_staleness, recipe.steps
-        )
+        self.scheduler: Scheduler[Draw] = Scheduler(algorithm.groups_per_step, rollout.max_staleness, recipe.steps)
         self._ledger = Ledger(Mixture({env: split.ids for env, split in tasks.items()}, recipe.seed))
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
         window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
@@ -60,9 +58,7 @@ class Rollouts:
         current = [engine for engine, step in steps.items() if step == policy_step]
         # Engines that are still fetching this version get their share of the step when they have it.
         behind = 1 - len(current) / len(self._engines.remotes)
-        for _ in range(
-            self.scheduler.room(policy_step) - int(behind * self._recipe.algorithm.groups_per_step)
-        ):
+        for _ in range(self.scheduler.room(policy_step) - int(behind * self._recipe.algorithm.groups_per_step)):
             draw = self._ledger.draw({name: env.weight for name, env in self._recipe.envs.items()})
             self.scheduler.start(draw, policy_step)
             self._activity.spawn(self._play(draw, current))
@@ -99,9 +95,7 @@ class Rollouts:
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
         lines = [self._ledger.close(group.draw) for group in groups]
-        return Harvest(
-            groups, dropped, lines + [self._ledger.close(group.draw, why) for group, why in dropped]
-        )
+        return Harvest(groups, dropped, lines + [self._ledger.close(group.draw, why) for group, why in dropped])
 
     def state(self) -> dict[str, Any]:
         return {"ledger": self._ledger.state(), "ready": [group_to_json(g) for g in self._ready.values()]}

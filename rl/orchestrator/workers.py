@@ -34,14 +34,9 @@ class Workers:
         for_graders = (graders, recipe.grading.processes)
         await together(
             [worker.call("start", *for_envs, timeout_s=START_TIMEOUT_S) for worker in self._envs.values()]
-            + [
-                worker.call("start", *for_graders, timeout_s=START_TIMEOUT_S)
-                for worker in self._graders.values()
-            ]
+            + [worker.call("start", *for_graders, timeout_s=START_TIMEOUT_S) for worker in self._graders.values()]
         )
-        await together(
-            w.call("connect", self._engines.remotes, timeout_s=_GRACE_S) for w in self._envs.values()
-        )
+        await together(w.call("connect", self._engines.remotes, timeout_s=_GRACE_S) for w in self._envs.values())
 
     async def run(self, request: GroupRequest, engines: Iterable[str]) -> list[Attempt]:
         """Plays and grades one group, on one of `engines`."""
@@ -50,17 +45,13 @@ class Workers:
             self._router.assigned(engines, request.episodes) as engine,
             self._router.assigned(self._envs, request.episodes) as worker,
         ):
-            attempts: list[Attempt] = await self._envs[worker].call(
-                "run_group", request, engine, timeout_s=timeout_s
-            )
+            attempts: list[Attempt] = await self._envs[worker].call("run_group", request, engine, timeout_s=timeout_s)
         await self._grade(request.env, attempts)
         return attempts
 
     async def _grade(self, env: str, attempts: list[Attempt]) -> None:
         # At worst every call that is queued here stalls, as do its retry and its control.
-        worst_s = (
-            3 * len(attempts) * sum(grader.timeout_s for grader in self._recipe.envs[env].graders.values())
-        )
+        worst_s = 3 * len(attempts) * sum(grader.timeout_s for grader in self._recipe.envs[env].graders.values())
         async with self._grading:
             self._queued_s += worst_s
             try:

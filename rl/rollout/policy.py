@@ -48,9 +48,7 @@ class RecordingPolicy:
         train: bool = True,
     ) -> Reply:
         if not isinstance(messages, list | tuple) or not messages:
-            raise TypeError(
-                'policy.chat takes a list of messages, such as [{"role": "user", "content": "Hi"}]'
-            )
+            raise TypeError('policy.chat takes a list of messages, such as [{"role": "user", "content": "Hi"}]')
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ValueError(f"policy.chat needs max_new_tokens of 1 or more, not {max_new_tokens}")
         messages = copy.deepcopy(list(messages))

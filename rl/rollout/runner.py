@@ -39,9 +39,7 @@ class EnvRunner:
 
         async def attempt(index: int) -> Attempt:
             seed = derive_seed(request.seed, index)
-            policy = RecordingPolicy(
-                self._renderer, generate, request.sampling, self._max_seq_len, seed, contexts
-            )
+            policy = RecordingPolicy(self._renderer, generate, request.sampling, self._max_seq_len, seed, contexts)
             env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
             return await play(env, request.task, policy, lambda: policy.calls, timeout_s)
 
@@ -71,6 +69,7 @@ async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], 
         attempt.error = describe(error)
         if deadline.expired():
             attempt.error = f"the episode passed its timeout_s of {timeout_s:g} s"
-        attempt.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not calls()
+        blameless = isinstance(error, INFRASTRUCTURE) and not deadline.expired()
+        attempt.infrastructure_failed = blameless or not calls()
     attempt.episode.calls = calls()
     return attempt

@@ -27,6 +27,4 @@ def changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[
             found += changes(before, after, f"{prefix}{key}.")
         elif before != after and prefix + key != "run_dir":
             found.append(Change(prefix + key, before, after))
-    return found + [
-        Change(prefix + key, None, new[key]) for key in new if key not in old and new[key] is not None
-    ]
+    return found + [Change(prefix + key, None, new[key]) for key in new if key not in old and new[key] is not None]

@@ -35,9 +35,7 @@ class Checkpoints:
     def all(self) -> list[Checkpoint]:
         """Newest first."""
         found = [
-            Checkpoint(path, int(path.name[5:]))
-            for path in self._folder.glob("step-*")
-            if path.name[5:].isdigit()
+            Checkpoint(path, int(path.name[5:])) for path in self._folder.glob("step-*") if path.name[5:].isdigit()
         ]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
@@ -49,16 +47,12 @@ class Checkpoints:
         return partial
 
     def commit(self, partial: Checkpoint, state: dict[str, Any], keep: int) -> None:
-        write_atomically(
-            partial.path / "state.json.gz", gzip.compress(json.dumps(state, default=str).encode(), 1)
-        )
+        write_atomically(partial.path / "state.json.gz", gzip.compress(json.dumps(state, default=str).encode(), 1))
         files = sorted(path for path in partial.path.rglob("*") if path.is_file())
         for path in (*files, partial.learner):
             sync(path)
         sums = {str(path.relative_to(partial.path)): _checksum(path) for path in files}
-        write_atomically(
-            partial.path / "manifest.json", json.dumps({"format": FORMAT, "files": sums}, indent=1)
-        )
+        write_atomically(partial.path / "manifest.json", json.dumps({"format": FORMAT, "files": sums}, indent=1))
         sync(partial.path)
         replace_folder(partial.path, self._folder / f"step-{partial.step:06d}")
         for old in self.all()[keep:]:

@@ -77,9 +77,7 @@ class RunFolder:
         return yaml.safe_load(path.read_text()) if path.exists() else {}
 
     def write_recipe(self, recipe: dict[str, Any]) -> None:
-        write_atomically(
-            self.path / "config.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
-        )
+        write_atomically(self.path / "config.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
 
     def rows(self, log: str) -> list[dict[str, Any]]:
         return list(read_lines(self.path / f"{log}.jsonl"))

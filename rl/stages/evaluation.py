@@ -84,9 +84,7 @@ def _summarise(
         "samples": samples,
     }
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else ():
-        passes = [
-            (len(values), sum(value >= recipe.eval.pass_score for value in values)) for values in by_task
-        ]
+        passes = [(len(values), sum(value >= recipe.eval.pass_score for value in values)) for values in by_task]
         row[f"pass@{k}"] = fmean(pass_at(k, *counts) for counts in passes)
     return row | {
         "failed": len(failures),

@@ -52,11 +52,10 @@ async def launch(
             prepared.max_seq_len,
             plan.device,
             plan.dtype,
-            rollout.kv_cache,
             rollout.tensor_parallel,
             recipe.seed,
         )
-        engines = Engines(fleet, engine_spec, activity)
+        engines = Engines(fleet, engine_spec, rollout.kv_cache == "recompute", activity)
         learner = Learner(fleet, LearnerSpec(model, recipe.learner, plan.device, plan.dtype, recipe.seed))
         workers = Workers(fleet, recipe, engines)
         versions = Versions(run)
@@ -107,9 +106,7 @@ def _stop_on_signals(display: Display) -> Iterator[asyncio.Event]:
         if stop.is_set() and task:
             task.cancel()
         else:
-            display.say(
-                "Stopping after the current step. Press Ctrl-C again to stop without saving.", "yellow"
-            )
+            display.say("Stopping after the current step. Press Ctrl-C again to stop without saving.", "yellow")
             stop.set()
 
     numbers = (signal.SIGINT, signal.SIGTERM)

@@ -121,9 +121,7 @@ class Loop:
         self.display.status(f"Training step {self.step + 1}")
         self._between_steps = False
         batch, lr = await self.source.take(self.step), self.recipe.learner.lr
-        results = [
-            await self.learner.update(update, batch.objective, lr) for update in batch.updates if update
-        ]
+        results = [await self.learner.update(update, batch.objective, lr) for update in batch.updates if update]
         trained = time.monotonic()
         self.step += 1
         version = await self._publish()
@@ -201,8 +199,7 @@ def _learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:
         sums.update(result)
     tokens, nodes = sums.pop("tokens", 0), sums.pop("nodes", 0)
     metrics |= {
-        name: total / (len(results) if name in ("loss", "grad_norm") else tokens)
-        for name, total in sums.items()
+        name: total / (len(results) if name in ("loss", "grad_norm") else tokens) for name, total in sums.items()
     }
     if results and "logprob_gap" in results[0]:  # Later updates have moved away from the sampled weights.
         metrics["logprob_gap"] = results[0]["logprob_gap"] / results[0]["tokens"]

@@ -48,9 +48,7 @@ def prepare(recipe: Recipe, log: Path | None = None) -> Prepared:
 def _max_seq_len(recipe: Recipe, model: ModelFiles) -> int:
     config = model.config()
     if getattr(config, "quantization_config", None):
-        raise UserError(
-            f"model: {model.name} is quantised, and cannot be trained.\nUse its unquantised version."
-        )
+        raise UserError(f"model: {model.name} is quantised, and cannot be trained.\nUse its unquantised version.")
     if config.is_encoder_decoder or config.get_text_config() is not config:
         raise UserError(
             f"model: {model.name} is a {config.model_type} model, but only text decoders can be trained.\n"
@@ -104,9 +102,7 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> list[Task]:
         prepared.train[name] = splits["train"]
     if held_out := splits["eval"].sample(recipe.eval.tasks):
         prepared.held_out[name] = held_out
-    removed = [
-        f"{n:,} {why} from {split}" for split, tasks in splits.items() for why, n in tasks.removed.items()
-    ]
+    removed = [f"{n:,} {why} from {split}" for split, tasks in splits.items() for why, n in tasks.removed.items()]
     prepared.notes.append(
         f"{name}: {len(splits['train']):,} training tasks, {len(held_out):,} of {len(splits['eval']):,} held-out tasks"
         + (f"; removed {', '.join(removed)}" if removed else "")
@@ -118,16 +114,12 @@ def _tasks(env: Env, name: str, split: str, limit: int) -> Iterator[Task]:
     try:
         for task in itertools.islice(env.tasks(split) or (), limit):
             if not isinstance(task, Task):
-                raise UserError(
-                    f"envs.{name}: tasks() gave a {type(task).__name__}.\nIt must give rl.Task objects."
-                )
+                raise UserError(f"envs.{name}: tasks() gave a {type(task).__name__}.\nIt must give rl.Task objects.")
             yield task
     except UserError as error:
         raise UserError(str(error).replace("envs.*.", f"envs.{name}.")) from error
     except Exception as error:
-        raise UserError(
-            f"envs.{name}: tasks({split!r}) failed: {describe(error)}\nCorrect that code."
-        ) from error
+        raise UserError(f"envs.{name}: tasks({split!r}) failed: {describe(error)}\nCorrect that code.") from error
 
 
 class _LengthCheck:
@@ -164,9 +156,7 @@ class _LengthCheck:
     def report(self, split: str) -> str:
         more = "; ..." if self.count > len(self._examples) else ""
         prompts = f"1 {split} prompt is" if self.count == 1 else f"{self.count:,} {split} prompts are"
-        return (
-            f"{prompts} longer ({'; '.join(self._examples)}{more}) than the {self._limit:,} tokens that fit"
-        )
+        return f"{prompts} longer ({'; '.join(self._examples)}{more}) than the {self._limit:,} tokens that fit"
 
 
 async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]], log: Path | None) -> None:
@@ -176,17 +166,13 @@ async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]], log: 
     try:
         for env, tasks in samples.items():
             for name, task in itertools.product(graders[env], tasks):
-                verdict = await panel.call(
-                    (env, name), [Episode.from_text(task, str(task.data.get("answer", "0")))]
-                )
+                verdict = await panel.call((env, name), [Episode.from_text(task, str(task.data.get("answer", "0")))])
                 if isinstance(verdict, Fault) and verdict.kind == "input":
                     raise UserError(
                         f"{task.place}: the grader {name} cannot grade this task: {verdict.error}.\n"
                         f"Change envs.{env}.graders.{name}, or correct the row."
                     )
                 if isinstance(verdict, Fault) and task is tasks[0]:
-                    prepared.warnings.append(
-                        f"envs.{env}.graders.{name} failed on a made-up reply: {verdict.error}"
-                    )
+                    prepared.warnings.append(f"envs.{env}.graders.{name} failed on a made-up reply: {verdict.error}")
     finally:
         panel.close()

@@ -83,9 +83,7 @@ class RolloutSource:
                 "reward": fmean(
                     r for g, values in zip(groups, rewards, strict=True) if g.draw.env == env for r in values
                 ),
-                **score_means(
-                    attempt for group in groups if group.draw.env == env for attempt in group.graded
-                ),
+                **score_means(attempt for group in groups if group.draw.env == env for attempt in group.graded),
             }
             for env in dict.fromkeys(group.draw.env for group in groups)
         }

@@ -20,9 +20,7 @@ def show_result(run: RunFolder, display: Display) -> None:
         if before and after and after["calls"] and before["task"] == after["task"]:
             display.say(f"  sample  {_short(after['calls'][0]['messages'][-1]['content'])}")
             for label, episode in (("before", before), ("after", after)):
-                display.say(
-                    f"    {label:<6}  {_short(episode['completion'])}  (reward {episode['reward']:g})"
-                )
+                display.say(f"    {label:<6}  {_short(episode['completion'])}  (reward {episode['reward']:g})")
     if metrics and not evals and "reward" in metrics[0]:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")

@@ -57,9 +57,7 @@ def _train(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display
     checkpoint = _starting_point(prepared, run, resolved, display)
     display.phase(f"Fetching {prepared.model.name}")
     prepared.model.folder()
-    display.phase(
-        f"Joining Ray at {address}" if (address := cluster_address()) else "Starting Ray on this machine"
-    )
+    display.phase(f"Joining Ray at {address}" if (address := cluster_address()) else "Starting Ray on this machine")
     with connect() as cluster:
         from rl.stages.launch import launch
         from rl.stages.loop import Stopped
@@ -84,11 +82,7 @@ def _train(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display
         except (Stopped, asyncio.CancelledError, KeyboardInterrupt) as error:
             run.update_info(status="stopped")
             saved = run.checkpoints.all()
-            where = (
-                f"Step {saved[0].step} is saved, and the same command resumes"
-                if saved
-                else "No step was saved"
-            )
+            where = f"Step {saved[0].step} is saved, and the same command resumes" if saved else "No step was saved"
             raise RunError(f"Stopped. {where}.") from error
         except Exception as error:
             log.exception("The run failed")
@@ -102,9 +96,7 @@ def _is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> 
         return False
     show_result(run, display)
     if differences := changes(run.recipe(), resolved):
-        display.warn(
-            "It was trained with another recipe:\n" + "\n".join(f"  {change}" for change in differences)
-        )
+        display.warn("It was trained with another recipe:\n" + "\n".join(f"  {change}" for change in differences))
     display.say(
         f"This run has already finished its {steps} steps. To train further, add steps={2 * steps}. "
         "To start afresh, add run_dir=PATH or delete its folder."
@@ -133,9 +125,7 @@ def _starting_point(
             + "\n  ".join(refused)
             + "\nUndo them, or start a new run with run_dir=PATH."
         )
-    display.say(
-        f"Resuming from step {checkpoint.step}" + "".join(f"\n  changed {change}" for change in differences)
-    )
+    display.say(f"Resuming from step {checkpoint.step}" + "".join(f"\n  changed {change}" for change in differences))
     return checkpoint
 
 

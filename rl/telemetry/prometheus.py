@@ -42,9 +42,7 @@ class Exporter:
         self._gauges = {key: Gauge(*named, registry=registry) for key, named in _GAUGES.items()}
         self._counters = {key: Counter(*named, registry=registry) for key, named in _COUNTERS.items()}
         self._reward = Gauge("rl_reward", "Mean reward of the last step.", ["env"], registry=registry)
-        self._score = Gauge(
-            "rl_grader_score", "Mean score of the last step.", ["env", "grader"], registry=registry
-        )
+        self._score = Gauge("rl_grader_score", "Mean score of the last step.", ["env", "grader"], registry=registry)
         self._eval = Gauge("rl_eval_score", "Latest held-out score.", ["env"], registry=registry)
 
     @contextmanager

@@ -59,9 +59,7 @@ class Layout:
             "unknown": sorted(have.keys() - want.keys()),
             "misshapen": sorted(name for name in have.keys() & want.keys() if have[name] != want[name]),
         }
-        if found := [
-            f"{len(names)} {kind} ({', '.join(names[:3])})" for kind, names in faults.items() if names
-        ]:
+        if found := [f"{len(names)} {kind} ({', '.join(names[:3])})" for kind, names in faults.items() if names]:
             raise RunError(f"The update's tensors do not fit the engine's model: {'; '.join(found)}.")
 
 

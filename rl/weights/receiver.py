@@ -37,7 +37,8 @@ class Receiver:
         wanted = deque((chunk, 1) for chunk in part.chunks if not self._holds(chunk))
         asked: deque[tuple[Chunk, int]] = deque()
         received = 0
-        with zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        with socket:
             socket.setsockopt(zmq.LINGER, 0)
             socket.setsockopt(zmq.MAXMSGSIZE, max((chunk.size for chunk in part.chunks), default=0) + 1024)
             socket.connect(part.address)
