@@ -32,9 +32,8 @@ def main() -> None:
             times[name].append(fmean(row["step_s"] for row in run.metrics[warm_up : warm_up + steady]))
             peaks[name] = max(peaks[name], run.peak_gib)
     for name, values in times.items():
-        print(
-            f"{name:9} {median(values):6.2f} s a step ({min(values):.2f} to {max(values):.2f}), peak {peaks[name]:.1f} GiB"
-        )
+        spread = f"{min(values):.2f} to {max(values):.2f}"
+        print(f"{name:9} {median(values):6.2f} s a step ({spread}), peak {peaks[name]:.1f} GiB")
     print(f"Inflight is {median(times['TRL']) / median(times['Inflight']):.1f} times as fast.")
 
 

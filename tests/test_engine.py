@@ -208,6 +208,12 @@ def test_a_cached_prompt_is_computed_afresh_after_an_update(client, tiny):
         assert late.versions != [version] or gaps(newer, context + prompt(200, seed), late).max() < TOLERANCE
 
 
+def test_a_burst_of_prompts_larger_than_one_step_is_served(client, model):
+    contexts = [prompt(333, seed) for seed in range(20)]
+    for context, output in zip(contexts, client.generate(contexts, Sampling(2)), strict=True):
+        assert gaps(model, context, output).max() < TOLERANCE
+
+
 def test_an_unchanged_model_costs_no_bytes_and_no_pause(client, model):
     report = client.engine.update(release(client.publisher, model, next(serial)))
     assert (report.bytes, report.pause_s) == (0, 0)

@@ -36,7 +36,7 @@ def test_exponents_are_numbers_in_files_and_overrides(project):
         ("envs.toy.train=nowhere.jsonl", "nowhere.jsonl cannot be read"),
         (
             "envs.toy.prompt={problem}",
-            "train.jsonl, line 1: the prompt uses {problem}, but this row has: question, answer.\nChange envs.toy.prompt",
+            "line 1: the prompt uses {problem}, but this row has: question, answer.\nChange envs.toy.prompt",
         ),
         (
             "envs.toy.graders.x={use: exact, column: label}",

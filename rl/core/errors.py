@@ -13,6 +13,10 @@ class RunError(Exception):
     """The run cannot go on, for the reason in the message. Exit status 1."""
 
 
+class EngineLost(RunError):
+    """An engine failed or stopped answering while it had requests."""
+
+
 class InfrastructureError(Exception):
     """Something that a plugin relies on failed. The reply is not to blame, so it is not scored."""
 

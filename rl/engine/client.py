@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Protocol
 
-from rl.core.errors import InfrastructureError, describe
+from rl.core.errors import EngineLost, InfrastructureError, describe
 from rl.engine.protocol import Output, Request, Sampling
 
 _MAX_REQUESTS = 8192
@@ -19,14 +19,6 @@ class EngineLink(Protocol):
     async def submit(self, client: str, requests: list[Request]) -> None: ...
     async def collect(self, client: str, wait_s: float) -> list[Output]: ...
     async def cancel(self, requests: list[str]) -> None: ...
-
-
-class EngineLost(InfrastructureError):
-    """The engine stopped answering. `partial` holds the tokens that had arrived."""
-
-    def __init__(self, cause: str, partial: Output) -> None:
-        super().__init__(cause)
-        self.partial = partial
 
 
 @dataclass
@@ -47,11 +39,11 @@ class EngineClient:
         self._sender: asyncio.Task[None] | None = None
         self._collector: asyncio.Task[None] | None = None
 
-    async def generate(self, context: list[int], sampling: Sampling, seed: int, resumed: int = 0) -> Output:
+    async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Output:
         async with self._slots:
             name = f"{self._name}-{next(self._serial)}"
             pending = self._pending[name] = _Pending(Output(name), asyncio.get_running_loop().create_future())
-            self._unsent.append(Request(name, context, sampling, seed, resumed))
+            self._unsent.append(Request(name, context, sampling, seed))
             self._wake()
             try:
                 await pending.done
@@ -106,4 +98,4 @@ class EngineClient:
         self._unsent, self._cancelled = [], []
         for pending in self._pending.values():
             if not pending.done.done():
-                pending.done.set_exception(EngineLost(describe(error), pending.output))
+                pending.done.set_exception(EngineLost(describe(error)))

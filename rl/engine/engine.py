@@ -170,8 +170,7 @@ class Engine:
         if stops := request.sampling.stop:
             # A token is at least one byte, so a stop string that ends here lies within this many.
             reach = max(len(stop.encode()) for stop in stops) + 1
-            earlier = request.context[len(request.context) - min(request.resumed, reach) :]
-            tail = self._tokenizer.decode((earlier + ids[-reach:])[-reach:])
+            tail = self._tokenizer.decode(ids[-reach:])
             if any(stop in tail for stop in stops):
                 return "stop"
         return "length" if len(ids) >= request.sampling.max_new_tokens else None

@@ -26,8 +26,6 @@ class Request:
     context: list[int]
     sampling: Sampling
     seed: int
-    resumed: int = 0
-    """How many of the context's last ids are this same reply, begun on another engine."""
 
 
 @dataclass

@@ -58,6 +58,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
             "block_size": 32,
             "kv_cache_memory_bytes": _cpu_cache_bytes(spec),
         }
+        # A seeded request whose prompt is split over steps crashes vLLM's CPU runner.
+        arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(spec.max_seq_len, 2048)}
     return arguments
 
 

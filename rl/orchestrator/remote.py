@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from rl.core.errors import RunError, Superseded, UserError, describe
+from rl.core.errors import EngineLost, RunError, Superseded, UserError, describe
 from rl.engine.protocol import Output, Request
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Remote:
                 return await getattr(self.handle, method).remote(*arguments)
         except ray.exceptions.RayTaskError as error:
             cause = error.cause
-            if isinstance(cause, UserError | Superseded):
+            if isinstance(cause, UserError | Superseded | EngineLost):
                 raise cause from error
             message = describe(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {cause}"
             raise RunError(f"{self.name} failed: {message}\nIts log is {self.log}") from error

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rl.config.schema import EnvConfig
 from rl.core.api import Env, Policy
-from rl.core.errors import INFRASTRUCTURE, ContextOverflow, describe
+from rl.core.errors import INFRASTRUCTURE, ContextOverflow, EngineLost, describe
 from rl.core.types import Attempt, Episode, Task, derive_seed
 from rl.engine.protocol import Sampling
 from rl.rollout.policy import Generate, RecordingPolicy
@@ -52,7 +52,7 @@ class EnvRunner:
 
 
 async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], timeout_s: float) -> Attempt:
-    """One episode. Whatever goes wrong is recorded on the attempt."""
+    """One episode. Whatever goes wrong in the environment is recorded on the attempt."""
     attempt = Attempt(Episode(task))
     deadline = asyncio.timeout(timeout_s)
     try:
@@ -64,6 +64,8 @@ async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], 
         attempt.episode.info = json.loads(json.dumps(info)) if info else {}
     except ContextOverflow:
         attempt.episode.out_of_context = True
+    except EngineLost:
+        raise
     except Exception as error:
         log.exception("%s: the environment failed", task.place)
         attempt.error = describe(error)
