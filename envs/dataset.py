@@ -41,6 +41,10 @@ class Dataset(rl.Env):
                 )
         content = _own_prompt(place, row) if self.prompt is None else fill(self.prompt, row)
         messages = content if isinstance(content, list) else [{"role": "user", "content": str(content)}]
+        if isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
+            # The last reply of a chat is its reference answer, which the policy must not see.
+            row.setdefault("answer", messages[-1].get("content"))
+            messages = messages[:-1]
         if self.system is None:
             return messages
         return [{"role": "system", "content": fill(self.system, row)}, *messages]

@@ -1,4 +1,4 @@
-"""Policy losses. Each returns a loss for every token, shape [sequences, tokens]."""
+"""Losses. Each returns a loss for every token, shape [sequences, tokens]."""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -19,3 +19,36 @@ def clipped(tokens: Tokens, *, clip_low: NonNegativeFloat = 0.2, clip_high: NonN
     """PPO's pessimistic bound on each token's ratio."""
     r, advantages = ratio(tokens.logprobs, tokens.old_logprobs), tokens.advantages
     return -torch.minimum(r * advantages, r.clamp(1 - clip_low, 1 + clip_high) * advantages)
+
+
+@loss(zero_without_advantage=True)
+def gspo(tokens: Tokens, *, clip_low: NonNegativeFloat = 3e-4, clip_high: NonNegativeFloat = 4e-4) -> Tensor:
+    """The same bound on each sequence's ratio, the geometric mean of its tokens'."""
+    mean = (tokens.logprobs - tokens.old_logprobs).sum(dim=1, keepdim=True) / tokens.mask.sum(dim=1, keepdim=True)
+    # The sequence's value with the token's gradient, which is GSPO even when advantages differ by token.
+    r, advantages = ratio(tokens.logprobs - tokens.logprobs.detach(), -mean.detach()), tokens.advantages
+    return -torch.minimum(r * advantages, r.clamp(1 - clip_low, 1 + clip_high) * advantages)
+
+
+@loss(zero_without_advantage=True)
+def cispo(tokens: Tokens, *, clip_low: NonNegativeFloat = 1.0, clip_high: NonNegativeFloat = 4.0) -> Tensor:
+    """Clips the importance weight instead of the update, so every token keeps a gradient."""
+    weight = ratio(tokens.logprobs, tokens.old_logprobs).clamp(1 - clip_low, 1 + clip_high).detach()
+    return -weight * tokens.advantages * tokens.logprobs
+
+
+@loss(zero_without_advantage=True)
+def reinforce(tokens: Tokens) -> Tensor:
+    return -tokens.advantages * tokens.logprobs
+
+
+def kl(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The k3 estimate of the divergence from the reference model, which is never negative."""
+    log_ratio = (reference - logprobs).clamp(max=_MAX_LOG_RATIO)
+    return log_ratio.exp() - log_ratio - 1
+
+
+def clipped_value(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """The critic gains nothing by moving further than `clip` from its old value."""
+    near = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns) ** 2, (near - returns) ** 2) / 2

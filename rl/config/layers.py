@@ -10,6 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rl.config.section import Schedule
 from rl.core.errors import UserError, nearest
 from rl.core.plugins import RESERVED
 from rl.core.text import read_text
@@ -29,6 +30,7 @@ class Layers:
 
     values: dict[str, Any] = field(default_factory=dict)
     folders: dict[Keys, Path] = field(default_factory=dict)
+    removed: set[Keys] = field(default_factory=set)
 
     def add(self, values: dict[str, Any], folder: Path) -> None:
         self._merge(self.values, values, (), folder)
@@ -44,9 +46,12 @@ class Layers:
                 value = {"use": value}
             if value is None:
                 base.pop(key, None)
+                self.removed.add(keys)
             elif isinstance(value, dict):
                 if not isinstance(base.get(key), dict):
-                    base[key] = {}
+                    # A schedule laid over a number starts from that number.
+                    is_schedule = type(base.get(key)) in (int, float) and value.keys() <= Schedule.model_fields.keys()
+                    base[key] = {"value": base[key]} if is_schedule else {}
                 self._merge(base[key], value, keys, folder)
             else:
                 base[key] = value
@@ -118,7 +123,7 @@ def find_recipe(name: str, folder: Path) -> Path:
 def _names_plugin(keys: Keys) -> bool:
     """Whether a bare string here is short for `{use: ...}`."""
     match keys:
-        case ("algorithm",) | ("algorithm", "advantage" | "loss") | ("envs", _, "graders", _):
+        case ("algorithm",) | ("algorithm", "advantage" | "loss" | "correction") | ("envs", _, "graders", _):
             return True
     return False
 

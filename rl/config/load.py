@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import pydantic
 
 from rl.config.layers import Keys, Layers, find_recipe
-from rl.config.schema import BadKey, Recipe, Section, Use
+from rl.config.schema import Recipe
+from rl.config.section import BadKey, Section, Use
 from rl.core.errors import UserError
 from rl.core.plugins import Plugin, path_kind
 
@@ -30,13 +31,27 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     values = layers.interpolated()
     values["algorithm"] = _over_preset(values.get("algorithm", {}), layers)
     recipe = validate(Recipe, values)
-    beside_recipe = layers.folders["model",] / Path(recipe.model).expanduser()
-    if beside_recipe.is_dir() or Path(recipe.model).is_dir():
-        recipe.model = _portable(beside_recipe if beside_recipe.is_dir() else Path(recipe.model))
+    recipe.model = _anchor_model(recipe.model, layers.folders["model",])
+    if (critic := recipe.critic) and critic.model:
+        critic.model = _anchor_model(critic.model, layers.folders["algorithm", "critic", "model"])
+    for name, stage in recipe.stages.items():
+        for key, field in type(stage).model_fields.items():
+            if (kind := path_kind(field.rebuild_annotation())) and (value := getattr(stage, key)):
+                setattr(stage, key, _anchor_path(value, layers.folders["stages", name, key], kind == "data"))
     recipe.run_dir = str(_lasting(Path(recipe.run_dir).expanduser()))
     for keys, use in recipe.uses().items():
         anchor(use, keys, layers)
+    if ("values" in recipe.algorithm.advantage.plugin.inputs()) != bool(recipe.algorithm.critic):
+        raise UserError(
+            "algorithm.critic goes with an advantage that takes `values`, such as gae, and with no other.\n"
+            "Set both or neither, or choose algorithm.use=ppo."
+        )
     return recipe
+
+
+def _anchor_model(name: str, folder: Path) -> str:
+    found = (path for path in (folder / Path(name).expanduser(), Path(name)) if path.is_dir())
+    return next(map(_portable, found), name)
 
 
 def validate(section: type[S], values: dict[str, Any]) -> S:
@@ -48,6 +63,10 @@ def validate(section: type[S], values: dict[str, Any]) -> S:
 
 def _explain(fault: Any) -> str:
     keys = [str(key) for key in fault["loc"]]
+    if keys[:1] == ["stages"]:
+        del keys[2:3]  # pydantic names the member of the union.
+    if keys[-1:] == ["value"] and fault["type"] != "missing":
+        keys.pop()  # A plain number was read as a schedule.
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, BadKey):
         return f"{'.'.join([*keys, str(cause.key)])}: {cause}"
@@ -73,6 +92,9 @@ def _over_preset(algorithm: Any, layers: Layers) -> Any:
     merged = Layers()
     merged.add({"algorithm": preset | {"use": use}}, folder)
     merged.add({"algorithm": algorithm | {"use": use}}, folder)
+    for keys in layers.removed:
+        if len(keys) == 2 and keys[0] == "algorithm" and keys[1] not in {*algorithm, "advantage", "loss", "use"}:
+            merged.values["algorithm"].pop(keys[1], None)
     layers.folders = merged.folders | layers.folders
     return merged.values["algorithm"]
 

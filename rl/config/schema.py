@@ -1,87 +1,44 @@
 """Every recipe key, with its type and default. docs/recipes.md describes them."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    PrivateAttr,
     field_validator,
     model_validator,
 )
 
+from rl.config.passthrough import check_deepspeed, check_vllm
+from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Use
 from rl.core.errors import nearest
-from rl.core.plugins import RESERVED, Kind, Plugin
+from rl.core.plugins import RESERVED, DataSource
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-_GROUP_ADVANTAGES = ("standardised",)
-_OUT_OF_SCOPE = ("pipeline_parallel", "expert_parallel", "sequence_parallel", "context_parallel", "fp8")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, values: Any) -> Any:
-        if not isinstance(values, dict) or cls.model_config["extra"] == "allow":
-            return values
-        for key, value in values.items():
-            if key not in cls.model_fields:
-                if str(key).startswith(_OUT_OF_SCOPE):
-                    raise BadKey(key, "Inflight does not support this. Remove it; the README lists the limits.")
-                raise BadKey(key, f"there is no such key. {nearest(str(key), cls.model_fields)}")
-            if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
-                raise BadKey(key, f"this must be a number, not {str(value).lower()}.")
-        return values
+Strings = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+# An optional section: `true` takes its defaults, and `false` turns it off.
+Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 
-class BadKey(ValueError):
-    """A fault in one key of the section being validated."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-class Use(Section):
-    """A plugin. Keys that are not fields are the plugin's own options."""
-
-    model_config = ConfigDict(extra="allow")
-    kind: ClassVar[Kind]
-
-    use: str
-    _key: str = PrivateAttr("")
-    _folder: str = PrivateAttr(".")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"use": value} if isinstance(value, str) else value
-
-    @property
-    def plugin(self) -> Plugin:
-        return Plugin(self.kind, self.use, dict(self.model_extra or {}), self._key, self._folder)
+_OFFLOAD_STAGES = {"none": 0, "optimizer": 1, "all": 3}
 
 
 class GraderConfig(Use):
     kind = "grader"
-    weight: float = 1.0
+    weight: Schedule = Schedule(value=1)
     timeout_s: PositiveFloat = 30.0
 
 
 class EnvConfig(Use):
     kind = "env"
     graders: dict[str, GraderConfig] = Field(min_length=1)
-    weight: NonNegativeFloat = 1.0
+    weight: NonNegativeSchedule = Schedule(value=1)
     timeout_s: PositiveFloat = 3600.0
     max_tasks: PositiveInt = 2_000_000
 
@@ -94,7 +51,29 @@ class LossConfig(Use):
     kind = "loss"
 
 
+class CorrectionConfig(Use):
+    kind = "correction"
+
+
 RESERVED.update({config.kind: tuple(config.model_fields) for config in (GraderConfig, EnvConfig)})
+
+
+class CriticConfig(Section):
+    model: str | None = None
+    lr: NonNegativeSchedule | None = None
+    clip: PositiveFloat = 0.2
+    weight: PositiveFloat = 0.5
+    warmup: NonNegativeInt = 0
+
+
+class RefillConfig(Section):
+    grader: str | None = None
+    max_batches: PositiveInt = 20
+
+
+class OverlongConfig(Section):
+    buffer: PositiveInt | None = None
+    penalty: PositiveFloat = 1.0
 
 
 class AlgorithmConfig(Section):
@@ -105,21 +84,30 @@ class AlgorithmConfig(Section):
     groups_per_step: PositiveInt = 4
     advantage: AdvantageConfig
     loss: LossConfig
+    correction: CorrectionConfig | None = None
+    normalise: Literal["tokens", "sequences", "constant"] = "tokens"
+    whiten: bool = False
+    kl: NonNegativeSchedule = Schedule(value=0)
+    entropy: Schedule = Schedule(value=0)
+    minibatches: PositiveInt = 1
+    epochs: PositiveInt = 1
+    critic: Annotated[CriticConfig | None, Switch] = None
+    refill: Annotated[RefillConfig | None, Switch] = None
+    overlong: Annotated[OverlongConfig | None, Switch] = None
 
     @model_validator(mode="after")
-    def _comparable(self) -> Self:
-        if self.group_size == 1 and self.advantage.use in _GROUP_ADVANTAGES:
-            raise BadKey(
-                "group_size",
-                "a lone episode has nothing to be compared with, so nothing would train.\nUse 2 or more.",
-            )
+    def _consistent(self) -> Self:
+        if self.group_size == 1 and (self.refill or self.advantage.use in ("standardised", "centred", "leave_one_out")):
+            raise BadKey("group_size", "a lone episode has nothing to be compared with.\nUse 2 or more, or use: ppo.")
+        if self.minibatches > (episodes := self.group_size * self.groups_per_step):
+            raise BadKey("minibatches", f"a batch has only {episodes} episodes to divide.\nUse fewer.")
         return self
 
 
 class Placed(Section):
     """What each actor of a role reserves on Ray, besides GPUs."""
 
-    cpus: NonNegativeFloat = 0.25
+    cpus: Annotated[float, Field(ge=0.01)] = 0.25
     threads: PositiveInt | None = None
     resources: dict[str, PositiveFloat] = {}
 
@@ -139,6 +127,9 @@ class RolloutConfig(Placed):
     chat_template_kwargs: dict[str, Any] = {}
     max_staleness: NonNegativeInt = 2
     kv_cache: Literal["keep", "recompute"] = "keep"
+    vllm: dict[str, Any] = {}
+
+    _check_vllm = field_validator("vllm")(check_vllm)
 
     @field_validator("temperature")
     @classmethod
@@ -165,15 +156,40 @@ class GradingConfig(Section):
     max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.5
 
 
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    alpha: PositiveFloat = 32.0
+    targets: Strings = []
+    export: Literal["adapter", "merged"] = "adapter"
+
+
 class LearnerConfig(Placed):
     ranks: PositiveInt = 1
     zero_stage: Literal[0, 1, 2, 3] | None = None
-    lr: NonNegativeFloat = 1e-6
+    lr: NonNegativeSchedule = Schedule(value=1e-6)
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     micro_batch_tokens: PositiveInt | None = None
+    activation_checkpointing: bool = False
+    offload: Literal["none", "optimizer", "all"] = "none"
+    lora: Annotated[LoraConfig | None, Switch] = None
+    deepspeed: dict[str, Any] = {}
     timeout_s: PositiveFloat = 3600.0
+
+    _check_deepspeed = field_validator("deepspeed")(check_deepspeed)
+
+    @model_validator(mode="after")
+    def _stage_can_offload(self) -> Self:
+        if self.zero_stage is not None and self.zero_stage < (least := _OFFLOAD_STAGES[self.offload]):
+            raise BadKey("offload", f"{self.offload} needs zero_stage {least} or more.\nRaise that, or remove it.")
+        return self
+
+    def stage(self, dtype: str) -> int:
+        """The ZeRO stage in effect. DeepSpeed keeps float32 master weights only from stage 1 on."""
+        default = 2 if self.ranks > 1 or self.offload != "none" else 0
+        chosen = default if self.zero_stage is None else self.zero_stage
+        return max(chosen, _OFFLOAD_STAGES[self.offload], int(dtype == "bfloat16"))
 
 
 class EvalConfig(Section):
@@ -196,6 +212,19 @@ class MetricsConfig(Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 0
 
 
+class SftConfig(Section):
+    use: Literal["sft"]
+    train: DataSource
+    eval: DataSource | None = None
+    batch_size: PositiveInt = 32
+    epochs: PositiveFloat = 1.0
+    chat_template: bool = True
+
+
+class RlConfig(Section):
+    use: Literal["rl"]
+
+
 class Recipe(Section):
     model: str = Field(min_length=1)
     run_dir: str
@@ -203,7 +232,9 @@ class Recipe(Section):
     steps: PositiveInt = 100
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    envs: dict[str, EnvConfig] = Field(min_length=1)
+    share_gpu: Literal["auto", "never", "split", "turns"] = "auto"
+    stages: dict[str, Annotated[SftConfig | RlConfig, Field(discriminator="use")]] = {}
+    envs: dict[str, EnvConfig] = {}
     algorithm: AlgorithmConfig
     rollout: RolloutConfig = RolloutConfig()
     grading: GradingConfig = GradingConfig()
@@ -211,6 +242,31 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     metrics: MetricsConfig = MetricsConfig()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if len(self.stages) > 1:
+            raise BadKey("stages", "a recipe runs one stage.\nTo chain two, name one run's model in the next recipe.")
+        if not self.envs and not self.sft:
+            raise BadKey("envs", "this is missing or empty. Add an environment; docs/recipes.md has an example.")
+        grader = self.algorithm.refill and self.algorithm.refill.grader
+        for name, env in self.envs.items():
+            if grader and grader not in env.graders and not env.weight.is_zero:
+                hint = nearest(grader, env.graders)
+                raise BadKey("algorithm.refill.grader", f"envs.{name} has no grader named {grader}. {hint}")
+        return self
+
+    @property
+    def sft(self) -> SftConfig | None:
+        return next((stage for stage in self.stages.values() if isinstance(stage, SftConfig)), None)
+
+    @property
+    def critic(self) -> CriticConfig | None:
+        return None if self.sft else self.algorithm.critic
+
+    @property
+    def needs_reference(self) -> bool:
+        return not self.sft and not self.algorithm.kl.is_zero
 
     def uses(self) -> dict[tuple[str, ...], Use]:
         """Every plugin of the recipe, by its path of keys."""

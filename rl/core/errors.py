@@ -36,8 +36,8 @@ class MissingColumn(KeyError):
         return str(self.args[0])
 
 
-# What a reply cannot plausibly cause. Other OSErrors can follow from a path or name in a reply.
-INFRASTRUCTURE = (InfrastructureError, ConnectionError, TimeoutError, MissingColumn)
+# What a reply cannot plausibly cause. A timeout, or another OSError, can follow from what a reply says.
+INFRASTRUCTURE = (InfrastructureError, ConnectionError, MissingColumn)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

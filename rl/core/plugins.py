@@ -17,7 +17,7 @@ import xxhash
 
 from rl.core.errors import UserError, describe, nearest
 
-Kind = Literal["env", "grader", "algorithm", "advantage", "loss"]
+Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction"]
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
 DataSource = Annotated[str, _DATA_SOURCE]
@@ -65,15 +65,22 @@ class Plugin:
             raise UserError(f"{where}: {source} does not define {name}. {nearest(name, own)}")
         return getattr(module, name)
 
-    def parameters(self) -> dict[str, inspect.Parameter]:
-        """The options that it accepts. A function's first argument is its input, not an option."""
+    def _signature(self) -> list[inspect.Parameter]:
         target = self.load()
         try:
             signature = inspect.signature(target, eval_str=True)
         except NameError:  # An annotation that only a type checker can see.
             signature = inspect.signature(target)
-        parameters = list(signature.parameters.values())[0 if inspect.isclass(target) else 1 :]
-        return {p.name: p for p in parameters if p.kind is not p.VAR_POSITIONAL}
+        return [p for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL]
+
+    def inputs(self) -> list[str]:
+        """The arguments that the system passes to a function: its first, and an advantage's `values`."""
+        names = [] if inspect.isclass(self.load()) else [parameter.name for parameter in self._signature()]
+        return names[: 2 if self.kind == "advantage" and names[1:2] == ["values"] else 1]
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The options that it accepts."""
+        return {parameter.name: parameter for parameter in self._signature()[len(self.inputs()) :]}
 
     def checked_options(self) -> dict[str, Any]:
         parameters = self.parameters()

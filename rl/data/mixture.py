@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rl.core.errors import UserError
 from rl.core.types import Draw, derive_seed
 
 
@@ -20,7 +21,8 @@ class Mixture:
 
     def draw(self, weights: Mapping[str, float]) -> Draw:
         # Smooth weighted round-robin: shares are right within one draw, so every batch has the mix.
-        active = [env for env in self._ids if weights[env] > 0]
+        if not (active := [env for env in self._ids if weights[env] > 0]):
+            raise UserError("envs: every weight has fallen to 0.\nGive one schedule a `final` value above 0.")
         total = sum(weights[env] for env in active)
         for env in active:
             self._credit[env] += weights[env] / total

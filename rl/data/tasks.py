@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-import xxhash
 
 from rl.core.errors import UserError, describe
 from rl.core.types import Task
@@ -53,6 +52,3 @@ class TaskSet:
         """The same `count` tasks whatever the run's seed, so that runs can be compared."""
         chosen = np.random.default_rng(0).permutation(len(self))[:count]
         return [self[self.ids[index]] for index in sorted(chosen)]
-
-    def fingerprint(self) -> str:
-        return xxhash.xxh3_64_hexdigest("\0".join(self.ids).encode())

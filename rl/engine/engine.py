@@ -47,7 +47,8 @@ class Engine:
         self._spec = spec
         self._tokenizer = spec.model.tokenizer()
         self._stop_ids = set(spec.model.stop_ids(self._tokenizer))
-        self._layout = layout_of(skeleton(spec.model.config()), getattr(torch, spec.dtype))
+        self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
+        self._asleep = False
         self._receiver = Receiver(secret)
         self._loaded: object = None
         self._updating = threading.Lock()
@@ -87,6 +88,15 @@ class Engine:
             pause_s = self._on_thread(lambda: self._swap(release, recompute)).result(_SWAP_TIMEOUT_S)
         return UpdateReport(release.version, received, transfer_s, pause_s)
 
+    def set_asleep(self, asleep: bool) -> None:
+        """A sleeping engine leaves the GPU to the learner. Requests wait, and none is lost."""
+
+        def change() -> None:
+            self._backend.set_asleep(asleep)
+            self._asleep = asleep
+
+        self._on_thread(change).result(_SWAP_TIMEOUT_S)
+
     def close(self) -> None:
         self._commands.put(None, timeout=10)
         self._thread.join(timeout=60)
@@ -103,7 +113,7 @@ class Engine:
 
     def _loop(self) -> None:
         while True:
-            if self._running and self._commands.empty() and not self._failure:
+            if self._running and self._commands.empty() and not self._failure and not self._asleep:
                 self._guarded(self._step, Future())
             elif item := self._commands.get():
                 self._guarded(*item)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from rl.config.schema import LoraConfig
 from rl.core.model import ModelFiles
 from rl.core.types import FinishReason
 
@@ -62,6 +63,11 @@ class EngineSpec:
     dtype: str = "float32"
     tensor_parallel: int = 1
     seed: int = 0
+    lora: LoraConfig | None = None
+    gpu_share: float | None = None
+    """The part of the GPU's memory that it may use, if a learner uses the rest."""
+    sleeps: bool = False
+    vllm: dict[str, Any] = field(default_factory=dict)
 
 
 class Backend(Protocol):
@@ -81,3 +87,6 @@ class Backend(Protocol):
 
     def recompute(self) -> None:
         """Discards the caches of running requests, so that they are built again."""
+
+    def set_asleep(self, asleep: bool) -> None:
+        """Frees GPU memory, or takes it back. Running requests survive, but their caches do not."""

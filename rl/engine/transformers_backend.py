@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
+from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Layout, SharedBuffer
 from rl.weights.naming import trained_parameters
 
@@ -47,6 +48,8 @@ class TransformersBackend:
         model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))
         if getattr(model.config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
+        if spec.lora:
+            add_adapter(model, peft_config(model, spec.lora))
         self._model = model.to(self._device).eval()
         self._parameters = trained_parameters(self._model)
         self._waiting: list[_Sequence] = []
@@ -130,6 +133,12 @@ class TransformersBackend:
     def recompute(self) -> None:
         self._waiting[:0] = [sequence for cohort in self._cohorts for sequence in cohort.sequences]
         self._cohorts = []
+
+    def set_asleep(self, asleep: bool) -> None:
+        self.recompute()
+        self._model.to("cpu" if asleep else self._device)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
 
 
 def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> tuple[int, float]:

@@ -2,16 +2,21 @@
 
 import itertools
 import os
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from rl.core.errors import RunError, describe
 from rl.engine.protocol import EngineSpec, Request, Token
+from rl.weights.adapters import peft_config, write_adapter
 from rl.weights.layout import Layout, SharedBuffer
+from rl.weights.naming import skeleton
 
 _GIB = 1 << 30
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM has slots for.
 
 
 def _environment(spec: EngineSpec) -> None:
@@ -60,7 +65,11 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         }
         # A seeded request whose prompt is split over steps crashes vLLM's CPU runner.
         arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(spec.max_seq_len, 2048)}
-    return arguments
+    else:
+        arguments |= {"enable_sleep_mode": spec.sleeps, "gpu_memory_utilization": spec.gpu_share or 0.85}
+    if spec.lora:
+        arguments |= {"enable_lora": True, "max_lora_rank": min(r for r in _LORA_RANKS if r >= spec.lora.rank)}
+    return arguments | spec.vllm
 
 
 class VllmBackend:
@@ -76,6 +85,8 @@ class VllmBackend:
                 "Repair it (docs/install.md), or set rollout.backend=transformers to go without it."
             ) from error
         self._stop_ids = stop_ids
+        self._adapter_config = spec.lora and peft_config(skeleton(spec.model.config()), spec.lora)
+        self._adapter: Any = None
         # vLLM still knows a removed request until its next step, so a name is never used twice.
         self._serial = itertools.count()
         self._aliases: dict[str, str] = {}
@@ -98,7 +109,7 @@ class VllmBackend:
         )
         self._aliases[request.id] = alias = f"{next(self._serial)}/{request.id}"
         prompt = {"type": "token", "prompt_token_ids": request.context, "cache_salt": f"v{version}"}
-        self._llm.add_request(alias, prompt, parameters)
+        self._llm.add_request(alias, prompt, parameters, lora_request=self._adapter)
 
     def step(self) -> list[Token]:
         tokens = []
@@ -114,7 +125,23 @@ class VllmBackend:
         self._llm.abort_request([self._aliases.pop(request) for request in requests])
 
     def load(self, layout: Layout, buffer: SharedBuffer) -> None:
-        self._llm.collective_rpc("load_staged_weights", args=(layout, buffer.path))
+        if not self._adapter_config:
+            self._llm.collective_rpc("load_staged_weights", args=(layout, buffer.path))
+            return
+        from vllm.lora.request import LoRARequest
+
+        # One slot, overwritten in place, so that running requests go on with the new adapter. vLLM reads
+        # adapters only from files, and does not read this one again.
+        with tempfile.TemporaryDirectory(prefix="rl-adapter-") as folder:
+            write_adapter(Path(folder), self._adapter_config, layout.tensors(buffer.tensor))
+            self._llm.add_lora(LoRARequest("policy", 1, folder, load_inplace=True))
+        self._adapter = self._adapter or LoRARequest("policy", 1, folder)
 
     def recompute(self) -> None:
         self._llm.reset_prefix_cache(reset_running_requests=True)
+
+    def set_asleep(self, asleep: bool) -> None:
+        if asleep:
+            self._llm.sleep(level=1, mode="keep")
+        else:
+            self._llm.wake_up()

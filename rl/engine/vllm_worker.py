@@ -1,5 +1,6 @@
 """The part of a weight update that runs inside each of vLLM's workers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from rl.core.errors import RunError
+from rl.core.model import ModelFiles
 from rl.weights.layout import Layout, SharedBuffer
+from rl.weights.naming import published_form, skeleton
 
 
 class WeightLoader:
@@ -17,6 +20,10 @@ class WeightLoader:
     model_runner: Any
     vllm_config: Any
 
+    @functools.cached_property
+    def _skeleton(self) -> Any:
+        return skeleton(ModelFiles(self.vllm_config.model_config.model).config())
+
     @torch.no_grad()
     def load_staged_weights(self, layout: Layout, path: str) -> None:
         model = self.model_runner.get_model()
@@ -24,7 +31,7 @@ class WeightLoader:
         with set_current_vllm_config(self.vllm_config):
             # Kernels keep weights in packed forms, which this pair of calls undoes and redoes.
             initialize_layerwise_reload(model)
-            loaded = model.load_weights(layout.tensors(SharedBuffer.attach(path)))
+            loaded = model.load_weights(published_form(self._skeleton, layout.tensors(SharedBuffer.attach(path))))
             finalize_layerwise_reload(model, self.vllm_config.model_config)
             # A tied head gets no tensor of its own, so its packed copy would stay at the old version.
             if self.vllm_config.model_config.hf_text_config.tie_word_embeddings:

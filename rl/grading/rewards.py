@@ -7,11 +7,11 @@ from rl.core.errors import RunError
 from rl.core.types import Attempt
 
 
-def reward_of(attempt: Attempt, graders: dict[str, GraderConfig]) -> float | None:
+def reward_of(attempt: Attempt, graders: dict[str, GraderConfig], step: int = 0, steps: int = 1) -> float | None:
     """The weighted sum of the scores, or None if one is missing."""
     if attempt.failure:
         return None
-    return sum(graders[name].weight * (score.value or 0.0) for name, score in attempt.scores.items())
+    return sum(graders[name].weight.at(step, steps) * (score.value or 0.0) for name, score in attempt.scores.items())
 
 
 class FailureBudget:

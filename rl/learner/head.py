@@ -1,5 +1,6 @@
 """From hidden states to the targets' log-probabilities, without holding all the logits."""
 
+import functools
 from typing import Any
 
 import torch
@@ -25,26 +26,31 @@ class Head(nn.Module):
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.chunk_logits: int | None = None
 
-    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the entropy there. Target `i` is predicted by `hidden[rows[i]]`."""
+        score = functools.partial(self._score, temperature=temperature, entropy_gradient=entropy_gradient)
         size = max(1, (self.chunk_logits or _CHUNK_LOGITS[hidden.device.type]) // len(self.weight))
         if len(hidden) <= size:
-            return self._score(hidden, rows, targets, temperature)
+            return score(hidden, rows, targets)
         order = rows.argsort(stable=True)
         counts = torch.bincount(rows // size).tolist()
         chunks = zip(hidden.split(size), (rows[order] % size).split(counts), targets[order].split(counts), strict=True)
         # Each chunk's logits are dropped, and computed again in the backward pass.
-        scored = [checkpoint(self._score, *chunk, temperature, use_reentrant=False) for chunk in chunks]
+        scored = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
         logprobs, entropy = (torch.cat(parts)[order.argsort()] for parts in zip(*scored, strict=True))
         return logprobs, entropy
 
-    def _score(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def _score(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
         logits = nn.functional.linear(hidden, self.weight, self.bias).float()
         if self._scale != 1:
             logits = logits * self._scale
         if self._cap:
             logits = torch.tanh(logits / self._cap) * self._cap
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(dim=1)
-        with torch.no_grad():
-            entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs)
+        source = logprobs if entropy_gradient else logprobs.detach()
+        entropy = -torch.linalg.vecdot(source.exp(), source)
         return logprobs[rows, targets], entropy[rows]

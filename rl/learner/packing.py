@@ -6,6 +6,10 @@ from rl.core.sequences import Sequence
 from rl.learner.tree import common_prefix, count_nodes, sort_key
 
 
+def _longest(sequence: Sequence) -> int:
+    return max(len(path.ids) for path in sequence.paths) - 1
+
+
 def pack(sequences: list[Sequence], budget: int, ranks: int = 1, share: bool = True) -> list[list[list[int]]]:
     """Indices into `sequences`, by rank and micro-batch. The budget counts tree nodes.
 
@@ -14,18 +18,24 @@ def pack(sequences: list[Sequence], budget: int, ranks: int = 1, share: bool = T
     """
     order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index].paths[0]))
     if share:
-        alone = [count_nodes(sequences[index].paths) for index in order]
         firsts = [sequences[index].paths[0].ids[:-1] for index in order]
         shared = [0, *map(common_prefix, firsts, firsts[1:])]
-    else:
-        alone = [sum(len(path.ids) - 1 for path in sequences[index].paths) for index in order]
-        shared = [0] * len(order)
+        alone = [count_nodes(sequences[index].paths) for index in order]
+    else:  # Plain sequences are padded to the longest, so those of like length go together.
+        order.sort(key=lambda index: -_longest(sequences[index]))
+        alone = [len(sequences[index].paths) * _longest(sequences[index]) for index in order]
+
+    def added(position: int, first: int) -> int:
+        """What a sequence adds to a micro-batch that begins with the sequence `first`."""
+        if share:
+            return alone[position] - shared[position]
+        return len(sequences[order[position]].paths) * _longest(sequences[first])
 
     def fill(limit: int) -> list[list[int]]:
         bins: list[list[int]] = []
         used = 0
         for position, index in enumerate(order):
-            used += alone[position] - shared[position]
+            used += added(position, bins[-1][0]) if bins else 0
             if not bins or used > limit:
                 bins.append([])
                 used = alone[position]

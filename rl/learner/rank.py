@@ -1,28 +1,29 @@
 """One rank of the learner. All ranks are called alike, and each works on its share."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
+from rl.algorithms.objective import Likelihood
 from rl.config.schema import LearnerConfig
 from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.learner import step, storage, zero
-from rl.learner.packing import pack
+from rl.learner.memory import token_budget
 from rl.learner.rendezvous import Rendezvous
-from rl.learner.scorer import Scorer
+from rl.learner.scorer import Critic, Scorer
+from rl.weights import adapters
 from rl.weights.layout import Layout
 from rl.weights.naming import layout_of, trained_parameters
 from rl.weights.publisher import Publisher
 from rl.weights.release import Part
-
-_DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class LearnerSpec:
     device: str = "cpu"
     dtype: str = "float32"
     seed: int = 0
+    reference: bool = False
+    critic: bool = False
+    critic_model: ModelFiles | None = None
 
 
 class LearnerRank:
@@ -40,6 +44,9 @@ class LearnerRank:
         self._publisher = Publisher(host, secret)
         self._part: Part | None = None
         self._updates = 0
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
 
     def open(self) -> Rendezvous:
         """Called on rank 0 alone."""
@@ -52,26 +59,55 @@ class LearnerRank:
     def build(self, spec: LearnerSpec) -> str | None:
         """Loads the model. Returns why prefix trees are not in use, if they are not."""
         self._spec, self._updates, self._part = spec, 0, None
+        config = spec.config
         torch.manual_seed(spec.seed)
-        with zero.partitioned_loading(spec.config, spec.dtype):
-            self._model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))
-        self.scorer = Scorer(self._model)
-        self.sharded = zero.Sharded(self.scorer, spec.config, spec.dtype)
+        self._model = self._load(AutoModelForCausalLM, spec.model)
+        if config.lora:
+            self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name)
+            adapters.add_adapter(self._model, self._adapter)
+        own_critic = self._load(AutoModel, spec.critic_model) if spec.critic_model else None
+        self.scorer = Scorer(self._model, Critic(self._model, own_critic) if spec.critic else None)
+        self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
-        return self.scorer.choose_attention()
+        obstacle = self.scorer.choose_attention()
+        budget = token_budget(self._model.config, config, spec.device, spec.dtype)
+        self._division = step.Division(budget, not obstacle, self._rank, self._ranks)
+        for backbone in self.scorer.backbones if config.activation_checkpointing else ():
+            backbone.checkpoint_activations()
+        self._reference = self.sharded.forward
+        if spec.reference and not config.lora:
+            reference = Scorer(self._load(AutoModelForCausalLM, spec.model))
+            reference.policy.use_trees(not obstacle)
+            self._reference = zero.frozen(reference, config, spec.dtype, spec.device)
+        return obstacle
+
+    def _load(self, auto: Any, files: ModelFiles) -> Any:
+        with zero.partitioned_loading(self._spec.config, self._spec.dtype):
+            return auto.from_pretrained(files.folder(), dtype=getattr(torch, self._spec.dtype))
 
     def accumulate(self, sequences: list[Sequence], objective: step.Objective) -> dict[str, float]:
-        budget = self._spec.config.micro_batch_tokens or _DEFAULT_MICRO_BATCH_TOKENS[self._spec.device]
-        mine = pack(sequences, budget, self._ranks, self.scorer.policy.shares_prefixes)[self._rank]
-        micro_batches = [[sequences[index] for index in indices] for indices in mine]
-        return step.accumulate(self.sharded.forward, micro_batches, objective, self.sharded.backward)
+        return step.accumulate(self.sharded.forward, sequences, objective, self.sharded.backward, self._division)
 
-    def update(self, sequences: list[Sequence], objective: step.Objective, lr: float) -> tuple[dict[str, float], float]:
+    def update(
+        self, sequences: list[Sequence], objective: step.Objective, rates: Mapping[str, float]
+    ) -> tuple[dict[str, float], float]:
         """One optimizer update. Returns this rank's sums, and the norm of the whole gradient."""
         sums = self.accumulate(sequences, objective)
         self._updates += 1
         self._part = None
-        return sums, self.sharded.step(lr)
+        return sums, self.sharded.step(rates)
+
+    def score(self, sequences: list[Sequence], temperature: float, reference: bool) -> list[step.Outputs] | None:
+        """Under the policy or the reference model. Only rank 0 returns the result."""
+        with adapters.without_adapter(self._model) if reference else nullcontext():
+            forward = self._reference if reference else self.sharded.forward
+            scored = step.score(forward, sequences, temperature, self._division)
+        return scored if self._rank == 0 else None
+
+    def release_memory(self) -> None:
+        """Hands the GPU memory of past activations back, for an engine that shares the GPU."""
+        if self._spec.device == "cuda":
+            torch.cuda.empty_cache()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor that engines need, whole until the next is taken."""
@@ -96,8 +132,8 @@ class LearnerRank:
         self._updates, self._part = json.loads((folder / "learner.json").read_text())["updates"], None
         if self._updates:
             # The optimizer makes its state at its first update, so run an empty one to have it there.
-            self.accumulate([], _NoObjective())
-            self.sharded.step(lr=0.0)
+            self.accumulate([], Likelihood())
+            self.sharded.step({})
             self.sharded.set_update_count(self._updates)
         for kind in ("weights", *(zero.MOMENTS if self._updates else ())):
             saved = storage.ShardReader(folder, kind)
@@ -105,11 +141,22 @@ class LearnerRank:
                 self.sharded.write(parameter, kind, saved[name])
 
     def export(self, folder: Path) -> None:
-        storage.write_model(folder, self._model, self._spec.model, self._tensors())
+        lora = self._spec.config.lora
+        if lora is None or lora.export == "merged":
+            storage.write_model(folder, self._model, self._spec.model, self._merged_tensors())
+            return
+        tensors = [(name, tensor.to("cpu", copy=True)) for name, tensor in self._tensors()]
+        if self._rank == 0:
+            adapters.write_adapter(folder, self._adapter, tensors)
+            self._spec.model.tokenizer().save_pretrained(folder)
 
-
-class _NoObjective:
-    temperature = 1.0
-
-    def __call__(self, tokens: Any) -> Any:
-        raise AssertionError("an empty batch has no loss")
+    def _merged_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor of the model, with the adapter added in if there is one."""
+        layers = adapters.adapter_layers(self._model)
+        for name, parameter in self._model.named_parameters():
+            if layer := layers.get(name.removesuffix(".base_layer.weight")):
+                with self.sharded.gathered(list(layer.parameters())):
+                    yield name.replace(".base_layer.", "."), adapters.merged_weight(layer)
+            elif ".lora_" not in name:
+                with self.sharded.gathered([parameter]):
+                    yield name.replace(".base_layer.", "."), parameter.data

@@ -1,5 +1,6 @@
 """Whole tensors in safetensors shards. Each rank writes a share, and any number of ranks can read them."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rl.core.model import ModelFiles
+from rl.weights.naming import published_form
 
 _SHARD_BYTES = 1 << 30
 
@@ -60,11 +62,9 @@ class ShardReader:
 
 def write_model(folder: Path, model: Any, source: ModelFiles, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """A folder that transformers and vLLM load, with the tokenizer and chat template of `source`."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    # transformers fuses some tensors when it loads them, such as experts. Files hold the published form.
-    published = (item for name, tensor in tensors for item in revert_weight_conversion(model, {name: tensor}).items())
-    files = write_shards(folder, "model", published)
+    kept = model.state_dict().keys()
+    buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in kept)
+    files = write_shards(folder, "model", published_form(model, itertools.chain(tensors, buffers)))
     if torch.distributed.get_rank() != 0:
         return
     if len(set(files.values())) == 1:

@@ -34,17 +34,17 @@ def sort_key(path: Path) -> bytes:
     return path.ids[:-1].tobytes()
 
 
-def count_nodes(paths: Iterable[Path]) -> int:
+def count_nodes(paths: Iterable[Path], share: bool = True) -> int:
     count, previous = 0, np.empty(0, np.int32)
     for path in sorted(paths, key=sort_key):
-        count += len(path.ids) - 1 - common_prefix(previous, path.ids[:-1])
+        count += len(path.ids) - 1 - (common_prefix(previous, path.ids[:-1]) if share else 0)
         previous = path.ids[:-1]
     return count
 
 
 def build_tree(paths: list[Path], share: bool = True) -> Tree:
     """A path's last token predicts nothing, so it gets no node. Without `share`, each path stands alone."""
-    capacity = count_nodes(paths) if share else sum(len(path.ids) - 1 for path in paths)
+    capacity = count_nodes(paths, share)
     ids, positions, ends = (np.empty(capacity, np.int64) for _ in range(3))
     predictors: dict[int, np.ndarray] = {}
     size, nodes = 0, np.empty(0, np.int64)

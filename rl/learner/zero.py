@@ -1,6 +1,6 @@
 """Everything that touches DeepSpeed: one interface to a model and its optimizer under ZeRO 0 to 3."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -12,15 +12,14 @@ from rl.config.schema import LearnerConfig
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def zero_stage(config: LearnerConfig, dtype: str) -> int:
-    stage = config.zero_stage if config.zero_stage is not None else 2 if config.ranks > 1 else 0
-    # DeepSpeed keeps float32 master weights and gradients only from stage 1 on.
-    return max(stage, 1) if dtype == "bfloat16" else stage
-
-
-def deepspeed_config(config: LearnerConfig, dtype: str) -> dict[str, Any]:
-    stage = zero_stage(config, dtype)
-    return {
+def deepspeed_config(config: LearnerConfig, dtype: str, frozen: bool = False) -> dict[str, Any]:
+    stage = config.stage(dtype)
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": 50_000_000}
+    if config.offload != "none" and not frozen:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if config.offload == "all":
+        zero["offload_param"] = {"device": "cpu"}
+    settings = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         # At stage 0 `step` clips, because DeepSpeed would not report the norm.
@@ -28,8 +27,31 @@ def deepspeed_config(config: LearnerConfig, dtype: str) -> dict[str, Any]:
         "bf16": {"enabled": dtype == "bfloat16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000_000},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # Its own needs a compiler, and torch's is fused too.
     }
+    for key, value in config.deepspeed.items():
+        ours = settings.get(key)
+        settings[key] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
+    return settings
+
+
+def _initialize(module: nn.Module, settings: dict[str, Any], optimizer: Any = None) -> Any:
+    import deepspeed
+
+    exact = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
+    engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
+    for owner, name, buffer in exact:  # Rotary frequencies must not be rounded to bfloat16.
+        setattr(owner, name, buffer.to(engine.device))
+    return engine
+
+
+def frozen(module: nn.Module, config: LearnerConfig, dtype: str, device: str) -> Any:
+    """A module for scoring only. Under ZeRO-3 it is divided among the ranks too."""
+    module.requires_grad_(False)
+    if config.stage(dtype) < 3:
+        return module.to(device)
+    return _initialize(module, deepspeed_config(config, dtype, frozen=True))
 
 
 @contextmanager
@@ -50,20 +72,15 @@ class Sharded:
     """Every method is a collective: all ranks must call it, in the same order."""
 
     def __init__(self, module: nn.Module, config: LearnerConfig, dtype: str) -> None:
-        import deepspeed
-
         self._config = config
-        self._stage = zero_stage(config, dtype)
+        self._stage = config.stage(dtype)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._adam = torch.optim.AdamW(
-            self.parameters.values(), config.lr, config.betas, weight_decay=config.weight_decay, fused=True
-        )
-        exact = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
-        self.forward, *_ = deepspeed.initialize(
-            model=module, optimizer=self._adam, config=deepspeed_config(config, dtype)
-        )
-        for owner, name, buffer in exact:  # Rotary frequencies must not be rounded to bfloat16.
-            setattr(owner, name, buffer.to(self.forward.device))
+        roles: dict[str, list[nn.Parameter]] = {}
+        for name, parameter in self.parameters.items():
+            roles.setdefault(name.partition(".")[0], []).append(parameter)
+        groups = [{"params": parameters, "role": role} for role, parameters in roles.items()]
+        self._adam = torch.optim.AdamW(groups, 0.0, config.betas, weight_decay=config.weight_decay, fused=True)
+        self.forward = _initialize(module, deepspeed_config(config, dtype), self._adam)
         if self._stage == 0 and config.ranks == 1:
             self.forward.enable_backward_allreduce = False  # It would copy every gradient twice.
 
@@ -72,10 +89,10 @@ class Sharded:
         # DeepSpeed averages over ranks, but the loss is already weighted for the whole batch.
         self.forward.backward(loss * self._config.ranks, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> float:
-        """Applies the gradient, and returns its norm before clipping."""
+    def step(self, rates: Mapping[str, float]) -> float:
+        """Applies the gradient at the rates of `policy` and `critic`. Returns its norm before clipping."""
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = rates.get(group["role"], 0.0)
         if self._stage:
             self.forward.step()
             return float(self.forward.get_global_grad_norm())

@@ -69,6 +69,9 @@ class EngineActor(_Shell):
     def update(self, release: Release, recompute: bool) -> UpdateReport:
         return self._engine.update(release, recompute)
 
+    def set_asleep(self, asleep: bool) -> None:
+        self._engine.set_asleep(asleep)
+
 
 class LearnerActor(_Shell):
     def __init__(self, setup: Setup) -> None:

@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +27,8 @@ class Cluster:
     embedded: bool
     host: str
     """The address of this process's node."""
+    gpu_bytes: float | None = None
+    """The memory of the smallest GPU, where that can be found."""
 
 
 def cluster_address() -> str | None:
@@ -39,7 +42,15 @@ def this_machine() -> Cluster:
     import torch
 
     node = {"CPU": _cores(), "GPU": torch.cuda.device_count(), "memory": psutil.virtual_memory().total}
-    return Cluster([{name: float(amount) for name, amount in node.items()}], True, "127.0.0.1")
+    return Cluster([{name: float(amount) for name, amount in node.items()}], True, "127.0.0.1", _gpu_bytes())
+
+
+def _gpu_bytes() -> float | None:
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    sizes = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split()
+    return min((int(size) * 2.0**20 for size in sizes if size.isdigit()), default=None)
 
 
 def _cores() -> int:
@@ -75,8 +86,13 @@ def connect() -> Iterator[Cluster]:
         import ray
 
         cleanup.callback(ray.shutdown)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield Cluster(nodes, address is None, ray.util.get_node_ip_address())
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        sizes = []
+        for node in [node for node in nodes if node["Resources"].get("GPU")][:8]:
+            there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            sizes.append(ray.remote(_gpu_bytes).options(num_cpus=0, scheduling_strategy=there).remote())
+        gpu_bytes = min(filter(None, ray.get(sizes, timeout=600)), default=None)
+        yield Cluster([node["Resources"] for node in nodes], not address, ray.util.get_node_ip_address(), gpu_bytes)
 
 
 def _join(address: str) -> None:

@@ -47,6 +47,14 @@ class Engines:
         """Waits until every engine holds the newest version."""
         await self._activity.until(lambda: not self._updating)
 
+    @property
+    def take_turns(self) -> bool:
+        return self._spec.sleeps
+
+    async def set_asleep(self, asleep: bool) -> None:
+        await self.settled()  # A sleeping engine has nowhere to load weights into.
+        await together(engine.call("set_asleep", asleep, timeout_s=_UPDATE_TIMEOUT_S) for engine in self.remotes)
+
     def take_reports(self) -> list[UpdateReport]:
         reports, self._reports = self._reports, []
         return reports

@@ -1,14 +1,16 @@
 """The learner's ranks, as one object."""
 
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from rl.core.errors import UserError
 from rl.core.sequences import Sequence
 from rl.learner.rank import LearnerSpec
-from rl.learner.step import Objective
+from rl.learner.step import Objective, Outputs
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.remote import together
 from rl.weights.release import Release
@@ -19,8 +21,9 @@ class Learner:
         self._spec = spec
         self._ranks = fleet.spawn_all("learner")
 
-    async def start(self) -> str | None:
+    async def start(self, run_dir: Path) -> str | None:
         """Returns why prefix trees are not in use, if they are not."""
+        await self._require_shared(run_dir)
         at = await self._ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)
         await together(
             rank.call("call", "join", self._spec, at, index, timeout_s=START_TIMEOUT_S)
@@ -28,13 +31,31 @@ class Learner:
         )
         return (await self._all("build", self._spec, timeout_s=START_TIMEOUT_S))[0]
 
+    async def _require_shared(self, run_dir: Path) -> None:
+        with tempfile.NamedTemporaryFile(dir=run_dir, prefix=".shared-") as mark:
+            seen = await self._all("sees", Path(mark.name), timeout_s=START_TIMEOUT_S)
+        if not all(seen):
+            raise UserError(
+                f"run_dir: the node of learner rank {seen.index(False)} cannot see {run_dir}, so no checkpoint "
+                "would be whole.\nPut run_dir on a file system that the nodes share."
+            )
+
     async def _all(self, method: str, *arguments: Any, timeout_s: float | None = None) -> list[Any]:
         timeout_s = timeout_s or self._spec.config.timeout_s
         return await together(rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self._ranks)
 
-    async def update(self, sequences: list[Sequence], objective: Objective, lr: float) -> dict[str, float]:
+    async def score(self, sequences: list[Sequence], temperature: float, reference: bool = False) -> list[Outputs]:
+        """Each sequence's `logprobs`, `entropy` and a critic's `values`."""
+        return (await self._all("score", ray.put(sequences), temperature, reference))[0]
+
+    async def release_memory(self) -> None:
+        await self._all("release_memory")
+
+    async def update(
+        self, sequences: list[Sequence], objective: Objective, rates: dict[str, float]
+    ) -> dict[str, float]:
         """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""
-        results = await self._all("update", ray.put(sequences), objective, lr)
+        results = await self._all("update", ray.put(sequences), objective, rates)
         sums: Counter[str] = Counter()
         for rank_sums, _ in results:
             sums.update(rank_sums)

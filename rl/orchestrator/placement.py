@@ -7,7 +7,9 @@ from typing import Literal
 
 from rl.config.schema import Placed, Recipe
 from rl.core.errors import UserError
+from rl.learner.memory import Estimate
 from rl.orchestrator.cluster import Cluster
+from rl.orchestrator.sharing import Sharing, choose_sharing
 
 Resources = dict[str, float]
 Role = Literal["engine", "learner", "env", "grader"]
@@ -37,6 +39,7 @@ class Plan:
     dtype: str
     backend: Literal["vllm", "transformers"]
     seats: tuple[Seat, ...]
+    sharing: Sharing | None = None
 
     @property
     def bundles(self) -> list[Resources]:
@@ -49,10 +52,10 @@ class Plan:
         return [seat for seat in self.seats if seat.role == role]
 
 
-def make_plan(recipe: Recipe, cluster: Cluster) -> Plan:
+def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) -> Plan:
     """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
-    has_gpus = any(node.get("GPU") for node in cluster.nodes)
-    device = recipe.device if recipe.device != "auto" else "cuda" if has_gpus else "cpu"
+    gpus = sum(node.get("GPU", 0) for node in cluster.nodes)
+    device = recipe.device if recipe.device != "auto" else "cuda" if gpus else "cpu"
     dtype = recipe.dtype if recipe.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
     rollout, learner, backend = recipe.rollout, recipe.learner, _backend(recipe)
     if rollout.tensor_parallel > 1 and (device, backend) != ("cuda", "vllm"):
@@ -60,27 +63,22 @@ def make_plan(recipe: Recipe, cluster: Cluster) -> Plan:
             f"rollout.tensor_parallel is {rollout.tensor_parallel}, which needs vLLM on GPUs, but this run "
             f"would use {backend} on {device}.\nSet it to 1, or run on a cluster with GPUs."
         )
-    gpu = 1.0 if device == "cuda" else 0.0
-    wanted: list[tuple[Role, int, Resources, int]] = [
-        (
-            "engine",
-            rollout.engines,
-            _resources(rollout, gpu * rollout.tensor_parallel),
-            _threads(rollout, rollout.engines, device, cluster),
-        ),
-        (
-            "learner",
-            learner.ranks,
-            _resources(learner, gpu),
-            _threads(learner, learner.ranks, device, cluster),
-        ),
-        ("env", rollout.env_workers, {"CPU": _WORKER_CPUS}, 1),
-        ("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS}, 1),
-    ]
+    sharing = choose_sharing(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
+    gpu = 0.0 if device == "cpu" else 0.5 if sharing else 1.0
     seats: list[Seat] = []
-    for role, count, resources, threads in wanted:
-        seats += [Seat(role, index, resources, len(seats) + index, threads) for index in range(count)]
-    plan = Plan(device, dtype, backend, tuple(seats))
+
+    def place(role: Role, count: int, resources: Resources, threads: int = 1, beside: int | None = None) -> None:
+        first = max((seat.bundle + 1 for seat in seats), default=0) if beside is None else beside
+        seats.extend(Seat(role, index, resources, first + index, threads) for index in range(count))
+
+    place("learner", learner.ranks, _resources(learner, gpu), _threads(learner, learner.ranks, device, cluster))
+    if recipe.envs:
+        resources = _resources(rollout, gpu * rollout.tensor_parallel)
+        threads = _threads(rollout, rollout.engines, device, cluster)
+        place("engine", rollout.engines, resources, threads, beside=0 if sharing else None)
+        place("env", rollout.env_workers, {"CPU": _WORKER_CPUS})
+        place("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS})
+    plan = Plan(device, dtype, backend, tuple(seats), sharing)
     _require_room(plan, cluster)
     return plan
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl.config.schema import Recipe
+from rl.core.errors import RunError
 from rl.core.types import Draw, Group, derive_seed
 from rl.data.mixture import Mixture
 from rl.data.tasks import TaskSet
@@ -56,10 +57,11 @@ class Rollouts:
         steps = {engine: self._steps_of[version] for engine, version in self._engines.versions.items()}
         policy_step = max(steps.values())
         current = [engine for engine, step in steps.items() if step == policy_step]
+        weights = {name: env.weight.at(policy_step, self._recipe.steps) for name, env in self._recipe.envs.items()}
         # Engines that are still fetching this version get their share of the step when they have it.
         behind = 1 - len(current) / len(self._engines.remotes)
         for _ in range(self.scheduler.room(policy_step) - int(behind * self._recipe.algorithm.groups_per_step)):
-            draw = self._ledger.draw({name: env.weight for name, env in self._recipe.envs.items()})
+            draw = self._ledger.draw(weights)
             self.scheduler.start(draw, policy_step)
             self._activity.spawn(self._play(draw, current))
 
@@ -68,13 +70,33 @@ class Rollouts:
         request = GroupRequest(draw.env, task, self._recipe.algorithm.group_size, self._sampling, seed)
         group = Group(draw, await self._workers.run(request, engines))
         self._failures.record(draw.env, group.attempts)
-        if group.graded:
-            self._ready[draw] = group
-            self.scheduler.finish(draw, self.oldest_step(group))
-        else:
-            self._dropped.append((group, str(group.attempts[0].failure)))
+        if reason := self._reason_to_drop(group):
+            self._dropped.append((group, reason))
+            self._require_progress(reason)
             self.scheduler.drop(draw)
             self._admit()
+        else:
+            self._ready[draw] = group
+            self.scheduler.finish(draw, self.oldest_step(group))
+
+    def _reason_to_drop(self, group: Group) -> str | None:
+        if not group.graded:
+            return group.attempts[0].failure
+        if refill := self._recipe.algorithm.refill:
+            grader = refill.grader or next(iter(self._recipe.envs[group.draw.env].graders))
+            if len(scores := {attempt.scores[grader].value for attempt in group.graded}) == 1:
+                return f"no signal: every episode scored {scores.pop():g} on {grader}"
+        return None
+
+    def _require_progress(self, reason: str) -> None:
+        algorithm, rollout = self._recipe.algorithm, self._recipe.rollout
+        ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
+        if algorithm.refill and len(self._dropped) > algorithm.refill.max_batches * ahead:
+            raise RunError(
+                f"{len(self._dropped)} groups were dropped without filling one batch. The last had {reason}.\n"
+                "The tasks are too hard or too easy for this model. Change them, or raise algorithm.group_size "
+                "or algorithm.refill.max_batches."
+            )
 
     def oldest_step(self, group: Group) -> int:
         """The step behind the group's oldest token. A group without tokens is never stale."""

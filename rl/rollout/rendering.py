@@ -25,14 +25,15 @@ class Renderer:
         self.tokenizer = model.tokenizer()
         self.stop_ids = set(model.stop_ids(self.tokenizer))
         self._template_kwargs = template_kwargs or {}
+        self.has_template = bool(self.tokenizer.chat_template)
         self._added = set(self.tokenizer.added_tokens_decoder)
 
-    def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+    def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, open_reply: bool = True) -> str:
         """The context for the next reply. Without a chat template, it is the messages' text, a line each."""
-        if not self.tokenizer.chat_template:
+        if not self.has_template:
             return "\n".join(message["content"] for message in messages)
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=True, tokenize=False, **self._template_kwargs
+            messages, tools=tools, add_generation_prompt=open_reply, tokenize=False, **self._template_kwargs
         )
 
     def encode(self, text: str, earlier: Iterable[Rendered] = ()) -> Rendered:
@@ -44,16 +45,20 @@ class Renderer:
         continued = [known for known in earlier if text.startswith(known.text)]
         if not continued:
             # A template writes BOS itself, so the tokenizer must not add a second one.
-            return Rendered(text, self._ids(text, special=not self.tokenizer.chat_template))
+            return Rendered(text, self._ids(text)) if self.has_template else self.encode_plain(text)
         known = max(continued, key=lambda known: len(known.text))
-        return Rendered(text, known.ids + self._continuation(known.ids[-1], text[len(known.text) :]))
+        return Rendered(text, known.ids + self.continuation(known.ids[-1], text[len(known.text) :]))
 
-    def _continuation(self, last: int, text: str) -> list[int]:
-        if last in self._added:
-            # Some tokenizers put a space before the start of a text, but not after a special token.
-            ids = self._ids(self.decode([last]) + text)
-            if ids[:1] == [last]:
-                return ids[1:]
+    def encode_plain(self, text: str) -> Rendered:
+        return Rendered(text, self._ids(text, special=True))
+
+    def continuation(self, last: int, text: str) -> list[int]:
+        """Ids for `text` where it follows the token `last`."""
+        # Some tokenizers put a space before the start of a text, so it is encoded after something else.
+        for lead in (self.decode([last]) if last in self._added else "", "\n"):
+            before, ids = self._ids(lead), self._ids(lead + text)
+            if lead and ids[: len(before)] == before:
+                return ids[len(before) :]
         return self._ids(text)
 
     def _ids(self, text: str, special: bool = False) -> list[int]:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from rl.rollout.policy import Generate, RecordingPolicy
 from rl.rollout.rendering import Rendered, Renderer
 
 log = logging.getLogger(__name__)
+
+_LONE_FAILURES = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class EnvRunner:
     def __init__(self, envs: dict[str, EnvConfig], renderer: Renderer, max_seq_len: int) -> None:
         self._configs = envs
         self._envs: dict[str, Env] = {name: config.plugin.build() for name, config in envs.items()}
+        self._failing: Counter[str] = Counter()
         self._renderer = renderer
         self._max_seq_len = max_seq_len
 
@@ -44,8 +48,10 @@ class EnvRunner:
             return await play(env, request.task, policy, lambda: policy.calls, timeout_s)
 
         attempts = await asyncio.gather(*map(attempt, range(request.episodes)))
-        # Replies are to blame for an error only where other replies to the same task got through.
-        if all(attempt.error for attempt in attempts):
+        # Replies are to blame for an error only where others got through: the group's, or else recent ones.
+        all_failed = all(attempt.error for attempt in attempts)
+        self._failing[request.env] = self._failing[request.env] + 1 if all_failed else 0
+        if all_failed and (len(attempts) > 1 or self._failing[request.env] > _LONE_FAILURES):
             for failed in attempts:
                 failed.infrastructure_failed = True
         return attempts
@@ -71,7 +77,6 @@ async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], 
         attempt.error = describe(error)
         if deadline.expired():
             attempt.error = f"the episode passed its timeout_s of {timeout_s:g} s"
-        blameless = isinstance(error, INFRASTRUCTURE) and not deadline.expired()
-        attempt.infrastructure_failed = blameless or not calls()
+        attempt.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not calls()
     attempt.episode.calls = calls()
     return attempt

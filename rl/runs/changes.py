@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 # Changing these would apply a checkpoint to another model, or draw tasks twice.
-_FIXED = ("model", "seed")
+_FIXED = ("model", "seed", "learner.lora", "algorithm.critic")
+_FREE = ("learner.lora.export", *(f"algorithm.critic.{key}" for key in ("lr", "clip", "weight", "warmup")))
 
 
 class Change(NamedTuple):
@@ -16,7 +17,8 @@ class Change(NamedTuple):
 
     @property
     def corrupts(self) -> bool:
-        return any(self.key == key or self.key.startswith(f"{key}.") for key in _FIXED)
+        fixed, free = (any(f"{self.key}.".startswith(f"{key}.") for key in keys) for keys in (_FIXED, _FREE))
+        return fixed and not free
 
 
 def changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[Change]:

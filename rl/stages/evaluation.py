@@ -51,7 +51,9 @@ async def evaluate(
     result = Evaluation([], [])
     for env, tasks in held_out.items():
         groups = await together(attempts(env, task) for task in tasks)
-        rewards = [[reward_of(attempt, recipe.envs[env].graders) for attempt in group] for group in groups]
+        # Annealed weights count at their final values, so that scores of different steps can be compared.
+        graders = recipe.envs[env].graders
+        rewards = [[reward_of(attempt, graders, recipe.steps, recipe.steps) for attempt in group] for group in groups]
         result.rows.append(_summarise(recipe, env, groups, rewards))
         result.episodes += [
             episode_record(Draw(env, task.id, 0), index, attempt, reward=values[index])

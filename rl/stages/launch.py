@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 
 from rl.engine.protocol import EngineSpec
@@ -19,9 +19,10 @@ from rl.orchestrator.workers import Workers
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder, Versions
 from rl.stages.evaluation import Evaluation, evaluate
-from rl.stages.loop import Loop, unless_stopped
+from rl.stages.loop import Loop, Source, unless_stopped
 from rl.stages.preflight import Prepared
 from rl.stages.reinforcement import RolloutSource
+from rl.stages.supervised import DemonstrationSource
 from rl.telemetry.display import Display
 from rl.telemetry.prometheus import Exporter
 
@@ -34,7 +35,7 @@ async def launch(
     checkpoint: Checkpoint | None,
     display: Display,
 ) -> None:
-    recipe, model, rollout = prepared.recipe, prepared.model, prepared.recipe.rollout
+    recipe = prepared.recipe
     async with AsyncExitStack() as cleanup:
         stop = cleanup.enter_context(_stop_on_signals(display))
         exporter = Exporter()
@@ -46,55 +47,72 @@ async def launch(
         cleanup.push_async_callback(activity.close)
         await unless_stopped(fleet.reserve(), stop)
 
-        engine_spec = EngineSpec(
-            model,
-            plan.backend,
-            prepared.max_seq_len,
-            plan.device,
-            plan.dtype,
-            rollout.tensor_parallel,
-            recipe.seed,
-        )
-        engines = Engines(fleet, engine_spec, rollout.kv_cache == "recompute", activity)
-        learner = Learner(fleet, LearnerSpec(model, recipe.learner, plan.device, plan.dtype, recipe.seed))
-        workers = Workers(fleet, recipe, engines)
-        versions = Versions(run)
-        source = RolloutSource(recipe, Rollouts(recipe, prepared.train, versions, engines, workers, activity))
-
-        def held_out() -> Awaitable[Evaluation]:
-            return evaluate(recipe, prepared.held_out, lambda request: workers.run(request, engines.versions))
-
-        loop = Loop(
-            recipe,
-            run,
-            versions,
-            source,
-            learner,
-            engines,
-            held_out if prepared.held_out else None,
-            display,
-            exporter,
-            stop,
-        )
+        learner = Learner(fleet, _learner_spec(prepared, plan))
+        engines = Engines(fleet, _engine_spec(prepared, plan), recipe.rollout.kv_cache == "recompute", activity)
+        workers, versions = Workers(fleet, recipe, engines), Versions(run)
+        evaluators: list[Callable[[], Awaitable[Evaluation]]] = []
+        if prepared.held_out:
+            evaluators.append(lambda: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, engines.versions)))
+        source: Source
+        if data := prepared.demonstrations:
+            source = supervised = DemonstrationSource(recipe, data, learner)
+            evaluators += [supervised.evaluate] * bool(data.held_out)
+        else:
+            rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)
+            source = RolloutSource(recipe, rollouts, learner)
+        sampling = engines if engines.remotes else None
+        loop = Loop(recipe, run, versions, source, learner, sampling, evaluators, display, exporter, stop)
 
         async def start_learner() -> None:
-            if obstacle := await learner.start():
+            if obstacle := await learner.start(run.path):
                 display.warn(f"The learner uses plain sequences instead of prefix trees, because {obstacle}.")
             if checkpoint:
                 await loop.resume(checkpoint)
+            await learner.release_memory()
 
-        async def announce(work: Awaitable[None], name: str) -> None:
-            await work
+        async def start(name: str, work: Callable[[], Awaitable[None]]) -> None:
+            await work()
             display.phase(f"{name} ready")
 
-        display.phase("Starting the engines, the learner and the workers")
-        starting = {
-            "Engines": engines.start(),
-            "Learner": start_learner(),
-            "Workers": workers.start(model, prepared.max_seq_len),
-        }
-        await unless_stopped(together(announce(work, name) for name, work in starting.items()), stop)
+        roles: dict[str, Callable[[], Awaitable[None]]] = {"Learner": start_learner}
+        if sampling:
+            roles |= {"Engines": engines.start, "Workers": lambda: workers.start(prepared.model, prepared.max_seq_len)}
+        display.phase(f"Starting: {', '.join(roles).lower()}")
+        if plan.sharing:  # vLLM sizes its cache by watching the GPU's memory, which must hold still meanwhile.
+            await unless_stopped(start("Learner", roles.pop("Learner")), stop)
+        await unless_stopped(together(start(*role) for role in roles.items()), stop)
         await loop.train()
+
+
+def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
+    recipe = prepared.recipe
+    return LearnerSpec(
+        prepared.model,
+        recipe.learner,
+        plan.device,
+        plan.dtype,
+        recipe.seed,
+        reference=recipe.needs_reference,
+        critic=recipe.critic is not None,
+        critic_model=prepared.critic_model,
+    )
+
+
+def _engine_spec(prepared: Prepared, plan: Plan) -> EngineSpec:
+    recipe, sharing = prepared.recipe, plan.sharing
+    return EngineSpec(
+        prepared.model,
+        plan.backend,
+        prepared.max_seq_len,
+        plan.device,
+        plan.dtype,
+        recipe.rollout.tensor_parallel,
+        recipe.seed,
+        recipe.learner.lora,
+        gpu_share=sharing.engine_share if sharing else None,
+        sleeps=sharing is not None and sharing.mode == "turns",
+        vllm=recipe.rollout.vllm,
+    )
 
 
 @contextmanager

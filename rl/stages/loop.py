@@ -1,9 +1,11 @@
 """The one training loop. It takes a source of batches; engines and evaluation are optional."""
 
 import asyncio
+import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -35,6 +37,9 @@ class Batch:
 
 
 class Source(Protocol):
+    samples: bool
+    """Whether it needs each version on the engines. Otherwise they get only those that are evaluated."""
+
     async def wait(self) -> None:
         """Returns when a batch can be taken. Cancelling it loses nothing."""
 
@@ -71,7 +76,7 @@ class Loop:
     source: Source
     learner: Learner
     engines: Engines | None
-    evaluate: Callable[[], Awaitable[Evaluation]] | None
+    evaluators: list[Callable[[], Awaitable[Evaluation]]]
     display: Display
     exporter: Exporter
     stop: asyncio.Event
@@ -120,8 +125,10 @@ class Loop:
         waited = time.monotonic()
         self.display.status(f"Training step {self.step + 1}")
         self._between_steps = False
-        batch, lr = await self.source.take(self.step), self.recipe.learner.lr
-        results = [await self.learner.update(update, batch.objective, lr) for update in batch.updates if update]
+        rates = self._rates()
+        async with self._learners_turn():
+            batch = await self.source.take(self.step)
+            results = [await self._update(update, batch.objective, rates) for update in batch.updates if update]
         trained = time.monotonic()
         self.step += 1
         version = await self._publish()
@@ -131,7 +138,7 @@ class Loop:
         row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **_learner_metrics(results)}
         reports = self.engines.take_reports() if self.engines else []
         row |= {
-            "lr": lr,
+            "lr": rates["policy"],
             "version": version,
             "step_s": time.monotonic() - began,
             "wait_s": waited - began,
@@ -144,22 +151,51 @@ class Loop:
         self.exporter.step(row)
         self.display.step(row, self.recipe.steps)
 
+    def _rates(self) -> dict[str, float]:
+        policy, critic = self.recipe.learner.lr, self.recipe.critic
+        rates = {"policy": policy.at(self.step, self.recipe.steps)}
+        if critic:
+            rates["critic"] = (critic.lr or policy).at(self.step, self.recipe.steps)
+            rates["policy"] *= self.step >= critic.warmup
+        return rates
+
+    async def _update(self, update: list[Sequence], objective: Objective, rates: dict[str, float]) -> dict[str, float]:
+        result = await self.learner.update(update, objective, rates)
+        if not math.isfinite(result["grad_norm"]):
+            raise RunError(
+                f"The gradient of step {self.step + 1} is not finite, so the step was neither published nor saved.\n"
+                "Lower learner.lr or check the loss. The same command resumes from the last checkpoint."
+            )
+        return result
+
+    @asynccontextmanager
+    async def _learners_turn(self) -> AsyncIterator[None]:
+        """Where engines and learner take turns on a GPU, the engines sleep for the duration."""
+        if not (self.engines and self.engines.take_turns):
+            yield
+            return
+        await self.engines.set_asleep(True)
+        yield
+        await self.learner.release_memory()
+        await self.engines.set_asleep(False)
+
     async def _publish(self) -> int:
         version = self.versions.new(self.step)
-        if self.engines:
+        if self.engines and (self.source.samples or self._is_due(self.recipe.eval.every)):
             self.engines.offer(await self.learner.publish(version))
         return version
 
     async def _evaluate_if_due(self) -> None:
         """The learner waits meanwhile, so every episode is of one version. Sampling goes on."""
-        if self.evaluate is None or not self._is_due(self.recipe.eval.every):
+        if not self.evaluators or not self._is_due(self.recipe.eval.every):
             return
         self.display.status(f"Evaluating step {self.step}")
         if self.engines:
             await unless_stopped(self.engines.settled(), self.stop)
-        evaluation = await unless_stopped(self.evaluate(), self.stop)
-        rows = [{"step": self.step, **row, "elapsed_s": self._elapsed_s} for row in evaluation.rows]
-        self.run.write_episodes(self.step, evaluation.episodes, "eval_episodes")
+        results = [await unless_stopped(evaluate(), self.stop) for evaluate in self.evaluators]
+        rows = [{"step": self.step, **row, "elapsed_s": self._elapsed_s} for result in results for row in result.rows]
+        if episodes := [episode for result in results for episode in result.episodes]:
+            self.run.write_episodes(self.step, episodes, "eval_episodes")
         self.run.append("evals", rows)
         for row in rows:
             self.exporter.evaluation(row)

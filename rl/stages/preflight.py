@@ -2,19 +2,27 @@
 
 import asyncio
 import itertools
-import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
+import xxhash
 
 from rl.config.schema import Recipe
 from rl.core.api import Env
 from rl.core.errors import UserError, describe
 from rl.core.model import ModelFiles
+from rl.core.sequences import Sequence
 from rl.core.types import Episode, Task
+from rl.data.rows import read_rows
 from rl.data.tasks import TaskSet
 from rl.grading.panel import Panel
 from rl.grading.verdict import Fault
+from rl.learner.memory import Estimate, estimate
+from rl.rollout.demonstrations import demonstration
+from rl.rollout.lengths import LengthCheck
 from rl.rollout.rendering import Renderer
 
 _DEFAULT_MAX_SEQ_LEN = 4096
@@ -22,27 +30,94 @@ _MAX_COLUMN_SETS = 32
 
 
 @dataclass
+class Demonstrations:
+    name: str
+    train: dict[str, Sequence]
+    held_out: list[Sequence]
+
+
+@dataclass
 class Prepared:
     recipe: Recipe
     model: ModelFiles
+    critic_model: ModelFiles | None
     max_seq_len: int
+    memory: Estimate
+    demonstrations: Demonstrations | None = None
     train: dict[str, TaskSet] = field(default_factory=dict)
     held_out: dict[str, list[Task]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def fingerprints(self) -> dict[str, str]:
+        """What identifies each set of training data, by its key in the recipe."""
+        ids = {f"envs.{env}": tasks.ids for env, tasks in self.train.items()}
+        if self.demonstrations:
+            ids = {f"stages.{self.demonstrations.name}": list(self.demonstrations.train)}
+        return {key: xxhash.xxh3_64_hexdigest("\0".join(names).encode()) for key, names in ids.items()}
 
-def prepare(recipe: Recipe, log: Path | None = None) -> Prepared:
+
+def prepare(recipe: Recipe) -> Prepared:
     model = ModelFiles.find(recipe.model)
-    prepared = Prepared(recipe, model, _max_seq_len(recipe, model))
+    max_seq_len = _max_seq_len(recipe, model)
     renderer = Renderer(model, recipe.rollout.chat_template_kwargs)
+    critic = _critic_model(recipe, renderer)
+    memory = estimate(recipe, model.config(), critic and critic.config(), max_seq_len)
+    prepared = Prepared(recipe, model, critic, max_seq_len, memory)
+    if recipe.sft:
+        prepared.demonstrations = _read_demonstrations(prepared, renderer)
     samples = {name: _read_env(prepared, name, renderer) for name in recipe.envs}
-    if not prepared.train:
+    if not prepared.train and not recipe.sft:
         raise UserError(
             "envs: there is nothing to train on.\nGive at least one environment training tasks and a weight above 0."
         )
-    asyncio.run(_try_graders(prepared, samples, log))
+    asyncio.run(_try_graders(prepared, samples))
     return prepared
+
+
+def _critic_model(recipe: Recipe, renderer: Renderer) -> ModelFiles | None:
+    if not (recipe.critic and recipe.critic.model):
+        return None
+    critic = ModelFiles.find(recipe.critic.model)
+    if critic.tokenizer().get_vocab() != renderer.tokenizer.get_vocab():
+        raise UserError(
+            f"algorithm.critic.model: {critic.name} has another vocabulary than the policy, whose tokens it must "
+            "read.\nUse a model of the same family."
+        )
+    return critic
+
+
+def _read_demonstrations(prepared: Prepared, renderer: Renderer) -> Demonstrations:
+    recipe, (name,) = prepared.recipe, prepared.recipe.stages
+    stage = recipe.sft
+    assert stage
+    splits: dict[str, dict[str, Sequence]] = {"train": {}, "eval": {}}
+    for split, source in (("train", stage.train), ("eval", stage.eval)):
+        lengths = LengthCheck(renderer, prepared.max_seq_len)
+        for place, row in read_rows(source) if source else ():
+            sequence = demonstration(place, row, renderer, stage.chat_template)
+            if lengths.within(place, max(len(path.ids) for path in sequence.paths)):
+                splits[split][place] = sequence
+        if lengths.count:
+            _settle_long(prepared, f"stages.{name}: {lengths.report(split, 'row')}")
+    if not (train := splits["train"]):
+        raise UserError(f"stages.{name}.train: {stage.train} has no rows to train on.\nCheck the file.")
+    if "steps" not in recipe.model_fields_set:
+        recipe.steps = math.ceil(stage.epochs * len(train) / min(stage.batch_size, len(train)))
+    held_out = list(splits["eval"].values())
+    held_out = [held_out[index] for index in np.random.default_rng(0).permutation(len(held_out))[: recipe.eval.tasks]]
+    targets = sum(map(len, train.values()))
+    prepared.notes.append(f"{name}: {len(train):,} examples with {targets:,} targets, and {len(held_out):,} held out")
+    return Demonstrations(name, train, held_out)
+
+
+def _settle_long(prepared: Prepared, problem: str) -> None:
+    if prepared.recipe.rollout.long_prompts == "error":
+        raise UserError(
+            f"{problem}.\nRaise rollout.max_seq_len (now {prepared.max_seq_len}), "
+            "or leave them out with rollout.long_prompts=drop."
+        )
+    prepared.warnings.append(f"{problem}. They are left out.")
 
 
 def _max_seq_len(recipe: Recipe, model: ModelFiles) -> int:
@@ -78,27 +153,21 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> list[Task]:
     splits = {"eval": TaskSet(), "train": TaskSet()}
     for split, tasks in splits.items():
         reply = (split == "eval" and recipe.eval.max_new_tokens) or recipe.rollout.max_new_tokens
-        lengths = _LengthCheck(renderer, prepared.max_seq_len - reply)
+        lengths = LengthCheck(renderer, prepared.max_seq_len - reply)
         for task in _tasks(env, name, split, config.max_tasks):
             if lengths.fits(task):
                 tasks.add(task)
                 if len(samples) < _MAX_COLUMN_SETS:
                     samples.setdefault(frozenset(k for k, v in task.data.items() if v is not None), task)
         if lengths.count:
-            problem = f"envs.{name}: {lengths.report(split)} beside {reply} new tokens"
-            if recipe.rollout.long_prompts == "error":
-                raise UserError(
-                    f"{problem}.\nRaise rollout.max_seq_len (now {prepared.max_seq_len}), "
-                    "or leave them out with rollout.long_prompts=drop."
-                )
-            prepared.warnings.append(f"{problem}. They are left out.")
+            _settle_long(prepared, f"envs.{name}: {lengths.report(split, 'prompt')} beside {reply} new tokens")
         if len(tasks) + tasks.removed.total() + lengths.count == config.max_tasks:
             prepared.warnings.append(
                 f"envs.{name}: only the first {config.max_tasks:,} {split} tasks are used (max_tasks)."
             )
     if not splits["train"] and not splits["eval"]:
         raise UserError(f"envs.{name} has no tasks.\nCheck its data, or remove it from the recipe.")
-    if splits["train"] and config.weight:
+    if splits["train"] and not config.weight.is_zero:
         prepared.train[name] = splits["train"]
     if held_out := splits["eval"].sample(recipe.eval.tasks):
         prepared.held_out[name] = held_out
@@ -122,47 +191,10 @@ def _tasks(env: Env, name: str, split: str, limit: int) -> Iterator[Task]:
         raise UserError(f"envs.{name}: tasks({split!r}) failed: {describe(error)}\nCorrect that code.") from error
 
 
-class _LengthCheck:
-    """Counts prompts over the limit. A token is at least a byte, so short ones need no tokenizing."""
-
-    def __init__(self, renderer: Renderer, limit: int) -> None:
-        self._renderer = renderer
-        self._limit = limit
-        self._overhead: dict[tuple[str, ...], int] = {}
-        self._examples: list[str] = []
-        self.count = 0
-
-    def fits(self, task: Task) -> bool:
-        if not task.messages:  # The environment writes its own.
-            return True
-        try:
-            roles = tuple(message["role"] for message in task.messages)
-            size = len(json.dumps(task.messages))
-            if roles in self._overhead and size + self._overhead[roles] <= self._limit:
-                return True
-            text = self._renderer.text(task.messages)
-        except Exception as error:
-            raise UserError(
-                f"{task.place}: the model's chat template cannot render these messages: {describe(error)}\n"
-                'Give a list of messages such as {"role": "user", "content": "text"}.'
-            ) from error
-        self._overhead.setdefault(roles, max(0, len(text.encode()) - size) + 256)
-        length = len(self._renderer.encode(text).ids)
-        if length > self._limit:
-            self.count += 1
-            self._examples += [f"{task.place}: {length:,} tokens"] * (len(self._examples) < 5)
-        return length <= self._limit
-
-    def report(self, split: str) -> str:
-        more = "; ..." if self.count > len(self._examples) else ""
-        prompts = f"1 {split} prompt is" if self.count == 1 else f"{self.count:,} {split} prompts are"
-        return f"{prompts} longer ({'; '.join(self._examples)}{more}) than the {self._limit:,} tokens that fit"
-
-
-async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]], log: Path | None) -> None:
+async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]]) -> None:
     """Calls each grader once for each set of columns, to find a column that it needs and a row lacks."""
     graders = {name: env.graders for name, env in prepared.recipe.envs.items()}
-    panel = Panel(graders, 1, log or Path("/dev/null"))
+    panel = Panel(graders, 1, Path("/dev/null"))
     try:
         for env, tasks in samples.items():
             for name, task in itertools.product(graders[env], tasks):

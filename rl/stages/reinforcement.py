@@ -1,26 +1,45 @@
 """The RL stage: a source of batches from graded rollouts."""
 
+import functools
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rl.algorithms.credit import group_advantages, weigh, with_signal
+from rl.algorithms import credit
 from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
 from rl.core.sequences import Sequence
-from rl.core.types import Attempt, Group
+from rl.core.types import Attempt, Draw, Group, derive_seed
 from rl.grading.rewards import reward_of
+from rl.orchestrator.learner import Learner
 from rl.orchestrator.rollouts import Harvest, Rollouts
 from rl.runs.records import episode_record
 from rl.stages.loop import Batch
 from rl.telemetry.summary import score_means
 
 
+@dataclass
+class _Credited:
+    """An episode that has a reward."""
+
+    draw: Draw
+    attempt: Attempt
+    reward: float
+    advantage: float | None = None
+
+    @functools.cached_property
+    def sequence(self) -> Sequence:
+        return Sequence.of_calls(self.attempt.trained_calls)
+
+
 class RolloutSource:
-    def __init__(self, recipe: Recipe, rollouts: Rollouts) -> None:
-        self._recipe = recipe
+    samples = True
+
+    def __init__(self, recipe: Recipe, rollouts: Rollouts, learner: Learner) -> None:
+        self._recipe, self._algorithm = recipe, recipe.algorithm
         self._rollouts = rollouts
+        self._learner = learner
         self._advantage = recipe.algorithm.advantage.plugin.build()
-        self._objective = PolicyObjective(recipe.algorithm.loss.plugin, recipe.rollout.temperature)
 
     async def wait(self) -> None:
         await self._rollouts.wait()
@@ -32,70 +51,109 @@ class RolloutSource:
         self._rollouts.restore(state, step)
 
     async def take(self, step: int) -> Batch:
-        harvest = self._rollouts.harvest()
-        sequences: list[Sequence] = []
-        records: list[dict[str, Any]] = []
-        for group in harvest.groups:
-            rewards = [self._reward(group, attempt) for attempt in group.attempts]
-            advantages = iter(group_advantages([r for r in rewards if r is not None], self._advantage))
-            for index, (attempt, reward) in enumerate(zip(group.attempts, rewards, strict=True)):
-                advantage = None if reward is None else next(advantages)
-                records.append(
-                    episode_record(
-                        group.draw,
-                        index,
-                        attempt,
-                        reward=reward,
-                        advantage=advantage,
-                        dropped=attempt.failure,
-                    )
-                )
-                if advantage is not None and attempt.tokens:
-                    sequences.append(Sequence.of_calls(attempt.trained_calls))
-                    sequences[-1].fill("advantages", advantage)
-        records += [
+        algorithm, harvest, objective = self._algorithm, self._rollouts.harvest(), self._objective(step)
+        groups = [[_Credited(g.draw, a, self._reward(g, a, step)) for a in g.graded] for g in harvest.groups]
+        sequences = [[episode.sequence for episode in group if episode.attempt.tokens] for group in groups]
+        keep = credit.with_signal if objective.zero_without_advantage else list
+        if flat := [sequence for group in sequences for sequence in group]:
+            if algorithm.critic:
+                await self._credit_with_critic(groups)
+            else:
+                self._credit_within_groups(groups)
+            if algorithm.whiten:
+                credit.whiten(flat)
+            await self._score(keep(flat), objective)
+        seed, limit = derive_seed(self._recipe.seed, "minibatches", step), self._recipe.rollout.max_new_tokens
+        minibatches = credit.minibatches(sequences, algorithm.minibatches, algorithm.epochs, seed)
+        updates = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
+        metrics = self._metrics(harvest, groups, step)
+        return Batch(updates, objective, metrics, self._records(harvest, groups, step), harvest.ledger)
+
+    def _objective(self, step: int) -> PolicyObjective:
+        algorithm, steps = self._algorithm, self._recipe.steps
+        return PolicyObjective(
+            algorithm.loss.plugin,
+            self._recipe.rollout.temperature,
+            algorithm.correction.plugin if algorithm.correction else None,
+            algorithm.kl.at(step, steps),
+            algorithm.entropy.at(step, steps),
+            algorithm.critic,
+            critic_only=algorithm.critic is not None and step < algorithm.critic.warmup,
+        )
+
+    def _reward(self, group: Group, attempt: Attempt, step: int) -> float:
+        reward = reward_of(attempt, self._recipe.envs[group.draw.env].graders, step, self._recipe.steps)
+        assert reward is not None
+        if overlong := self._algorithm.overlong:
+            longest = max((len(call.sampled_ids) for call in attempt.trained_calls), default=0)
+            reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
+        return reward
+
+    def _credit_within_groups(self, groups: list[list[_Credited]]) -> None:
+        for group in groups:
+            advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
+            for episode, advantage in zip(group, advantages.tolist(), strict=True):
+                episode.advantage = advantage
+                episode.sequence.fill("advantages", advantage)
+
+    async def _credit_with_critic(self, groups: list[list[_Credited]]) -> None:
+        episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
+        scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
+        for episode, outputs in zip(episodes, scored, strict=True):
+            episode.sequence.fill("old_logprobs", outputs["logprobs"])
+            episode.sequence.fill("old_values", outputs["values"])
+            credit.credit_with_critic(episode.sequence, episode.reward, self._advantage)
+            episode.advantage = float(episode.sequence.fields["advantages"].mean())
+
+    async def _score(self, sequences: list[Sequence], objective: PolicyObjective) -> None:
+        """Adds the log-probabilities that the objective cannot get from its own forward pass."""
+        moves = self._algorithm.minibatches * self._algorithm.epochs > 1
+        wanted = {
+            "old_logprobs": objective.correction and moves and not objective.critic,
+            "reference_logprobs": objective.kl,
+        }
+        for field in (field for field, needed in wanted.items() if needed and sequences):
+            scored = await self._learner.score(sequences, objective.temperature, field == "reference_logprobs")
+            for sequence, outputs in zip(sequences, scored, strict=True):
+                sequence.fill(field, outputs["logprobs"])
+
+    def _records(self, harvest: Harvest, groups: list[list[_Credited]], step: int) -> list[dict[str, Any]]:
+        advantages = {id(episode.attempt): episode.advantage for group in groups for episode in group}
+        outcomes: list[tuple[Group, str | None]] = [*((group, None) for group in harvest.groups), *harvest.dropped]
+        return [
             episode_record(
                 group.draw,
                 index,
                 attempt,
-                reward=self._reward(group, attempt),
-                advantage=None,
-                dropped=reason,
+                reward=None if attempt.failure else self._reward(group, attempt, step),
+                advantage=advantages.get(id(attempt)),
+                dropped=attempt.failure or reason,
             )
-            for group, reason in harvest.dropped
+            for group, reason in outcomes
             for index, attempt in enumerate(group.attempts)
         ]
-        weigh(sequences)
-        update = with_signal(sequences) if self._objective.zero_without_advantage else sequences
-        return Batch([update], self._objective, self._metrics(harvest, step), records, harvest.ledger)
 
-    def _reward(self, group: Group, attempt: Attempt) -> float | None:
-        return reward_of(attempt, self._recipe.envs[group.draw.env].graders)
-
-    def _metrics(self, harvest: Harvest, step: int) -> dict[str, Any]:
-        groups = harvest.groups
-        graded = [attempt for group in groups for attempt in group.graded]
-        rewards = [[self._reward(group, attempt) or 0.0 for attempt in group.graded] for group in groups]
-        played = [a for group in (*groups, *(group for group, _ in harvest.dropped)) for a in group.attempts]
-        staleness = [max(0, step - self._rollouts.oldest_step(group)) for group in groups]
+    def _metrics(self, harvest: Harvest, groups: list[list[_Credited]], step: int) -> dict[str, Any]:
+        episodes = [episode for group in groups for episode in group]
+        graded = [episode.attempt for episode in episodes]
+        played = [a for group in (*harvest.groups, *(group for group, _ in harvest.dropped)) for a in group.attempts]
+        staleness = [max(0, step - self._rollouts.oldest_step(group)) for group in harvest.groups]
         envs = {
             env: {
-                "reward": fmean(
-                    r for g, values in zip(groups, rewards, strict=True) if g.draw.env == env for r in values
-                ),
-                **score_means(attempt for group in groups if group.draw.env == env for attempt in group.graded),
+                "reward": fmean(episode.reward for episode in episodes if episode.draw.env == env),
+                **score_means(episode.attempt for episode in episodes if episode.draw.env == env),
             }
-            for env in dict.fromkeys(group.draw.env for group in groups)
+            for env in dict.fromkeys(episode.draw.env for episode in episodes)
         }
         return {
-            "reward": fmean(reward for values in rewards for reward in values),
+            "reward": fmean(episode.reward for episode in episodes),
             "episodes": len(graded),
             "completion_tokens": sum(attempt.tokens for attempt in graded),
             "staleness_max": max(staleness),
             "staleness_mean": fmean(staleness),
             "inflight_episodes": sum(len(attempt.versions) > 1 for attempt in graded),
             "truncated": fmean(attempt.episode.truncated for attempt in graded),
-            "tied_groups": sum(len(set(values)) == 1 for values in rewards),
+            "tied_groups": sum(len({episode.reward for episode in group}) == 1 for group in groups),
             "dropped_groups": len(harvest.dropped),
             "failed_episodes": sum(attempt.failure is not None for attempt in played),
             "reply_faults": sum(any(score.error for score in attempt.scores.values()) for attempt in graded),

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from rl.config.load import without_secrets
 from rl.config.schema import Recipe
 from rl.core.errors import RunError, UserError, describe
-from rl.orchestrator.cluster import cluster_address, connect, this_machine
+from rl.learner.memory import GIB
+from rl.orchestrator.cluster import Cluster, cluster_address, connect, this_machine
 from rl.orchestrator.placement import Plan, make_plan
 from rl.runs.changes import changes
 from rl.runs.checkpoints import Checkpoint
@@ -26,28 +27,28 @@ _PACKAGES = ("inflight-rl", "torch", "transformers", "ray", "deepspeed", "vllm",
 
 
 def check(recipe: Recipe, display: Display) -> None:
-    _show_data(prepare(recipe), display)
-    if cluster_address():
-        with connect() as cluster:
-            plan = make_plan(recipe, cluster)
-    else:
-        plan = make_plan(recipe, this_machine())
+    prepared = prepare(recipe)
+    _show_data(prepared, display)
+    _show_memory(prepared, display)
+    with connect() if cluster_address() else nullcontext(this_machine()) as cluster:
+        plan = _plan(prepared, cluster, display)
     _show_plan(plan, display)
     display.say(f"The recipe is ready to train. Its run folder is {recipe.run_dir}", "green")
 
 
 def train(recipe: Recipe, display: Display) -> None:
-    run, resolved = RunFolder(Path(recipe.run_dir)), without_secrets(recipe.model_dump(mode="json"))
+    run = RunFolder(Path(recipe.run_dir))
     display.say(f"Run folder: {run.path}")
-    if _is_finished(run, resolved, display):
-        return
-    # Before the folder exists, so that a recipe that is refused leaves nothing behind.
     with display.live():
         display.phase("Checking the recipe, the data and the graders")
+        # Before the folder exists, so that a recipe that is refused leaves nothing behind.
         prepared = prepare(recipe)
+        resolved = without_secrets(recipe.model_dump(mode="json"))
+        if _is_finished(run, resolved, display):
+            return
         _show_data(prepared, display)
         if not cluster_address():
-            make_plan(recipe, this_machine())
+            make_plan(recipe, this_machine(), prepared.memory)
         with run.locked(), _logging_to(run.logs / "driver.log"):
             _train(prepared, run, resolved, display)
     show_result(run, display)
@@ -56,24 +57,24 @@ def train(recipe: Recipe, display: Display) -> None:
 def _train(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display) -> None:
     checkpoint = _starting_point(prepared, run, resolved, display)
     display.phase(f"Fetching {prepared.model.name}")
-    prepared.model.folder()
+    for files in filter(None, (prepared.model, prepared.critic_model)):
+        files.folder()
     display.phase(f"Joining Ray at {address}" if (address := cluster_address()) else "Starting Ray on this machine")
     with connect() as cluster:
         from rl.stages.launch import launch
         from rl.stages.loop import Stopped
 
-        plan = make_plan(prepared.recipe, cluster)
+        plan = _plan(prepared, cluster, display)
         _show_plan(plan, display)
-        tasks = {env: split.fingerprint() for env, split in prepared.train.items()}
         run.update_info(
             status="running",
             error=None,
-            backend=plan.backend,
+            backend=plan.backend if plan.of("engine") else None,
             device=plan.device,
             dtype=plan.dtype,
             packages=_versions(),
             model_revision=prepared.model.revision,
-            tasks=tasks,
+            data=prepared.fingerprints(),
         )
         run.write_recipe(resolved)
         run.rewind(checkpoint.step if checkpoint else -1)
@@ -108,14 +109,19 @@ def _starting_point(
     prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display
 ) -> Checkpoint | None:
     checkpoint = run.checkpoints.latest(display.warn)
+    if checkpoint is None and run.model.exists():
+        raise UserError(
+            f"{run.path} has a trained model but no checkpoint, so training would start again and replace it.\n"
+            f"To go on from that model, start a new run with model={run.model} run_dir=PATH."
+        )
     if checkpoint is None:
         return None
     differences = changes(run.recipe(), resolved) if run.recipe() else []
     refused = [str(change) for change in differences if change.corrupts]
     refused += [
-        f"envs.{env}: its training tasks are no longer the same"
-        for env, fingerprint in run.info().get("tasks", {}).items()
-        if env not in prepared.train or prepared.train[env].fingerprint() != fingerprint
+        f"{key}: its training data is no longer the same"
+        for key, fingerprint in run.info().get("data", {}).items()
+        if prepared.fingerprints().get(key) != fingerprint
     ]
     if prepared.recipe.steps < checkpoint.step:
         refused.append(f"steps: {prepared.recipe.steps} is before the checkpoint")
@@ -136,13 +142,42 @@ def _show_data(prepared: Prepared, display: Display) -> None:
         display.warn(warning)
 
 
-def _show_plan(plan: Plan, display: Display) -> None:
-    engines, ranks = len(plan.of("engine")), len(plan.of("learner"))
-    backend = "vLLM" if plan.backend == "vllm" else "transformers"
+def _plan(prepared: Prepared, cluster: Cluster, display: Display) -> Plan:
+    plan, memory = make_plan(prepared.recipe, cluster, prepared.memory), prepared.memory
+    needs = {"an engine": memory.engine * bool(plan.of("engine")), "a learner rank": memory.learner}
+    if plan.sharing:
+        needs["an engine beside a learner rank"] = memory.engine + (
+            memory.learner if plan.sharing.mode == "split" else memory.learner_state
+        )
+    role = max(needs, key=needs.__getitem__)
+    if plan.device == "cuda" and cluster.gpu_bytes and needs[role] > cluster.gpu_bytes:
+        display.warn(
+            f"By estimate {role} needs {needs[role] / GIB:.1f} GiB, but a GPU has {cluster.gpu_bytes / GIB:.1f}. "
+            "docs/learner.md lists ways to need less."
+        )
+    return plan
+
+
+def _show_memory(prepared: Prepared, display: Display) -> None:
+    memory = prepared.memory
+    display.say("Estimated memory on each GPU:")
+    if prepared.recipe.envs:
+        display.say(
+            f"  engine   {memory.engine / GIB:5.1f} GiB or more ({memory.engine_weights / GIB:.1f} of weights, and "
+            f"{memory.engine_cache / GIB:.2f} of cache for each sequence of {prepared.max_seq_len:,} tokens)"
+        )
     display.say(
-        f"{engines} {backend} engine{'s' * (engines != 1)} and {ranks} DeepSpeed rank{'s' * (ranks != 1)}, "
-        f"on {plan.device} in {plan.dtype}"
+        f"  learner  {memory.learner / GIB:5.1f} GiB ({memory.learner_state / GIB:.1f} of weights and optimizer, "
+        f"and {memory.learner_activations / GIB:.1f} of activations)"
     )
+
+
+def _show_plan(plan: Plan, display: Display) -> None:
+    counts = {"vLLM engine" if plan.backend == "vllm" else "transformers engine": len(plan.of("engine"))}
+    counts["DeepSpeed rank"] = len(plan.of("learner"))
+    roles = " and ".join(f"{count} {role}{'s' * (count != 1)}" for role, count in counts.items() if count)
+    how = {"split": "splitting each GPU's memory", "turns": "taking turns"}
+    display.say(f"{roles}, on {plan.device} in {plan.dtype}" + (f", {how[plan.sharing.mode]}" if plan.sharing else ""))
 
 
 def _versions() -> dict[str, str]:

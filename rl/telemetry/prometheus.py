@@ -13,6 +13,8 @@ _GAUGES = {
     "step": ("rl_step", "Completed steps."),
     "loss": ("rl_loss", "Loss of the last step that trained."),
     "entropy": ("rl_entropy_nats", "Mean entropy at trained tokens."),
+    "kl": ("rl_kl_nats", "Mean divergence from the reference model."),
+    "value_loss": ("rl_value_loss", "The critic's loss."),
     "grad_norm": ("rl_gradient_norm", "Gradient norm before clipping."),
     "lr": ("rl_learning_rate", "Learning rate."),
     "clipped": ("rl_clipped_ratio", "Share of trained tokens whose gradient the loss clipped away."),

@@ -1,9 +1,12 @@
 """Which of a transformers model's tensors travel, and under which names."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from rl.config.schema import LoraConfig
+from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Layout
 
 
@@ -21,9 +24,22 @@ def layout_of(model: Any, dtype: torch.dtype) -> Layout:
     return Layout.of(((name, full_shape(p)) for name, p in trained_parameters(model).items()), dtype)
 
 
-def skeleton(config: Any) -> Any:
+def skeleton(config: Any, lora: LoraConfig | None = None) -> Any:
     """The model without storage: its names and shapes."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+        model = AutoModelForCausalLM.from_config(config)
+        if lora:
+            add_adapter(model, peft_config(model, lora))
+    return model
+
+
+def published_form(model: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Undoes what transformers fuses or renames on loading, such as experts. Files and vLLM expect this form."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+
+    converts = any(not isinstance(c, PrefixChange) for c in get_model_conversion_mapping(model, add_legacy=False))
+    for name, tensor in tensors:
+        yield from revert_weight_conversion(model, {name: tensor}).items() if converts else [(name, tensor)]

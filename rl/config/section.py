@@ -1,0 +1,120 @@
+"""What every section of a recipe shares: strict keys, plugins and schedules."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    model_serializer,
+    model_validator,
+)
+
+from rl.core.errors import nearest
+from rl.core.plugins import Kind, Plugin
+
+_OUT_OF_SCOPE = ("pipeline_parallel", "expert_parallel", "sequence_parallel", "context_parallel", "fp8")
+UNSUPPORTED = "Inflight does not support this. Remove it; the README lists the limits."
+
+
+class BadKey(ValueError):
+    """A fault in one key of the section being validated."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or cls.model_config["extra"] == "allow":
+            return values
+        for key, value in values.items():
+            if key not in cls.model_fields:
+                if str(key).startswith(_OUT_OF_SCOPE):
+                    raise BadKey(key, UNSUPPORTED)
+                raise BadKey(key, f"there is no such key. {nearest(str(key), cls.model_fields)}")
+            if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
+                raise BadKey(key, f"this must be a number, not {str(value).lower()}.")
+        return values
+
+
+class Use(Section):
+    """A plugin. Keys that are not fields are the plugin's own options."""
+
+    model_config = ConfigDict(extra="allow")
+    kind: ClassVar[Kind]
+
+    use: str
+    _key: str = PrivateAttr("")
+    _folder: str = PrivateAttr(".")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"use": value} if isinstance(value, str) else value
+
+    @property
+    def plugin(self) -> Plugin:
+        return Plugin(self.kind, self.use, dict(self.model_extra or {}), self._key, self._folder)
+
+
+class Schedule(Section):
+    """A number that changes with the step. A plain number is a constant one."""
+
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    value: float
+    final: float = 0.0
+    warmup: NonNegativeInt = 0
+    steps: PositiveInt | None = None
+    decay: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Schedule) else {"value": value}
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.schedule == "constant" and (self.final or self.steps):
+            raise BadKey("schedule", "a constant has no final value or end. Set it to linear, cosine or wsd.")
+        if self.schedule != "wsd" and self.decay:
+            raise BadKey("decay", "only the schedule wsd takes this. Remove it, or use `steps`.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_typed(self, dump: Any) -> Any:
+        return self.value if self.schedule == "constant" and not self.warmup else dump(self)
+
+    def at(self, step: int, run_steps: int) -> float:
+        """The value after `step` completed steps. It reaches `final` when the last one is complete."""
+        end = self.steps or run_steps
+        if step < self.warmup:
+            return self.value * (step + 1) / self.warmup
+        if self.schedule == "constant":
+            return self.value
+        start = max(self.warmup, end - (self.decay or math.ceil(end / 10)) if self.schedule == "wsd" else 0)
+        progress = min(1.0, max(0.0, (step - start) / max(1, end - start)))
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
+        return self.final + (self.value - self.final) * left
+
+    @property
+    def is_zero(self) -> bool:
+        return not self.value and not self.final
+
+
+def _not_negative(schedule: Schedule) -> Schedule:
+    if min(schedule.value, schedule.final) < 0:
+        raise ValueError("It cannot be negative")
+    return schedule
+
+
+NonNegativeSchedule = Annotated[Schedule, AfterValidator(_not_negative)]

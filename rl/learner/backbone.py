@@ -1,0 +1,66 @@
+"""A transformers model's layers, run over a prefix tree."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rl.learner import attention
+from rl.learner.tree import Tree
+
+
+class Backbone(nn.Module):
+    """A model's layers, without its head. Uses plain padded sequences where a tree would be wrong."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.config = model.config.get_text_config()
+        self.shares_prefixes = False
+        self._native = "eager" if getattr(self.config, "attn_logit_softcapping", None) else None
+        self._native = self._native or model.config._attn_implementation
+
+    def use_trees(self, share: bool) -> None:
+        self.shares_prefixes = share
+        self.model.set_attn_implementation(attention.NAME if share else self._native)
+
+    def forward(self, tree: Tree) -> Tensor:
+        """The last hidden state of each node."""
+        device = self.model.get_input_embeddings().weight.device
+        if not self.shares_prefixes:
+            # Padding comes last, so no causal layer lets it reach a real token, recurrent ones included.
+            lengths = np.diff(np.flatnonzero(tree.positions == 0), append=len(tree)).tolist()
+            ids = pad_sequence(list(torch.from_numpy(tree.ids).split(lengths)), batch_first=True).to(device)
+            hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+            return hidden[torch.arange(ids.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]]
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+        nodes = attention.TreeAttention(tree, device, width)
+        output = self.model.base_model(
+            input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
+        )
+        if not nodes.windows or (self._has_windows() and nodes.windows == {None}):
+            raise NotImplementedError("its layers do not pass their attention, or its window, to transformers")
+        return output.last_hidden_state[0]
+
+    def _has_windows(self) -> bool:
+        kinds = getattr(self.config, "layer_types", None)
+        return "sliding_attention" in kinds if kinds else bool(getattr(self.config, "sliding_window", None))
+
+    def tree_obstacle(self) -> str | None:
+        """What in the architecture rules a tree out, as far as its configuration tells."""
+        kinds = set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        if kinds or getattr(self.model, "_is_stateful", False):
+            return f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers"
+        if not self.model._supports_attention_backend:
+            return "it has its own attention code"
+        return None
+
+    def checkpoint_activations(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        # A layer checkpoints only in training mode. Its children stay out of it, so dropout stays off.
+        for module in self.model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.training = True

@@ -1,0 +1,99 @@
+"""From a row of supervised data to a sequence whose targets are the assistant's tokens."""
+
+import json
+import os
+from typing import Any
+
+from rl.core.errors import UserError, describe
+from rl.core.sequences import Sequence
+from rl.core.types import Call, Message
+from rl.rollout.rendering import Rendered, Renderer
+
+_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
+
+
+def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_template: bool = True) -> Sequence:
+    try:
+        prompt, completion = _prompt_and_completion(row)
+        if isinstance(prompt, str) and isinstance(completion, str) and not (chat_template and renderer.has_template):
+            calls = [_call(renderer.encode_plain(prompt), completion, renderer)]
+        else:
+            context = _messages(prompt, "user")
+            calls = _assistant_calls(context + _messages(completion, "assistant"), len(context), row, renderer)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+    except Exception as error:
+        raise UserError(
+            f"{place}: the model's chat template cannot render this row: {describe(error)}\n"
+            'Give a list of messages such as {"role": "user", "content": "text"}.'
+        ) from error
+    if not calls or not calls[0].context_ids:
+        raise UserError(f"{place}: there is no reply after a prompt to learn from.\nAdd one, or remove the row.")
+    return Sequence(Sequence.of_calls(calls).paths)
+
+
+def _prompt_and_completion(row: dict[str, Any]) -> tuple[Any, Any]:
+    if row.get("messages"):
+        return [], _decoded(row["messages"])
+    for first, second in _PAIRS:
+        if row.get(first) and row.get(second) is not None:
+            prompt, completion = (v if isinstance(v, list) else str(v) for v in (row[first], row[second]))
+            return f"{prompt}\n\n{row['input']}" if first == "instruction" and row.get("input") else prompt, completion
+    present = ", ".join(column for column, value in row.items() if value not in (None, ""))
+    raise UserError(f"a row needs `messages`, or `prompt` and `completion`, but this has: {present}.\nRename them.")
+
+
+def _decoded(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _messages(value: Any, role: str) -> list[Message]:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return [_for_template(message) for message in value]
+
+
+def _for_template(message: Message) -> Message:
+    """OpenAI's format has null content beside tool calls, and arguments as JSON text. Templates want neither."""
+    message = message | {"content": message.get("content") or ""}
+    if not message.get("tool_calls"):
+        return message
+    functions = [call.get("function", call) for call in message["tool_calls"]]
+    calls = [
+        {"type": "function", **call, "function": function | {"arguments": _decoded(function.get("arguments") or {})}}
+        for call, function in zip(message["tool_calls"], functions, strict=True)
+    ]
+    return message | {"tool_calls": calls}
+
+
+def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], renderer: Renderer) -> list[Call]:
+    """Each reply from `first` on, after the context that the model would see if it wrote that reply itself."""
+    tools = _decoded(row.get("tools")) or None
+    calls: list[Call] = []
+    exchanges: list[Rendered] = []
+    for index in range(max(1, first), len(messages)):
+        if messages[index]["role"] != "assistant":
+            continue
+        opening = renderer.text(messages[:index], tools)
+        whole = renderer.text(messages[: index + 1], tools, open_reply=False)
+        # A template may open a reasoning block that a reply without reasoning lacks.
+        context = renderer.encode(os.path.commonprefix([opening, whole]), exchanges[-1:])
+        reply = whole[len(context.text) :]
+        for call in messages[index].get("tool_calls") or ():
+            if call["function"]["name"] not in reply:
+                raise UserError(
+                    "the model's chat template leaves tool calls out, so they would not be learned.\n"
+                    "Use a model whose template has tools, or write the calls into `content`."
+                )
+        calls.append(_call(context, reply, renderer))
+        text = context.text + renderer.decode(calls[-1].sampled_ids)
+        exchanges.append(Rendered(text, context.ids + calls[-1].sampled_ids))
+    return calls
+
+
+def _call(context: Rendered, reply: str, renderer: Renderer) -> Call:
+    """The reply ends with its EOS. What a template writes after that is not the model's to learn."""
+    ids = renderer.continuation(context.ids[-1], reply) if context.ids else []
+    ends = [index for index, token in enumerate(ids) if token in renderer.stop_ids]
+    ids = ids[: ends[-1] + 1] if ends else [*ids, renderer.tokenizer.eos_token_id]
+    return Call(reply, messages=[], context_ids=context.ids, sampled_ids=ids)

@@ -1,0 +1,50 @@
+"""The SFT stage: a source of batches from demonstrations."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from rl.algorithms.credit import weigh
+from rl.algorithms.objective import Likelihood
+from rl.config.schema import Recipe
+from rl.core.sequences import Sequence
+from rl.data.mixture import Mixture
+from rl.orchestrator.learner import Learner
+from rl.stages.evaluation import Evaluation
+from rl.stages.loop import Batch
+from rl.stages.preflight import Demonstrations
+from rl.telemetry.statistics import interval
+
+
+class DemonstrationSource:
+    samples = False
+
+    def __init__(self, recipe: Recipe, data: Demonstrations, learner: Learner) -> None:
+        assert recipe.sft
+        self._size = min(recipe.sft.batch_size, len(data.train))
+        self._data = data
+        self._learner = learner
+        self._order = Mixture({data.name: list(data.train)}, recipe.seed)
+
+    async def wait(self) -> None:
+        """A batch is always ready."""
+
+    async def take(self, step: int) -> Batch:
+        draws = [self._order.draw({self._data.name: 1}) for _ in range(self._size)]
+        sequences = weigh([self._data.train[draw.task] for draw in draws])
+        ledger = [{**draw._asdict(), "outcome": "trained", "reason": None} for draw in draws]
+        return Batch([sequences], Likelihood(), {"examples": len(draws), "epoch": draws[-1].epoch}, ledger=ledger)
+
+    def state(self) -> dict[str, Any]:
+        return self._order.state()
+
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        self._order.restore(state)
+
+    async def evaluate(self) -> Evaluation:
+        """Higher scores are better everywhere, so the score is the log-probability of a token, and not the loss."""
+        held_out: list[Sequence] = self._data.held_out
+        means = [float(outputs["logprobs"].mean()) for outputs in await self._learner.score(held_out, 1.0)]
+        low, high = interval(means) if len(means) > 1 else (math.nan, math.nan)
+        row = {"env": self._data.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
+        return Evaluation([row | {"samples": 1, "failed": 0, "loss": -fmean(means)}], [])
