@@ -51,7 +51,7 @@ def main() -> None:
     config = GRPOConfig(
         output_dir=str(run),
         max_steps=recipe.steps,
-        learning_rate=recipe.learner.lr,
+        learning_rate=recipe.learner.lr.value,
         lr_scheduler_type="constant",
         num_generations=algorithm.group_size,
         # A group at a time pads least, and fits in memory without gradient checkpointing.

@@ -12,7 +12,7 @@ from rl.config.load import load_recipe
 from rl.core.types import Attempt, Draw, Group
 from rl.orchestrator.rollouts import Harvest
 from rl.stages.reinforcement import RolloutSource
-from tests.helpers import call
+from tests.helpers import call, write
 
 
 def group(name, rewards, length=3):
@@ -29,13 +29,13 @@ def group(name, rewards, length=3):
     return Group(Draw("toy", name, 0), attempts)
 
 
-def batch_of(groups, *overrides, step=0):
+def batch_of(groups, *overrides, step=0, learner=None):
     rollouts = SimpleNamespace(
         harvest=lambda: Harvest(groups, [], []),
         oldest_step=lambda _: 0,
         scheduler=SimpleNamespace(running=0, ready=0),
     )
-    return asyncio.run(RolloutSource(load_recipe("recipe.yaml", overrides), rollouts).take(step))
+    return asyncio.run(RolloutSource(load_recipe("recipe.yaml", overrides), rollouts, learner).take(step))
 
 
 def fields(batch):
@@ -69,3 +69,28 @@ def test_tied_groups_are_not_sent_but_stay_in_the_denominator(project):
 
 def test_a_batch_without_signal_has_nothing_to_train(project):
     assert fields(batch_of([group("a", [1, 1]), group("b", [0, None])])) == []
+
+
+@pytest.mark.parametrize("override", ["algorithm.entropy=0.01", "algorithm.loss=own.py:likely"])
+def test_tied_groups_are_sent_where_they_have_a_gradient(project, override):
+    write(project / "own.py", "def likely(tokens): return -tokens.logprobs")
+    assert len(fields(batch_of([group("a", [1, 0]), group("b", [1, 1])], override))) == 4
+
+
+def test_each_epoch_trains_every_episode_once_in_minibatches_of_their_own_weight(project):
+    groups = [group("a", [1, 0, 0.5, 0.2]), group("b", [0, 1, 0.1, 0.3], length=5)]
+    batch = batch_of(groups, "algorithm.minibatches=2", "algorithm.epochs=3")
+    assert [sum(s.fields["weight"].sum() for s in update) for update in batch.updates] == pytest.approx([1] * 6)
+    for first in (0, 2, 4):
+        assert len({s.paths[0].ids.tobytes() for update in batch.updates[first : first + 2] for s in update}) == 8
+
+
+def test_dapo_penalises_the_last_tokens_before_the_limit(project):
+    groups = [group(str(length), [1, 0], length) for length in (4, 6, 8)]
+    batch = batch_of(groups, "algorithm.use=dapo", "algorithm.overlong.buffer=4")
+    assert [record["reward"] for record in batch.episodes] == [1, 0, 0.5, -0.5, 0, -1]
+
+
+def test_a_graders_weight_follows_its_schedule(project):
+    weight = "envs.toy.graders.digits.weight={schedule: linear, value: 2}"
+    assert [batch_of([group("a", [1, 1])], weight, step=step).metrics["reward"] for step in (0, 1, 3)] == [2, 1.5, 0.5]

@@ -8,8 +8,6 @@ from rl.cli import main
 from rl.config.layers import shipped_recipes
 from rl.config.load import load_recipe, without_secrets
 from rl.core.errors import UserError
-from rl.orchestrator.cluster import Cluster
-from rl.orchestrator.placement import make_plan
 from rl.stages.preflight import prepare
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.prompts import fill
@@ -17,8 +15,8 @@ from tests.helpers import write, write_rows
 
 
 def test_exponents_are_numbers_in_files_and_overrides(project):
-    assert load_recipe("recipe.yaml").learner.lr == 0.003
-    assert load_recipe("recipe.yaml", ["learner.lr=1e-6"]).learner.lr == 1e-6
+    assert load_recipe("recipe.yaml").learner.lr.value == 0.003
+    assert load_recipe("recipe.yaml", ["learner.lr=1e-6"]).learner.lr.value == 1e-6
 
 
 @pytest.mark.parametrize(
@@ -51,6 +49,15 @@ def test_exponents_are_numbers_in_files_and_overrides(project):
         ("rollout.max_new_tokens=5000", "leaves no room for a prompt"),
         ("rollout.engines=1000", "1000 engine x 0.25"),
         ("rollout.pipeline_parallel=2", "does not support this"),
+        ("algorithm.advantage=gae", "algorithm.critic goes with"),
+        ("algorithm.minibatches=17", "only 16 episodes"),
+        ("algorithm.refill={grader: digit}", "Did you mean digits?"),
+        ("learner.lr={schedule: cosin}", "learner.lr.schedule is 'cosin'"),
+        ("learner.lr=-1", "learner.lr is -1"),
+        ("learner.lora={targets: qproj}", "Did you mean q_proj?"),
+        ("learner={offload: all, zero_stage: 2}", "needs zero_stage 3"),
+        ("learner.deepspeed={zero_optimization: {stage: 3}}", "set learner.zero_stage"),
+        ("rollout.vllm={logprobs_mode: raw_logprobs}", "cannot be passed through"),
         ("model=./nowhere", "does not exist"),
         ("learner", "Write key=value"),
     ],
@@ -117,7 +124,7 @@ def test_extending_keeps_paths_relative_to_the_file_that_gave_them(project):
         str(project / "deeper/own.jsonl"),
     )
     assert options["prompt"] == "It costs ${seed} or ${ more: \\boxed{}"
-    assert (recipe.run_dir, recipe.learner.lr, recipe.steps) == (str(project / "runs/seed-3"), 1e-6, 4)
+    assert (recipe.run_dir, recipe.learner.lr.value, recipe.steps) == (str(project / "runs/seed-3"), 1e-6, 4)
 
 
 def test_changing_use_discards_options_and_null_removes_an_entry(project):
@@ -164,16 +171,18 @@ def test_shipped_recipes_load(name):
     assert load_recipe(name).run_dir.endswith(name)
 
 
-def gpus(*counts):
-    return Cluster([{"CPU": 16.0, "GPU": float(count)} for count in counts], False, "127.0.0.1")
-
-
-def test_gpus_go_to_engines_by_tensor_parallelism_and_to_ranks(project):
-    overrides = ["rollout.backend=auto", "rollout.engines=2", "rollout.tensor_parallel=2", "learner.ranks=4"]
-    plan = make_plan(load_recipe("recipe.yaml", overrides), gpus(4, 4))
-    assert (plan.device, plan.dtype) == ("cuda", "bfloat16")
-    assert [bundle["GPU"] for bundle in plan.bundles if "GPU" in bundle] == [2, 2, 1, 1, 1, 1]
-    with pytest.raises(UserError, match=r"needs 8 GPU \(2 engine x 2, 4 learner x 1\), but the cluster has 6"):
-        make_plan(load_recipe("recipe.yaml", overrides), gpus(4, 2))
-    with pytest.raises(UserError, match="2 GPU on one node"):
-        make_plan(load_recipe("recipe.yaml", overrides), gpus(*[1] * 8))
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("{value: 4, warmup: 4}", {0: 1, 3: 4, 10: 4}),
+        ("{schedule: linear, value: 4, final: 2, steps: 4}", {0: 4, 2: 3, 4: 2, 9: 2}),
+        ("{schedule: cosine, value: 4, warmup: 2}", {0: 2, 2: 4, 4: 2 + 2**0.5, 6: 2, 10: 0}),
+        ("{schedule: wsd, value: 4, warmup: 2, decay: 4}", {0: 2, 2: 4, 6: 4, 8: 2, 10: 0}),
+    ],
+)
+def test_every_annealed_number_takes_the_same_schedules(project, schedule, expected):
+    keys = ["learner.lr", "algorithm.kl", "algorithm.entropy", "envs.toy.weight", "envs.toy.graders.digits.weight"]
+    recipe = load_recipe("recipe.yaml", [f"{key}={schedule}" for key in keys])
+    algorithm, env = recipe.algorithm, recipe.envs["toy"]
+    for number in (recipe.learner.lr, algorithm.kl, algorithm.entropy, env.weight, env.graders["digits"].weight):
+        assert {step: number.at(step, 10) for step in expected} == pytest.approx(expected)

@@ -12,7 +12,7 @@ from rl.core.plugins import Plugin
 from rl.core.sequences import Path, Sequence
 from rl.learner.packing import pack
 from rl.learner.scorer import Scorer
-from rl.learner.step import accumulate
+from rl.learner.step import Division, accumulate
 from rl.learner.tree import build_tree, count_nodes
 from tests import models
 from tests.helpers import (
@@ -36,8 +36,8 @@ def scorer_of(family):
 
 
 def gradients(scorer, sequences, budget=10_000, temperature=1.0):
-    batches = [[sequences[i] for i in indices] for indices in pack(sequences, budget)[0]]
-    sums = accumulate(scorer, batches, PolicyObjective(CLIPPED, temperature), lambda loss, _: loss.backward())
+    objective, division = PolicyObjective(CLIPPED, temperature), Division(budget, scorer.policy.shares_prefixes)
+    sums = accumulate(scorer, sequences, objective, lambda loss, _: loss.backward(), division)
     return take_gradients(scorer.policy.model), sums
 
 
@@ -46,7 +46,7 @@ def test_tree_gradients_equal_those_of_plain_sequences(family):
     """Sequences are longer than Gemma's window, and the tree spans several blocks of attention."""
     plain, episodes = models.build(family).to(DEVICE), random_episodes(0, groups=4, longest=70)
     sequences = sequences_of(plain, episodes, np.linspace(-1, 1, len(episodes)), temperature=0.7)
-    weigh(sequences)
+    sequences = weigh(sequences)
     scorer = scorer_of(family)
     scorer.head.chunk_logits = 50 * models.VOCABULARY
     actual, sums = gradients(scorer, sequences, temperature=0.7)
@@ -77,7 +77,7 @@ def test_dropout_is_off(family):
 def test_neither_splitting_nor_skipping_tied_groups_changes_the_gradient():
     plain, episodes = models.build().to(DEVICE), random_episodes(3)
     sequences = sequences_of(plain, episodes, [1, -1, 0.5, -0.5] + [0] * 4 + [2, -1, -1, 0])
-    weigh(sequences)
+    sequences = weigh(sequences)
     expected, scorer = plain_grpo_gradients(plain, episodes, sequences), scorer_of("llama")
     assert len(with_signal(sequences)) == 7
     for budget in (10_000, 100, 1):
@@ -89,8 +89,7 @@ def test_a_sampled_eos_that_is_also_the_pad_token_gets_gradient():
     scorer, sequence = scorer_of("qwen2"), Sequence.of_calls([call([5, 6], [models.EOS], [-6.0])])
     sequence.fill("advantages", -1.0)
     sequence.fill("sampling_logprobs", scorer(sequence.paths)["logprobs"].item())
-    weigh([sequence])
-    head = gradients(scorer, [sequence])[0]["lm_head.weight"]
+    head = gradients(scorer, weigh([sequence]))[0]["lm_head.weight"]
     assert head.norm(dim=1).argmax() == models.EOS
 
 

@@ -213,3 +213,35 @@ def test_the_wheel_trains_outside_the_checkout_beside_a_users_envs_folder(projec
     with Started(command, project) as run:
         assert run.process.wait(400) == 0, run.output
     assert len(rows(project / "runs/quickstart", "metrics")) == 2
+
+
+@needs_vllm
+def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
+    algorithm = (
+        "algorithm={use: ppo, group_size: 2, groups_per_step: 16, minibatches: 2, kl: 0.001, critic: {warmup: 2}}"
+    )
+    train(project, algorithm, "learner.lora=true", "share_gpu=turns", "rollout.backend=vllm", "steps=14")
+    metrics = rows(project / "run", "metrics")
+    assert [row["lr"] for row in metrics[:3]] == [0, 0, 3e-3] and metrics[1]["kl"] < 1e-6 < metrics[-1]["kl"]
+    assert {row["updates"] for row in metrics} == {2} and "value_loss" in metrics[0]
+    assert fmean(row["reward"] for row in metrics[-3:]) > fmean(row["reward"] for row in metrics[:3]) + 0.1
+    assert (project / "run/model/adapter_model.safetensors").is_file()
+
+
+def test_dapo_refills_groups_without_signal_and_explains_when_none_has_any(project):
+    write(
+        project / "picky.py",
+        """
+        import itertools
+        calls = itertools.count()
+
+        async def picky(episode):
+            return len(episode.completion) * (episode.task.data["answer"] % 2 and next(calls) < 64)
+        """,
+    )
+    overrides = ["algorithm.use=dapo", "envs.toy.graders.digits=picky.py:picky", "envs.toy.eval=null", "steps=50"]
+    output = train(project, *overrides, "rollout.max_staleness=0", status=1)
+    assert "too hard or too easy" in output and "Traceback" not in output
+    metrics, ledger = rows(project / "run", "metrics"), rows(project / "run", "ledger")
+    assert [(row["episodes"], row["tied_groups"]) for row in metrics] == [(16, 0)] * 4
+    assert {line["reason"] for line in ledger} == {None, "no signal: every episode scored 0 on digits"}

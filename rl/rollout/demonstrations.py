@@ -77,7 +77,7 @@ def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], r
         opening = renderer.text(messages[:index], tools)
         whole = renderer.text(messages[: index + 1], tools, open_reply=False)
         # A template may open a reasoning block that a reply without reasoning lacks.
-        context = renderer.encode(os.path.commonprefix([opening, whole]), exchanges[-1:])
+        context = renderer.encode(os.path.commonprefix([opening, whole]), exchanges[-1:])  # noqa: RUF071
         reply = whole[len(context.text) :]
         for call in messages[index].get("tool_calls") or ():
             if call["function"]["name"] not in reply:

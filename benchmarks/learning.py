@@ -1,0 +1,23 @@
+"""Held-out accuracy before and after each recipe, with its wall time and memory.
+
+python -m benchmarks.learning [RECIPE ...]
+"""
+
+import sys
+
+from benchmarks.data import ROOT, write_workloads
+from benchmarks.measure import INFLIGHT, run_recipe
+
+
+def main() -> None:
+    for name in sys.argv[1:] or ("quickstart", "short", "ppo", "lora"):
+        workload = ROOT / "benchmarks" / "workloads" / f"{name}.yaml"
+        if workload.exists():
+            write_workloads()
+        run = run_recipe(INFLIGHT, str(workload) if workload.exists() else name)
+        scores = ", ".join(f"{row['score']:.3f} at step {row['step']} ({row['elapsed_s']:.0f} s)" for row in run.evals)
+        print(f"{name}: {scores}; {run.wall_s:.0f} s in all, peak {run.peak_gib:.1f} GiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

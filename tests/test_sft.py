@@ -1,0 +1,78 @@
+"""Which tokens of a demonstration are learned, and a whole supervised run."""
+
+import pytest
+
+from rl.core.errors import UserError
+from rl.core.model import ModelFiles
+from rl.rollout.demonstrations import demonstration
+from rl.rollout.rendering import Renderer
+from tests import models
+from tests.helpers import write, write_rows
+from tests.runs import rows, train
+
+WITH_TOOLS = models.TEMPLATE.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.name }} {{ c.function.arguments | tojson }}"
+    "{% endfor %}",
+)
+CHAT = [
+    {"role": "system", "content": "think"},
+    {"role": "user", "content": "What is 2 + 3?"},
+    {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 2}'}}]},
+    {"role": "tool", "content": "5"},
+    {"role": "assistant", "content": "It is 5."},
+]
+
+
+def learned(renderer, row):
+    sequence = demonstration("rows, line 1", row, renderer)
+    return [renderer.decode(path.ids[path.targets].tolist()) for path in sequence.paths]
+
+
+def test_only_the_assistants_tokens_are_targets_tool_calls_included(tmp_path):
+    renderer = Renderer(ModelFiles(str(models.save(tmp_path, template=WITH_TOOLS))))
+    assert learned(renderer, {"messages": CHAT}) == ['<call>add {"a": 2}<|end|>It is 5.<|end|>']
+    assert learned(renderer, {"prompt": CHAT[:4], "completion": CHAT[4:]}) == ["It is 5.<|end|>"]
+    assert learned(renderer, {"prompt": "hello", "completion": 7}) == ["7<|end|>"]
+
+
+def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
+    renderer = Renderer(ModelFiles(str(models.save(tmp_path, "gpt2"))))
+    assert learned(renderer, {"prompt": "hello", "completion": " world"}) == [" world<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": CHAT}, "leaves tool calls out"),
+        ({"messages": CHAT[:2]}, "no reply"),
+        ({"text": "hello"}, "but this has: text"),
+        ({"messages": ["hello"]}, "cannot render"),
+    ],
+)
+def test_rows_that_would_teach_the_wrong_thing_are_refused(tiny, row, message):
+    with pytest.raises(UserError, match=f"rows, line 1: .*{message}"):
+        learned(Renderer(ModelFiles(str(tiny))), row)
+
+
+def test_a_supervised_run_on_two_ranks_learns_and_is_scored_by_an_environment(project):
+    for name, numbers in (("chats", range(64)), ("held", range(70, 80))):
+        write_rows(project / f"{name}.jsonl", [{"prompt": f"Guess {n}", "completion": "42"} for n in numbers])
+    write(
+        project / "sft.yaml",
+        """
+        extends: base.yaml
+        steps: null
+        stages: {imitate: {use: sft, train: chats.jsonl, eval: held.jsonl, batch_size: 16, epochs: 3}}
+        learner: {ranks: 2, lr: {schedule: cosine, warmup: 2}}
+        """,
+    )
+    (project / "recipe.yaml").rename(project / "base.yaml")
+    (project / "sft.yaml").rename(project / "recipe.yaml")
+    train(project)
+    metrics, scores = rows(project / "run", "metrics"), {}
+    for row in rows(project / "run", "evals"):
+        scores.setdefault(row["env"], []).append(row["score"])
+    assert len(metrics) == 12 and metrics[0]["lr"] == 1.5e-3 and metrics[-1]["lr"] < 1e-4
+    assert metrics[-1]["loss"] < metrics[0]["loss"] / 2 and scores["imitate"][-1] > scores["imitate"][0] + 2
+    assert scores["toy"][0] < 0.9 < scores["toy"][-1]
