@@ -8,6 +8,7 @@ envs:
     train: agentica-org/DeepScaleR-Preview-Dataset
     eval: HuggingFaceH4/MATH-500
     prompt: "{problem}\nWork step by step, and put the answer in \\boxed{}."
+    timeout_s: 21600  # It includes the wait for an engine, and five batches are in flight.
     graders:
       correct: {use: math}
 algorithm:

@@ -20,6 +20,10 @@ def _plain(name):
 
 
 class Inspected(LearnerRank):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        torch.set_num_threads(1)
+
     def gradients(self, sequences, objective, budget=10_000, chunk_logits=None):
         self._division = dataclasses.replace(self._division, budget=budget)
         self.scorer.head.chunk_logits = chunk_logits
@@ -31,6 +35,14 @@ class Inspected(LearnerRank):
     def masters(self):
         parameters = self.sharded.parameters.items()
         return {_plain(name): self.sharded.read(p, "weights").cpu().numpy().copy() for name, p in parameters}
+
+    def perturb(self, match):
+        self._part = None
+        for name, parameter in self.sharded.parameters.items():
+            if match in name:
+                weights = self.sharded.read(parameter, "weights").cpu()
+                noise = torch.randn(weights.shape, generator=torch.Generator().manual_seed(0))
+                self.sharded.write(parameter, "weights", weights + 0.05 * noise)
 
     def frozen_bits(self):
         frozen = [p for p in self._model.parameters() if not p.requires_grad]
@@ -69,6 +81,8 @@ class Ranks:
         return lambda *arguments: self.each(lambda rank, _: getattr(rank, method)(*arguments))[0]
 
     def spec(self, folder, dtype="float32", reference=False, critic=False, critic_model=None, **settings):
+        if settings.get("zero_stage") == 3:  # By default DeepSpeed leaves tensors as small as these whole.
+            settings["deepspeed"] = {"zero_optimization": {"stage3_param_persistence_threshold": 200}}
         config = LearnerConfig(ranks=len(self._ranks), timeout_s=60, **settings)
         critic_model = critic_model and ModelFiles(str(critic_model))
         return LearnerSpec(ModelFiles(str(folder)), config, DEVICE, dtype, 0, reference, critic, critic_model)

@@ -93,9 +93,11 @@ def test_each_preset_agrees_with_its_paper(project, name, drift):
     """The drift is such that some tokens are clipped, and some are not."""
     for seed in SEEDS:
         data = Generated(seed, drift)
-        actual = data.loss(f"algorithm.use={name}", "algorithm.correction=null")
+        actual = data.loss(
+            f"algorithm.use={name}", "algorithm.correction=null", *["algorithm.overlong.buffer=6"] * (name == "dapo")
+        )
         for episode in data.episodes if name == "dapo" else ():
-            episode.reward += papers.dapo_length_reward(len(episode.new), LIMIT, LIMIT // 5)
+            episode.reward += papers.dapo_length_reward((len(episode.new) + 1) // 2, LIMIT, 6)  # Its longer reply.
         assert data.assert_same(actual, getattr(papers, name)(data.groups, LIMIT)).any()
 
 

@@ -45,6 +45,8 @@ def test_engine_and_learner_agree_after_an_update(ranks, tmp_path, family, backe
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_the_adapter_travels_also_in_flight_and_past_a_sleep(ranks, tiny, backend):
+    if (backend, DEVICE) == ("vllm", "cuda"):
+        pytest.skip("vLLM has no float32 adapters on GPUs")
     lora = LoraConfig(rank=4)
     ranks.start(tiny, lora=lora)
     spec = EngineSpec(ModelFiles(str(tiny)), backend, 1024, DEVICE, lora=lora, sleeps=True)
@@ -65,3 +67,19 @@ def test_only_the_adapter_travels_also_in_flight_and_past_a_sleep(ranks, tiny, b
     for output in spanning[:4]:
         swap, gap = output.versions.index(1), gaps(ranks, output)
         assert gap[swap:].max() < TOLERANCE < gap[:swap].max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_change_to_each_kind_of_tensor_on_the_ranks_reaches_the_engine(ranks, tiny, backend):
+    ranks.start(tiny, zero_stage=3)
+    with in_process(Engine, EngineSpec(ModelFiles(str(tiny)), backend, 256, DEVICE), SECRET) as engine:
+        client = Client(engine, None)
+        kinds = sorted({name.split(".")[-2] for name in ranks.masters()})
+        (output,) = client.generate([CONTEXT], Sampling(16, 0.7), [0])
+        for version, kind in enumerate(kinds, 1):
+            ranks.perturb(f".{kind}.")
+            assert gaps(ranks, output).max() > 10 * TOLERANCE, kind
+            engine.update(ranks.release(version))
+            (output,) = client.generate([CONTEXT], Sampling(16, 0.7), [0])
+            assert gaps(ranks, output).max() < TOLERANCE, kind
+    assert len(kinds) == 11

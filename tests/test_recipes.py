@@ -40,7 +40,7 @@ def test_exponents_are_numbers_in_files_and_overrides(project):
             "envs.toy.graders.x={use: exact, column: label}",
             "it reads the column 'label', but this row has: question, answer",
         ),
-        ("algorithm.use=gpro", "Did you mean grpo?"),
+        ("algorithm.use=grpo2", "Did you mean grpo?"),
         ("algorithm.group_size=1", "algorithm.group_size"),
         ("steps=0", "steps is 0"),
         ("rollout.top_p=0.9", "truncated sampling would bias the gradient"),

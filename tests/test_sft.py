@@ -45,6 +45,7 @@ def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
     ("row", "message"),
     [
         ({"messages": CHAT}, "leaves tool calls out"),
+        ({"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}, "would not be learned: 'Add.'"),
         ({"messages": CHAT[:2]}, "no reply"),
         ({"text": "hello"}, "but this has: text"),
         ({"messages": ["hello"]}, "cannot render"),

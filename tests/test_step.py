@@ -10,6 +10,7 @@ from rl.algorithms.credit import weigh, with_signal
 from rl.algorithms.objective import PolicyObjective
 from rl.core.plugins import Plugin
 from rl.core.sequences import Path, Sequence
+from rl.learner.attention import TreeAttention
 from rl.learner.packing import pack
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate
@@ -125,3 +126,17 @@ def test_packing_keeps_the_budget_and_gives_ranks_equal_counts(rows, budget, ran
     batches = [batch for batches in packed for batch in batches]
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
     assert all(len(batch) <= 1 or count_nodes(sequences[i].paths[0] for i in batch) <= budget for batch in batches)
+
+
+@pytest.mark.parametrize("window", [40, 300, 1 << 30])
+def test_the_gpu_kernels_lists_of_blocks_cover_the_dense_mask(window):
+    paths = [path for calls in random_episodes(0, longest=400) for path in Sequence.of_calls(calls).paths]
+    mask = (tree := TreeAttention(build_tree(paths), torch.device("cpu"), flex=True))._block_mask(window)
+    nodes, count = torch.arange(len(tree.ids)), len(tree.ids) // 128
+    dense = mask.mask_mod(0, 0, nodes[:, None], nodes).view(count, 128, count, 128).transpose(1, 2).flatten(2)
+    for row in range(count):
+        partial = set(mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist())
+        full = set(mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist())
+        assert dense[row, sorted(full)].all() and not partial & full
+        assert set(dense[row].any(dim=1).nonzero().flatten().tolist()) <= partial | full
+    assert mask.sparsity() > 60 and (window == 40 or mask.full_kv_num_blocks.any())

@@ -1,5 +1,7 @@
 """The learner on real DeepSpeed ranks, against plain PyTorch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,11 @@ from rl.algorithms.objective import Likelihood, PolicyObjective
 from rl.config.schema import CriticConfig
 from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
-from tests import models
+from tests import models, papers
 from tests.helpers import assert_same_gradients, plain_grpo_gradients, plain_logprobs, random_episodes, sequences_of
 from tests.ranks import DEVICE, learner
+from tests.test_algorithms import as_groups
+from tests.test_batches import batch_of
 from tests.test_step import CLIPPED
 
 GRPO, STAGES = PolicyObjective(CLIPPED), [0, 1, 2, 3]
@@ -118,6 +122,7 @@ def test_bfloat16_master_weights_move_as_in_float32_at_a_small_rate(ranks, tmp_p
         ({"zero_stage": 0}, {"zero_stage": 3}),
         ({"dtype": "bfloat16", "zero_stage": 2}, {"dtype": "bfloat16", "zero_stage": 2}),
         ({"lora": True}, {"lora": True}),
+        ({"critic": True}, {"critic": True, "zero_stage": 3}),
         ({"offload": "optimizer"}, {"offload": "all"}),
     ],
     ids=str,
@@ -199,3 +204,24 @@ def test_a_critic_learns_the_returns_and_the_policy_stays_while_it_warms_up(rank
     moved = {name for name, weights in ranks.masters().items() if (weights != before[name]).any()}
     assert losses[-1] < losses[0] / 2
     assert all(name.startswith("critic.") for name in moved) and (len(moved) > 2) == own
+
+
+def test_ppo_on_two_ranks_gives_tool_output_neither_loss_nor_a_step(two, tiny, project):
+    """Against GAE and the loss written out over each episode's sampled tokens, with a critic that is still zero."""
+    episodes, model = EPISODES[2::4], models.load(tiny)
+    for sampled in (c for calls in episodes for c in calls):
+        sampled.logprobs = plain_logprobs(model, [sampled]).tolist()
+
+    async def score(sequences, temperature):
+        return two.score(sequences, temperature, False)
+
+    two.start(tiny, critic=True, zero_stage=3)
+    groups, settings = (
+        as_groups([[(1.0, calls)] for calls in episodes]),
+        "{use: ppo, whiten: false, advantage: {lam: 0.8}}",
+    )
+    step = batch_of(groups, f"algorithm={settings}", learner=SimpleNamespace(score=score))
+    actual, _ = two.gradients(step.updates[0], step.objective, 40)
+    advantages = [papers.gae(1, [0] * sum(len(c.sampled_ids) for c in calls), 1, 0.8) for calls in episodes]
+    expected = plain_grpo_gradients(model, episodes, sequences_of(model, episodes, advantages, noise=0))
+    assert_same_gradients({name: actual[name] for name in expected}, expected)

@@ -1,6 +1,6 @@
 # Six intents of Banking77, answered in one word. `python -m benchmarks.data` writes the two files.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 30
+steps: 45
 envs:
   intent:
     use: dataset

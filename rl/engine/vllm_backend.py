@@ -23,6 +23,7 @@ def _environment(spec: EngineSpec) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     # All of an engine's processes are on one node.
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")  # The runner that CPUs use, and so the tested one.
     if spec.device == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # It would need a C++ compiler.

@@ -1,6 +1,7 @@
 """Attention over a prefix tree, registered with transformers. No mask of nodes by nodes is ever built."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rl.learner.tree import Tree
+from rl.core.sequences import Path
+from rl.learner.tree import Tree, build_tree
+
+log = logging.getLogger(__name__)
 
 NAME = "prefix_tree"
 _QUERY_BLOCK = 256
@@ -22,8 +26,8 @@ _NO_WINDOW = 1 << 30
 class TreeAttention:
     """One tree's inputs on a device, and its masks, made once for each window and used by every layer."""
 
-    def __init__(self, tree: Tree, device: torch.device, head_size: int) -> None:
-        self._flex = device.type == "cuda" and head_size >= 16
+    def __init__(self, tree: Tree, device: torch.device, flex: bool) -> None:
+        self._flex = flex
         # The GPU kernel works in whole blocks. A padding node is a root that sees only itself.
         size = -(-len(tree) // _FLEX_BLOCK) * _FLEX_BLOCK if self._flex else len(tree)
         padding = (0, size - len(tree))
@@ -99,6 +103,36 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: floa
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = torch.tanh(query @ key.mT * (scale / cap)) * cap + bias
     return scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+@functools.cache
+@torch.enable_grad()
+def flex_works(
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, cap: float | None
+) -> bool:
+    """Whether the GPU kernel compiles for these heads, and agrees with plain blocks in output and gradient."""
+    ids = np.zeros((3, 3 * _FLEX_BLOCK + 1), np.int32)
+    ids[1, 2 * _FLEX_BLOCK :], ids[2, _FLEX_BLOCK:] = 1, 2
+    tree, random = build_tree([Path(row, np.ones(1, np.int32)) for row in ids]), torch.Generator().manual_seed(0)
+    shapes = [(1, len(tree), count, size) for count in (heads, key_heads, key_heads)]
+    inputs = [
+        torch.randn(shape, generator=random).to(device, dtype).transpose(1, 2).requires_grad_() for shape in shapes
+    ]
+
+    def run(flex: bool) -> list[Tensor]:
+        output = TreeAttention(tree, device, flex)(*inputs, size**-0.5, 200, cap)  # type: ignore[call-arg]
+        return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+    try:
+        error = max(
+            float((a - b).detach().norm() / b.detach().norm()) for a, b in zip(run(True), run(False), strict=True)
+        )
+    except Exception:
+        log.warning("FlexAttention does not compile here, so attention runs in slower blocks.", exc_info=True)
+        return False
+    if not error < 0.03:
+        log.warning("FlexAttention is off by %.3f here, so attention runs in slower blocks.", error)
+    return error < 0.03
 
 
 @functools.cache

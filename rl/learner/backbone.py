@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl.learner import attention
+from rl.learner.memory import heads_of
 from rl.learner.tree import Tree
 
 
@@ -36,8 +37,9 @@ class Backbone(nn.Module):
             ids = pad_sequence(list(torch.from_numpy(tree.ids).split(lengths)), batch_first=True).to(device)
             hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
             return hidden[torch.arange(ids.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]]
-        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
-        nodes = attention.TreeAttention(tree, device, width)
+        cap = getattr(self.config, "attn_logit_softcapping", None)
+        flex = device.type == "cuda" and attention.flex_works(device, self.model.dtype, *heads_of(self.config), cap)
+        nodes = attention.TreeAttention(tree, device, flex)
         output = self.model.base_model(
             input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
         )

@@ -8,7 +8,8 @@ from rl.weights.naming import skeleton
 
 GIB = 1 << 30
 _WIDTHS = {"float32": 4, "bfloat16": 2}
-_DEFAULT_ACTIVATIONS = {"cpu": 2 * GIB, "cuda": 12 * GIB}
+_CPU_ACTIVATIONS = 2 * GIB
+_GPU_ACTIVATIONS = 0.2  # Of its memory.
 _RUNTIME = 1.5 * GIB  # The CUDA context, kernels' workspaces and communication buffers.
 _LOGITS = 4 * GIB  # One chunk, its log-softmax and their gradients.
 
@@ -32,7 +33,7 @@ class Estimate:
         return self.learner_state + self.learner_activations
 
 
-def _heads(config: Any) -> tuple[int, int, int]:
+def heads_of(config: Any) -> tuple[int, int, int]:
     """Query heads, key heads, and the size of each."""
     heads = getattr(config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -41,7 +42,7 @@ def _heads(config: Any) -> tuple[int, int, int]:
 
 def activation_bytes(config: Any, learner: LearnerConfig, dtype: str) -> float:
     """What the backward pass keeps for each token."""
-    (heads, key_heads, size), hidden, width = _heads(config), config.hidden_size, _WIDTHS[dtype]
+    (heads, key_heads, size), hidden, width = heads_of(config), config.hidden_size, _WIDTHS[dtype]
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     if getattr(config, "moe_intermediate_size", None):
         inner = config.num_experts_per_tok * (config.moe_intermediate_size + hidden)
@@ -53,12 +54,16 @@ def activation_bytes(config: Any, learner: LearnerConfig, dtype: str) -> float:
     return config.num_hidden_layers * layer
 
 
-def token_budget(config: Any, learner: LearnerConfig, device: str, dtype: str) -> int:
-    fitting = int(_DEFAULT_ACTIVATIONS[device] / activation_bytes(config, learner, dtype))
-    return learner.micro_batch_tokens or min(2048 if device == "cpu" else 16384, max(256, fitting // 256 * 256))
+def token_budget(config: Any, learner: LearnerConfig, dtype: str, gpu_bytes: float | None) -> int:
+    room, most = (_GPU_ACTIVATIONS * gpu_bytes, 16384) if gpu_bytes else (_CPU_ACTIVATIONS, 2048)
+    fitting = int(room / activation_bytes(config, learner, dtype))
+    return learner.micro_batch_tokens or min(most, max(256, fitting // 256 * 256))
 
 
-def estimate(recipe: Recipe, config: Any, critic_config: Any, max_seq_len: int) -> Estimate:
+def estimate(
+    recipe: Recipe, config: Any, critic_config: Any, max_seq_len: int, gpu_bytes: float | None = None
+) -> Estimate:
+    """For GPUs of `gpu_bytes`, or of 80 GiB."""
     learner, ranks = recipe.learner, recipe.learner.ranks
     dtype = "bfloat16" if recipe.dtype == "auto" else recipe.dtype
     width, stage = _WIDTHS[dtype], learner.stage(dtype)
@@ -69,10 +74,10 @@ def estimate(recipe: Recipe, config: Any, critic_config: Any, max_seq_len: int) 
     weights = 0 if learner.offload == "all" else held * width / (ranks if stage == 3 else 1)
     gradients = 4 / (ranks if stage >= 2 else 1) + (width if stage == 1 else 0)
     optimizer = (12 if stage else 8) / (ranks if stage else 1) + (4 / ranks if stage else 0)
-    per_trained = gradients + optimizer if learner.offload == "none" else width * (stage == 1)
-    tokens = max(token_budget(config, learner, "cuda", dtype), max_seq_len)
+    per_trained = gradients + optimizer if learner.offload == "none" else gradients * (stage < 3)
+    tokens = max(token_budget(config, learner, dtype, gpu_bytes or 80 * GIB), max_seq_len)
     activations = sum(activation_bytes(c, learner, dtype) for c in (config, critic_config) if c) * tokens
-    _, key_heads, size = _heads(config)
+    _, key_heads, size = heads_of(config)
     cache = 2 * config.num_hidden_layers * key_heads * size * width * max_seq_len
     parallel = recipe.rollout.tensor_parallel
     state = weights + (trained + critic) * per_trained + _RUNTIME

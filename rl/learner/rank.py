@@ -70,8 +70,10 @@ class LearnerRank:
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
         obstacle = self.scorer.choose_attention()
-        budget = token_budget(self._model.config, config, spec.device, spec.dtype)
-        self._division = step.Division(budget, not obstacle, self._rank, self._ranks)
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory if spec.device == "cuda" else None
+        budgets = [token_budget(self._model.config, config, spec.dtype, gpu_bytes)] * self._ranks
+        torch.distributed.all_gather_object(budgets, budgets[0])  # GPUs may differ, but ranks must pack alike.
+        self._division = step.Division(min(budgets), not obstacle, self._rank, self._ranks)
         for backbone in self.scorer.backbones if config.activation_checkpointing else ():
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward

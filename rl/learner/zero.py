@@ -57,13 +57,26 @@ def frozen(module: nn.Module, config: LearnerConfig, dtype: str, device: str) ->
 @contextmanager
 def partitioned_loading(config: LearnerConfig, dtype: str) -> Iterator[None]:
     """Under ZeRO-3, makes `from_pretrained` divide each tensor among the ranks as it is read."""
+    from transformers import modeling_utils
     from transformers.integrations import HfDeepSpeedConfig
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+    load = modeling_utils._load_state_dict_into_zero3_model
+
+    def load_by_layer(model: Any, tensors: dict[str, Tensor], options: Any) -> tuple[list[str], set[str]]:
+        """Given all at once, transformers would stack a copy of every layer's experts on every rank."""
+        layers: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            layers.setdefault(next(filter(str.isdigit, name.split(".")), ""), {})[name] = tensor
+        errors, missing = zip(*(load(model, layer, options) for layer in layers.values()), strict=True)
+        return [error for some in errors for error in some], set.intersection(*missing)
+
     held = HfDeepSpeedConfig(deepspeed_config(config, dtype))  # transformers keeps only a weak reference.
+    modeling_utils._load_state_dict_into_zero3_model = load_by_layer
     try:
         yield
     finally:
+        modeling_utils._load_state_dict_into_zero3_model = load
         unset_hf_deepspeed_config()
         del held
 
@@ -126,17 +139,18 @@ class Sharded:
         return safe_get_full_optimizer_state(parameter, kind)
 
     def write(self, parameter: Any, kind: str, value: Tensor) -> None:
-        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
-
-        value = value.to(self.forward.device)
-        if kind == "weights":
+        value, moment = value.to(self.forward.device), None if kind == "weights" else kind
+        if not moment:
             with self.gathered([parameter], modify=True):
                 parameter.data.copy_(value)
-            safe_set_full_fp32_param(parameter, value)
+        if self._stage == 3:  # DeepSpeed's own setter fails where the ranks do not divide the tensor evenly.
+            size = parameter.ds_tensor.numel()
+            mine = value.flatten()[size * torch.distributed.get_rank() :][:size]
+            self.forward.optimizer.set_local_hp_param(nn.functional.pad(mine, (0, size - len(mine))), parameter, moment)
         elif self._stage:
-            safe_set_full_optimizer_state(parameter, value, kind)
-        else:
-            self._adam.state[parameter][kind].copy_(value)
+            parameter.set_full_hp_param(value, moment)
+        elif moment:
+            self._adam.state[parameter][moment].copy_(value)
 
     def set_update_count(self, count: int) -> None:
         for state in self._adam.state.values():

@@ -63,6 +63,8 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
             f"rollout.tensor_parallel is {rollout.tensor_parallel}, which needs vLLM on GPUs, but this run "
             f"would use {backend} on {device}.\nSet it to 1, or run on a cluster with GPUs."
         )
+    if learner.lora and recipe.envs and (device, backend, dtype) == ("cuda", "vllm", "float32"):
+        raise UserError("learner.lora: on GPUs, vLLM has no adapters in float32.\nSet dtype=bfloat16.")
     sharing = choose_sharing(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
     gpu = 0.0 if device == "cpu" else 0.5 if sharing else 1.0
     seats: list[Seat] = []

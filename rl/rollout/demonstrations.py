@@ -6,7 +6,7 @@ from typing import Any
 
 from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
-from rl.core.types import Call, Message
+from rl.core.types import END_THINK, THINK, Call, Message
 from rl.rollout.rendering import Rendered, Renderer
 
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
@@ -77,18 +77,30 @@ def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], r
         opening = renderer.text(messages[:index], tools)
         whole = renderer.text(messages[: index + 1], tools, open_reply=False)
         # A template may open a reasoning block that a reply without reasoning lacks.
-        context = renderer.encode(os.path.commonprefix([opening, whole]), exchanges[-1:])  # noqa: RUF071
+        shared = os.path.commonprefix([opening, whole])  # noqa: RUF071
+        context = renderer.encode(shared if shared == opening else shared.removesuffix("<"), exchanges[-1:])
         reply = whole[len(context.text) :]
-        for call in messages[index].get("tool_calls") or ():
-            if call["function"]["name"] not in reply:
-                raise UserError(
-                    "the model's chat template leaves tool calls out, so they would not be learned.\n"
-                    "Use a model whose template has tools, or write the calls into `content`."
-                )
+        _require_rendered(messages[index], reply)
         calls.append(_call(context, reply, renderer))
         text = context.text + renderer.decode(calls[-1].sampled_ids)
         exchanges.append(Rendered(text, context.ids + calls[-1].sampled_ids))
     return calls
+
+
+def _require_rendered(message: Message, reply: str) -> None:
+    """Templates drop what they do not know, and some drop reasoning, without a word."""
+    if any(call["function"]["name"] not in reply for call in message.get("tool_calls") or ()):
+        raise UserError(
+            "the model's chat template leaves tool calls out, so they would not be learned.\n"
+            "Use a model whose template has tools, or write the calls into `content`."
+        )
+    content = message["content"] if isinstance(message["content"], str) else ""
+    parts = [*content.replace(THINK, "").split(END_THINK), message.get("reasoning_content") or ""]
+    if lost := next((part.strip() for part in parts if part.strip() not in reply), None):
+        raise UserError(
+            f"the model's chat template leaves out part of this reply, which would not be learned: {lost[:40]!r}.\n"
+            "Give `prompt` and `completion` as formatted text, with chat_template: false."
+        )
 
 
 def _call(context: Rendered, reply: str, renderer: Renderer) -> Call:

@@ -55,7 +55,7 @@ async def launch(
             evaluators.append(lambda: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, engines.versions)))
         source: Source
         if data := prepared.demonstrations:
-            source = supervised = DemonstrationSource(recipe, data, learner)
+            source = supervised = DemonstrationSource(recipe, data, learner, engines)
             evaluators += [supervised.evaluate] * bool(data.held_out)
         else:
             rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)

@@ -68,6 +68,18 @@ async def unless_stopped(work: Awaitable[T], stop: asyncio.Event) -> T:
         signal.cancel()
 
 
+@asynccontextmanager
+async def learners_turn(learner: Learner, engines: Engines | None) -> AsyncIterator[None]:
+    """Where engines and learner take turns on a GPU, the engines sleep for the duration."""
+    if not (engines and engines.take_turns):
+        yield
+        return
+    await engines.set_asleep(True)
+    yield
+    await learner.release_memory()
+    await engines.set_asleep(False)
+
+
 @dataclass
 class Loop:
     recipe: Recipe
@@ -126,7 +138,7 @@ class Loop:
         self.display.status(f"Training step {self.step + 1}")
         self._between_steps = False
         rates = self._rates()
-        async with self._learners_turn():
+        async with learners_turn(self.learner, self.engines):
             batch = await self.source.take(self.step)
             results = [await self._update(update, batch.objective, rates) for update in batch.updates if update]
         trained = time.monotonic()
@@ -152,12 +164,10 @@ class Loop:
         self.display.step(row, self.recipe.steps)
 
     def _rates(self) -> dict[str, float]:
-        policy, critic = self.recipe.learner.lr, self.recipe.critic
-        rates = {"policy": policy.at(self.step, self.recipe.steps)}
-        if critic:
-            rates["critic"] = (critic.lr or policy).at(self.step, self.recipe.steps)
-            rates["policy"] *= self.step >= critic.warmup
-        return rates
+        policy, critic, steps = self.recipe.learner.lr, self.recipe.critic, self.recipe.steps
+        start = critic.warmup if critic else 0  # The policy's schedule begins when the critic is warm.
+        rates = {"policy": policy.at(self.step - start, steps - start) if self.step >= start else 0.0}
+        return rates | ({"critic": (critic.lr or policy).at(self.step, steps)} if critic else {})
 
     async def _update(self, update: list[Sequence], objective: Objective, rates: dict[str, float]) -> dict[str, float]:
         result = await self.learner.update(update, objective, rates)
@@ -167,17 +177,6 @@ class Loop:
                 "Lower learner.lr or check the loss. The same command resumes from the last checkpoint."
             )
         return result
-
-    @asynccontextmanager
-    async def _learners_turn(self) -> AsyncIterator[None]:
-        """Where engines and learner take turns on a GPU, the engines sleep for the duration."""
-        if not (self.engines and self.engines.take_turns):
-            yield
-            return
-        await self.engines.set_asleep(True)
-        yield
-        await self.learner.release_memory()
-        await self.engines.set_asleep(False)
 
     async def _publish(self) -> int:
         version = self.versions.new(self.step)

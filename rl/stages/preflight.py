@@ -24,6 +24,7 @@ from rl.learner.memory import Estimate, estimate
 from rl.rollout.demonstrations import demonstration
 from rl.rollout.lengths import LengthCheck
 from rl.rollout.rendering import Renderer
+from rl.weights.naming import skeleton
 
 _DEFAULT_MAX_SEQ_LEN = 4096
 _MAX_COLUMN_SETS = 32
@@ -42,12 +43,15 @@ class Prepared:
     model: ModelFiles
     critic_model: ModelFiles | None
     max_seq_len: int
-    memory: Estimate
     demonstrations: Demonstrations | None = None
     train: dict[str, TaskSet] = field(default_factory=dict)
     held_out: dict[str, list[Task]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def memory(self, gpu_bytes: float | None) -> Estimate:
+        critic = self.critic_model and self.critic_model.config()
+        return estimate(self.recipe, self.model.config(), critic, self.max_seq_len, gpu_bytes)
 
     def fingerprints(self) -> dict[str, str]:
         """What identifies each set of training data, by its key in the recipe."""
@@ -62,8 +66,9 @@ def prepare(recipe: Recipe) -> Prepared:
     max_seq_len = _max_seq_len(recipe, model)
     renderer = Renderer(model, recipe.rollout.chat_template_kwargs)
     critic = _critic_model(recipe, renderer)
-    memory = estimate(recipe, model.config(), critic and critic.config(), max_seq_len)
-    prepared = Prepared(recipe, model, critic, max_seq_len, memory)
+    prepared = Prepared(recipe, model, critic, max_seq_len)
+    if recipe.learner.lora:
+        _require_adaptable(recipe, model)
     if recipe.sft:
         prepared.demonstrations = _read_demonstrations(prepared, renderer)
     samples = {name: _read_env(prepared, name, renderer) for name in recipe.envs}
@@ -73,6 +78,12 @@ def prepare(recipe: Recipe) -> Prepared:
         )
     asyncio.run(_try_graders(prepared, samples))
     return prepared
+
+
+def _require_adaptable(recipe: Recipe, model: ModelFiles) -> None:
+    skeleton(model.config(), recipe.learner.lora)  # It refuses unknown targets.
+    if recipe.envs and recipe.rollout.backend != "transformers" and model.config().model_type == "gpt2":
+        raise UserError("learner.lora: vLLM has no adapters for GPT-2.\nSet rollout.backend=transformers.")
 
 
 def _critic_model(recipe: Recipe, renderer: Renderer) -> ModelFiles | None:
@@ -135,7 +146,7 @@ def _max_seq_len(recipe: Recipe, model: ModelFiles) -> int:
     length = rollout.max_seq_len or min(limit, max(_DEFAULT_MAX_SEQ_LEN, reply + _DEFAULT_MAX_SEQ_LEN // 2))
     if length > limit:
         raise UserError(f"rollout.max_seq_len is {length}, but the model has {limit} positions.\nLower it.")
-    if reply >= length:
+    if recipe.envs and reply >= length:
         raise UserError(
             f"max_new_tokens is {reply}, which leaves no room for a prompt in sequences of {length} tokens.\n"
             "Lower it, or raise rollout.max_seq_len as far as the model allows."

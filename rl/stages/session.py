@@ -29,8 +29,8 @@ _PACKAGES = ("inflight-rl", "torch", "transformers", "ray", "deepspeed", "vllm",
 def check(recipe: Recipe, display: Display) -> None:
     prepared = prepare(recipe)
     _show_data(prepared, display)
-    _show_memory(prepared, display)
     with connect() if cluster_address() else nullcontext(this_machine()) as cluster:
+        _show_memory(prepared, cluster, display)
         plan = _plan(prepared, cluster, display)
     _show_plan(plan, display)
     display.say(f"The recipe is ready to train. Its run folder is {recipe.run_dir}", "green")
@@ -48,7 +48,7 @@ def train(recipe: Recipe, display: Display) -> None:
             return
         _show_data(prepared, display)
         if not cluster_address():
-            make_plan(recipe, this_machine(), prepared.memory)
+            make_plan(recipe, this_machine())
         with run.locked(), _logging_to(run.logs / "driver.log"):
             _train(prepared, run, resolved, display)
     show_result(run, display)
@@ -143,7 +143,8 @@ def _show_data(prepared: Prepared, display: Display) -> None:
 
 
 def _plan(prepared: Prepared, cluster: Cluster, display: Display) -> Plan:
-    plan, memory = make_plan(prepared.recipe, cluster, prepared.memory), prepared.memory
+    memory = prepared.memory(cluster.gpu_bytes)
+    plan = make_plan(prepared.recipe, cluster, memory)
     needs = {"an engine": memory.engine * bool(plan.of("engine")), "a learner rank": memory.learner}
     if plan.sharing:
         needs["an engine beside a learner rank"] = memory.engine + (
@@ -158,9 +159,11 @@ def _plan(prepared: Prepared, cluster: Cluster, display: Display) -> Plan:
     return plan
 
 
-def _show_memory(prepared: Prepared, display: Display) -> None:
-    memory = prepared.memory
-    display.say("Estimated memory on each GPU:")
+def _show_memory(prepared: Prepared, cluster: Cluster, display: Display) -> None:
+    memory = prepared.memory(cluster.gpu_bytes)
+    display.say(
+        "Estimated memory on each GPU:" if cluster.gpu_bytes else "On GPUs of 80 GB, each would need by estimate:"
+    )
     if prepared.recipe.envs:
         display.say(
             f"  engine   {memory.engine / GIB:5.1f} GiB or more ({memory.engine_weights / GIB:.1f} of weights, and "

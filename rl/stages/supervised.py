@@ -7,11 +7,11 @@ from typing import Any
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
 from rl.config.schema import Recipe
-from rl.core.sequences import Sequence
 from rl.data.mixture import Mixture
+from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner
 from rl.stages.evaluation import Evaluation
-from rl.stages.loop import Batch
+from rl.stages.loop import Batch, learners_turn
 from rl.stages.preflight import Demonstrations
 from rl.telemetry.statistics import interval
 
@@ -19,11 +19,11 @@ from rl.telemetry.statistics import interval
 class DemonstrationSource:
     samples = False
 
-    def __init__(self, recipe: Recipe, data: Demonstrations, learner: Learner) -> None:
+    def __init__(self, recipe: Recipe, data: Demonstrations, learner: Learner, engines: Engines) -> None:
         assert recipe.sft
         self._size = min(recipe.sft.batch_size, len(data.train))
         self._data = data
-        self._learner = learner
+        self._learner, self._engines = learner, engines
         self._order = Mixture({data.name: list(data.train)}, recipe.seed)
 
     async def wait(self) -> None:
@@ -43,8 +43,10 @@ class DemonstrationSource:
 
     async def evaluate(self) -> Evaluation:
         """Higher scores are better everywhere, so the score is the log-probability of a token, and not the loss."""
-        held_out: list[Sequence] = self._data.held_out
-        means = [float(outputs["logprobs"].mean()) for outputs in await self._learner.score(held_out, 1.0)]
+        async with learners_turn(self._learner, self._engines):
+            means = [
+                float(outputs["logprobs"].mean()) for outputs in await self._learner.score(self._data.held_out, 1.0)
+            ]
         low, high = interval(means) if len(means) > 1 else (math.nan, math.nan)
         row = {"env": self._data.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
         return Evaluation([row | {"samples": 1, "failed": 0, "loss": -fmean(means)}], [])
