@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from rl.algorithms.objective import Likelihood
 from rl.config.schema import LearnerConfig
 from rl.core.model import ModelFiles
 from rl.learner.rank import LearnerRank, LearnerSpec
@@ -17,6 +18,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def _plain(name):
     return name.removeprefix("policy.model.")
+
+
+class Fitting(Likelihood):
+    """Gives every parameter a gradient, a critic's too."""
+
+    def __call__(self, tokens):
+        loss, statistics = super().__call__(tokens)
+        return loss + ((tokens.get("values", 1) - 1) ** 2 * tokens["weight"]).sum(), statistics
 
 
 class Inspected(LearnerRank):

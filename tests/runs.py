@@ -116,13 +116,3 @@ def ray_head(*options):
                 "RAY_ADDRESS": f"127.0.0.1:{port}",
                 "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
             }
-
-
-@contextmanager
-def ray_node(env, *options):
-    """Another node of the head that `env` names, on this machine."""
-    command = [BIN / "ray", "start", "--block", f"--address={env['RAY_ADDRESS']}", "--node-ip-address=127.0.0.1"]
-    options = ("--object-store-memory=200000000", "--dashboard-agent-listen-port=0", *options)
-    with Started([*command, *options], env["HOME"], env) as node:
-        node.until(lambda: "Ray runtime started" in node.output)
-        yield node

@@ -1,8 +1,10 @@
 """Where actors go, and what they reserve."""
 
 import json
-import subprocess
+import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import transformers
@@ -10,9 +12,9 @@ import transformers
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.learner.memory import GIB, estimate
-from rl.orchestrator.cluster import Cluster
+from rl.orchestrator.cluster import Cluster, loopback_environment
 from rl.orchestrator.placement import make_plan
-from tests.runs import ray_head, ray_node
+from tests.runs import Started
 from tests.test_engine import needs_vllm
 
 pytestmark = needs_vllm
@@ -60,7 +62,8 @@ def test_the_recipes_for_80_gb_cards_fit_them_by_estimate(name, config):
 
 
 PLACE = """
-import asyncio, json, pathlib, sys
+import asyncio, json, os, pathlib, sys
+import ray.cluster_utils
 from rl.config.load import load_recipe
 from rl.orchestrator.cluster import connect
 from rl.orchestrator.placement import make_plan
@@ -68,8 +71,12 @@ from rl.orchestrator.placement import make_plan
 def seat(_):
     return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
 
+nodes = ray.cluster_utils.Cluster()
+for options in ({"include_dashboard": False}, {}):
+    nodes.add_node(num_cpus=3, num_gpus=8, **options)
+os.environ["RAY_ADDRESS"] = nodes.address
+
 with connect() as cluster:
-    import ray
     from rl.orchestrator.fleet import Fleet
 
     placed = {}
@@ -80,17 +87,18 @@ with connect() as cluster:
         actors = {s.name: fleet.spawn(s).handle for s in fleet.plan.seats if "GPU" in s.resources}
         placed[name] = {k: ray.get(actor.__ray_call__.remote(seat), timeout=200) for k, actor in actors.items()}
         fleet.close()
-    print(json.dumps(placed))
+    pathlib.Path("placed.json").write_text(json.dumps(placed))
 """
 
 
 def test_the_gpu_recipes_are_placed_on_a_cluster_of_two_nodes_with_declared_gpus(tmp_path):
-    node = ("--num-cpus=3", "--num-gpus=8")
-    with ray_head(*node) as env, ray_node(env, *node):
-        command = [sys.executable, "-c", PLACE, "gpu-lora", "gpu-gsm8k", "gpu-dapo"]
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    lora, gsm8k, dapo = json.loads(done.stdout.splitlines()[-1]).values()
+    command = [sys.executable, "-c", PLACE, "gpu-lora", "gpu-gsm8k", "gpu-dapo"]
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home,
+        Started(command, tmp_path, os.environ | loopback_environment(Path(home)) | {"RAY_TMPDIR": home}) as script,
+    ):
+        assert script.process.wait(400) == 0, script.output
+    lora, gsm8k, dapo = json.loads((tmp_path / "placed.json").read_text()).values()
     assert lora["engine-0"] == lora["learner-0"] and len(lora["engine-0"][1]) == 1
     assert gsm8k["engine-0"] != gsm8k["learner-0"]
     assert sorted(len(ids) for _, ids in dapo.values()) == [1] * 8 + [2] * 4

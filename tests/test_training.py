@@ -220,7 +220,7 @@ def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
     algorithm = (
         "algorithm={use: ppo, group_size: 2, groups_per_step: 16, minibatches: 2, kl: 0.001, critic: {warmup: 2}}"
     )
-    train(project, algorithm, "learner.lora=true", "share_gpu=turns", "rollout.backend=vllm", "steps=14")
+    train(project, algorithm, "learner.lora=true", "share_gpu=turns", "rollout.backend=vllm", "steps=40")
     metrics = rows(project / "run", "metrics")
     assert [row["lr"] for row in metrics[:3]] == [0, 0, 3e-3] and metrics[1]["kl"] < 1e-6 < metrics[-1]["kl"]
     assert {row["updates"] for row in metrics} == {2} and "value_loss" in metrics[0]

@@ -13,7 +13,7 @@ from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
 from tests import models, papers
 from tests.helpers import assert_same_gradients, plain_grpo_gradients, plain_logprobs, random_episodes, sequences_of
-from tests.ranks import DEVICE, learner
+from tests.ranks import DEVICE, Fitting, learner
 from tests.test_algorithms import as_groups
 from tests.test_batches import batch_of
 from tests.test_step import CLIPPED
@@ -99,7 +99,9 @@ def test_options_that_save_memory_leave_the_gradient_alone(ranks, tiny, settings
 
 def trained(ranks, updates, rate, first=0):
     for seed in range(first, first + updates):
-        ranks.update(weigh([Sequence.of_calls(c) for c in random_episodes(seed, 1)]), Likelihood(), {"policy": rate})
+        ranks.update(
+            weigh([Sequence.of_calls(c) for c in random_episodes(seed, 1)]), Fitting(), {"policy": rate, "critic": rate}
+        )
     return ranks.masters()
 
 

@@ -7,6 +7,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.platforms import current_platform
 
 from rl.core.errors import RunError
 from rl.core.model import ModelFiles
@@ -33,10 +34,13 @@ class WeightLoader:
             initialize_layerwise_reload(model)
             loaded = model.load_weights(published_form(self._skeleton, layout.tensors(SharedBuffer.attach(path))))
             finalize_layerwise_reload(model, self.vllm_config.model_config)
-            # A tied head gets no tensor of its own, so its packed copy would stay at the old version.
-            if self.vllm_config.model_config.hf_text_config.tie_word_embeddings:
-                for module in model.modules():
-                    if isinstance(module, ParallelLMHead):
-                        module.quant_method.process_weights_after_loading(module)
+            # Two packed forms are left out of that, without an error.
+            tied = self.vllm_config.model_config.hf_text_config.tie_word_embeddings
+            for module in model.modules():
+                method = getattr(module, "quant_method", None)
+                if method and tied and isinstance(module, ParallelLMHead):  # It gets no tensor of its own.
+                    method.process_weights_after_loading(module)
+                if current_platform.is_cpu() and (kernel := getattr(method, "moe_kernel", None)):
+                    kernel.fused_experts.process_weights_after_loading(module)
         if loaded is not None and (missed := sorted(expected - set(loaded))):
             raise RunError(f"vLLM found no new weights for {len(missed)} tensors, such as {missed[0]}.")
