@@ -120,7 +120,8 @@ def flex_works(
     ]
 
     def run(flex: bool) -> list[Tensor]:
-        output = TreeAttention(tree, device, flex)(*inputs, size**-0.5, 200, cap)  # type: ignore[call-arg]
+        query, key, value = inputs
+        output = TreeAttention(tree, device, flex)(query, key, value, size**-0.5, 200, cap)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
     try:
