@@ -3,11 +3,13 @@
 The names in `__all__` are the whole public API. Every other module is internal.
 """
 
+from rl import testing
 from rl.core.api import Env, Policy, Tokens, grader, loss
-from rl.core.errors import ContextOverflow, InfrastructureError, UserError
-from rl.core.plugins import DataSource
+from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
+from rl.core.plugins import DataSource, Function, load_function
 from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
 from rl.data.rows import read_rows
+from rl.rollout.frozen import frozen_model
 
 __all__ = [
     "Call",
@@ -15,8 +17,10 @@ __all__ = [
     "DataSource",
     "Env",
     "Episode",
+    "Function",
     "InfrastructureError",
     "Message",
+    "Outage",
     "Policy",
     "Reply",
     "Score",
@@ -24,7 +28,10 @@ __all__ = [
     "Task",
     "Tokens",
     "UserError",
+    "frozen_model",
     "grader",
+    "load_function",
     "loss",
     "read_rows",
+    "testing",
 ]

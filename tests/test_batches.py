@@ -9,6 +9,7 @@ import torch
 import rl
 from rl.algorithms.advantages import standardised
 from rl.config.load import load_recipe
+from rl.core.model import ModelFiles
 from rl.core.types import Attempt, Draw, Group
 from rl.orchestrator.rollouts import Harvest
 from rl.stages.reinforcement import RolloutSource
@@ -35,7 +36,8 @@ def batch_of(groups, *overrides, step=0, learner=None):
         oldest_step=lambda _: 0,
         scheduler=SimpleNamespace(running=0, ready=0),
     )
-    return asyncio.run(RolloutSource(load_recipe("recipe.yaml", overrides), rollouts, learner).take(step))
+    recipe = load_recipe("recipe.yaml", overrides)
+    return asyncio.run(RolloutSource(recipe, rollouts, learner, ModelFiles(recipe.model)).take(step))
 
 
 def fields(batch):

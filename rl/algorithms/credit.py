@@ -1,7 +1,7 @@
 """From rewards to sequences whose tokens carry an advantage and a share of the loss."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -28,10 +28,27 @@ def advantages_of(advantage: Advantage, *inputs: list[float] | np.ndarray) -> np
     return result.numpy()
 
 
-def credit_with_critic(sequence: Sequence, reward: float, advantage: Advantage) -> None:
+class Step(NamedTuple):
+    """A process reward: the targets `start` to `end` of a sequence, and their score."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    value: float
+
+
+def credit_steps(steps: list[Step], weight: float, advantage: Advantage) -> None:
+    """Compares one grader's steps within a group, as episodes are compared, and adds that to their own tokens."""
+    for step, gain in zip(steps, advantages_of(advantage, [step.value for step in steps]), strict=True):
+        step.sequence.fields["advantages"][step.start : step.end] += weight * gain
+
+
+def credit_with_critic(sequence: Sequence, reward: float, advantage: Advantage, steps: Iterable[Step] = ()) -> None:
     """Only sampled tokens are steps, and the reward comes with the last of them."""
     rewards, values = np.zeros(len(sequence)), sequence.fields["old_values"]
     rewards[-1] = reward
+    for step in steps:
+        rewards[step.end - 1] += step.value
     sequence.fill("advantages", advantages_of(advantage, rewards, values))
     sequence.fill("returns", sequence.fields["advantages"] + values)
 

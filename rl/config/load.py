@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from rl.config.layers import Keys, Layers, find_recipe
-from rl.config.schema import Recipe
+from rl.config.schema import GraderConfig, Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.core.errors import UserError
 from rl.core.plugins import Plugin, path_kind
@@ -34,6 +34,8 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     recipe.model = _anchor_model(recipe.model, layers.folders["model",])
     if (critic := recipe.critic) and critic.model:
         critic.model = _anchor_model(critic.model, layers.folders["algorithm", "critic", "model"])
+    for name, frozen in recipe.local_models.items():
+        frozen.model = _anchor_model(frozen.model, layers.folders["frozen", name, "model"])
     for name, stage in recipe.stages.items():
         for key, field in type(stage).model_fields.items():
             if (kind := path_kind(field.rebuild_annotation())) and (value := getattr(stage, key)):
@@ -47,6 +49,17 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             "Set both or neither, or choose algorithm.use=ppo."
         )
     return recipe
+
+
+def load_grader(use: str, overrides: Sequence[str] = ()) -> GraderConfig:
+    """A grader outside any recipe, with `key=value` options."""
+    layers = Layers()
+    layers.add({"use": use}, Path.cwd())
+    for override in overrides:
+        layers.add_override(override)
+    grader = validate(GraderConfig, layers.interpolated())
+    anchor(grader, (), layers)
+    return grader
 
 
 def _anchor_model(name: str, folder: Path) -> str:
@@ -107,7 +120,9 @@ def anchor(use: Use, keys: Keys, layers: Layers) -> None:
         raise UserError(f"{use._key}.use: {use.use} is not a function or a class.\nName one that is.")
     options = use.model_extra or {}
     for name, parameter in use.plugin.parameters().items():
-        if name in options and (kind := path_kind(parameter.annotation)):
+        if name in options and (kind := path_kind(parameter.annotation)) == "function":
+            options[name] = _anchor_use(str(options[name]), layers.folders[*keys, name])
+        elif name in options and kind:
             options[name] = _anchor_path(options[name], layers.folders[*keys, name], kind == "data")
     use.plugin.checked_options()
 

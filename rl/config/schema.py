@@ -1,5 +1,6 @@
 """Every recipe key, with its type and default. docs/recipes.md describes them."""
 
+import functools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
 
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Use
+from rl.core.api import traits_of
 from rl.core.errors import nearest
 from rl.core.plugins import RESERVED, DataSource
 
@@ -32,7 +34,16 @@ _OFFLOAD_STAGES = {"none": 0, "optimizer": 1, "all": 3}
 class GraderConfig(Use):
     kind = "grader"
     weight: Schedule = Schedule(value=1)
-    timeout_s: PositiveFloat = 30.0
+    gate: Annotated[float | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    timeout_s: PositiveFloat | None = None
+
+    @functools.cached_property
+    def deadline_s(self) -> float:
+        return self.timeout_s or traits_of(self.plugin.load()).timeout_s
+
+
+class CurriculumConfig(Section):
+    floor: Annotated[float, Field(ge=0.01, le=1)] = 0.1
 
 
 class EnvConfig(Use):
@@ -41,6 +52,8 @@ class EnvConfig(Use):
     weight: NonNegativeSchedule = Schedule(value=1)
     timeout_s: PositiveFloat = 3600.0
     max_tasks: PositiveInt = 2_000_000
+    dedupe: Literal["near", "exact", "none"] = "near"
+    curriculum: Annotated[CurriculumConfig | None, Switch] = None
 
 
 class AdvantageConfig(Use):
@@ -150,10 +163,28 @@ class RolloutConfig(Placed):
         return self
 
 
+class FrozenConfig(Placed):
+    model: str = Field(min_length=1)
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
+    max_new_tokens: PositiveInt = 1024
+    url: Annotated[str, Field(pattern=r"^https?://[^/\s]+")] | None = None
+    api_key: str | None = Field(None, repr=False)
+    concurrency: PositiveInt = 32
+    requests_per_minute: PositiveFloat | None = None
+    retries: NonNegativeInt = 4
+    request_timeout_s: PositiveFloat = 300.0
+    extra_body: dict[str, Any] = {}
+    tensor_parallel: PositiveInt = 1
+    max_seq_len: PositiveInt = 8192
+    chat_template_kwargs: dict[str, Any] = {}
+    vllm: dict[str, Any] = {}
+
+
 class GradingConfig(Section):
     workers: PositiveInt = 1
     processes: PositiveInt = 2
     max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    outage_s: NonNegativeFloat = 900.0
 
 
 class LoraConfig(Section):
@@ -235,6 +266,7 @@ class Recipe(Section):
     share_gpu: Literal["auto", "never", "split", "turns"] = "auto"
     stages: dict[str, Annotated[SftConfig | RlConfig, Field(discriminator="use")]] = {}
     envs: dict[str, EnvConfig] = {}
+    frozen: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], FrozenConfig] = {}
     algorithm: AlgorithmConfig
     rollout: RolloutConfig = RolloutConfig()
     grading: GradingConfig = GradingConfig()
@@ -263,6 +295,15 @@ class Recipe(Section):
     @property
     def critic(self) -> CriticConfig | None:
         return None if self.sft else self.algorithm.critic
+
+    @property
+    def local_models(self) -> dict[str, FrozenConfig]:
+        """The frozen models that need an engine."""
+        return {name: config for name, config in self.frozen.items() if not config.url}
+
+    def main_grader(self, env: str) -> str:
+        """The one that says whether a task was solved, before any shaping."""
+        return (self.algorithm.refill and self.algorithm.refill.grader) or next(iter(self.envs[env].graders))
 
     @property
     def needs_reference(self) -> bool:

@@ -67,21 +67,22 @@ class Tokens:
 class GraderTraits:
     minimum: float = 0.0
     group: bool = False
+    timeout_s: float = 30.0
 
 
 @overload
 def grader(function: T, /) -> T: ...
 @overload
-def grader(*, minimum: float = 0.0, group: bool = False) -> Callable[[T], T]: ...
-def grader(function: Any = None, /, *, minimum: float = 0.0, group: bool = False) -> Any:
+def grader(*, minimum: float = 0.0, group: bool = False, timeout_s: float = 30.0) -> Callable[[T], T]: ...
+def grader(function: Any = None, /, *, minimum: float = 0.0, group: bool = False, timeout_s: float = 30.0) -> Any:
     """Marks a function, or a class with `__call__`, as a grader. It may be sync or async.
 
     It takes an `Episode` and returns a float or a `Score`; with `group=True`, a list of each.
-    A reply that makes it crash or stall scores `minimum`.
+    A reply that makes it crash, or stall past `timeout_s`, scores `minimum`.
     """
 
     def mark(target: Any) -> Any:
-        target.grader_traits = GraderTraits(minimum, group)
+        target.grader_traits = GraderTraits(minimum, group, timeout_s)
         return target
 
     return mark if function is None else mark(function)

@@ -21,8 +21,16 @@ class InfrastructureError(Exception):
     """Something that a plugin relies on failed. The reply is not to blame, so it is not scored."""
 
 
+class Outage(InfrastructureError):
+    """A service that a grader needs is down for now. The run pauses, and the episode is graded again."""
+
+
 class ContextOverflow(Exception):
     """The conversation leaves no room for a reply. Left uncaught, it ends the episode as truncated."""
+
+
+class NotLoaded(BaseException):
+    """A plugin called a local frozen model during a check. Not an `Exception`, so that it passes through the plugin."""
 
 
 class Superseded(Exception):

@@ -17,15 +17,17 @@ import xxhash
 
 from rl.core.errors import UserError, describe, nearest
 
-Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction"]
+Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox"]
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
 DataSource = Annotated[str, _DATA_SOURCE]
+_FUNCTION = "file.py:name, relative to the recipe, or package.module:name"
+Function = Annotated[str, _FUNCTION]
 
 
 @functools.cache
 def registered(kind: Kind) -> dict[str, EntryPoint]:
-    group = "rl.losses" if kind == "loss" else f"rl.{kind}s"
+    group = f"rl.{kind}es" if kind in ("loss", "sandbox") else f"rl.{kind}s"
     return {point.name: point for point in entry_points(group=group)}
 
 
@@ -111,16 +113,25 @@ class Plugin:
             raise UserError(f"{self.key or self.use}: {describe(error)}") from error
 
 
+def load_function(name: str) -> Any:
+    """What an option annotated `Function` names."""
+    if ":" not in name:
+        raise UserError(f"{name!r} does not name a function.\nWrite file.py:name or package.module:name.")
+    return Plugin("grader", name).load()
+
+
 # Keys beside `use` that belong to the system. The schema fills this in.
 RESERVED: dict[str, tuple[str, ...]] = {}
 
 
-def path_kind(annotation: Any) -> Literal["path", "data"] | None:
+def path_kind(annotation: Any) -> Literal["path", "data", "function"] | None:
     """Whether an option of this type names a file, and so is relative to the recipe."""
     if annotation is Path:
         return "path"
     if annotation == _DATA_SOURCE:
         return "data"
+    if annotation == _FUNCTION:
+        return "function"
     return next(filter(None, map(path_kind, typing.get_args(annotation))), None)
 
 

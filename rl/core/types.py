@@ -110,6 +110,12 @@ class Score:
     error: str | None = None
     parts: dict[str, float] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
+    applies: bool = True
+
+    @classmethod
+    def not_applicable(cls) -> "Score":
+        """Adds nothing to the reward, closes no gate, and is left out of the grader's mean."""
+        return cls(0.0, applies=False)
 
 
 @dataclass

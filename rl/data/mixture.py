@@ -7,12 +7,14 @@ import numpy as np
 
 from rl.core.errors import UserError
 from rl.core.types import Draw, derive_seed
+from rl.data.curriculum import Curriculum
 
 
 class Mixture:
     """Draws from each environment in proportion to its weight, each task once an epoch, without end."""
 
-    def __init__(self, task_ids: Mapping[str, list[str]], seed: int) -> None:
+    def __init__(self, task_ids: Mapping[str, list[str]], seed: int, curriculum: Curriculum | None = None) -> None:
+        self._curriculum = curriculum or Curriculum({}, seed)
         self._ids = {env: ids for env, ids in task_ids.items() if ids}
         self._seed = seed
         self._drawn = dict.fromkeys(self._ids, 0)
@@ -28,9 +30,11 @@ class Mixture:
             self._credit[env] += weights[env] / total
         env = max(active, key=self._credit.__getitem__)
         self._credit[env] -= 1
-        epoch, position = divmod(self._drawn[env], len(self._ids[env]))
-        self._drawn[env] += 1
-        return Draw(env, self._ids[env][self._order(env, epoch)[position]], epoch)
+        while True:
+            epoch, position = divmod(self._drawn[env], len(self._ids[env]))
+            self._drawn[env] += 1
+            if self._curriculum.wants(draw := Draw(env, self._ids[env][self._order(env, epoch)[position]], epoch)):
+                return draw
 
     def _order(self, env: str, epoch: int) -> np.ndarray:
         if env not in self._orders or self._orders[env][0] != epoch:
@@ -39,8 +43,9 @@ class Mixture:
         return self._orders[env][1]
 
     def state(self) -> dict[str, Any]:
-        return {"drawn": dict(self._drawn), "credit": dict(self._credit)}
+        return {"drawn": dict(self._drawn), "credit": dict(self._credit), "curriculum": self._curriculum.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._drawn |= state["drawn"]
         self._credit |= state["credit"]
+        self._curriculum.restore(state["curriculum"])

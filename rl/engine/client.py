@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rl.core.errors import EngineLost, InfrastructureError, describe
-from rl.engine.protocol import Output, Request, Sampling
+from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 
 _MAX_REQUESTS = 8192
 _POLL_S = 1.0
@@ -99,3 +99,24 @@ class EngineClient:
         for pending in self._pending.values():
             if not pending.done.done():
                 pending.done.set_exception(EngineLost(describe(error)))
+
+
+class LocalEngine:
+    """An engine in this process, for commands that need no Ray."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        from rl.engine.engine import Engine
+
+        self._engine = Engine(spec, bytes(32))
+
+    async def submit(self, client: str, requests: list[Request]) -> None:
+        self._engine.submit(client, requests)
+
+    async def collect(self, client: str, wait_s: float) -> list[Output]:
+        return await asyncio.to_thread(self._engine.collect, client, wait_s)
+
+    async def cancel(self, requests: list[str]) -> None:
+        self._engine.cancel(requests)
+
+    def close(self) -> None:
+        self._engine.close()

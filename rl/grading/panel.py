@@ -8,6 +8,7 @@ from typing import Any
 
 from rl.config.schema import GraderConfig
 from rl.core.api import traits_of
+from rl.core.errors import NotLoaded
 from rl.core.types import Attempt, Episode, Score
 from rl.grading.pool import ProcessPool
 from rl.grading.verdict import Fault, Verdict, read_scores
@@ -55,13 +56,15 @@ class Panel:
 
     async def call(self, key: Key, episodes: list[Episode]) -> Verdict:
         """One call of one grader, under its deadline."""
-        timeout_s, group = self._graders[key[0]][key[1]].timeout_s, self._traits[key].group
+        timeout_s, group = self._graders[key[0]][key[1]].deadline_s, self._traits[key].group
         if key not in self._async:
             return await self._pool.call(key, episodes, timeout_s)
         deadline = asyncio.timeout(timeout_s)
         try:
             async with deadline:
                 return read_scores(await self._async[key](episodes if group else episodes[0]), len(episodes), group)
+        except NotLoaded:
+            return [Score.not_applicable()] * len(episodes)
         except Exception as error:
             if deadline.expired():
                 return Fault("stall", f"it gave no score within its timeout_s of {timeout_s:g} s")
@@ -78,14 +81,14 @@ class Panel:
         if not isinstance(verdict, Fault):
             return verdict
         if verdict.kind not in ("crash", "stall"):
-            return [Score(None, verdict.error)] * len(episodes)
+            return [verdict.unscored()] * len(episodes)
         # One reply must not void its group: find the replies at fault, and grade the rest without them.
         alone = await asyncio.gather(*(self.call(key, [episode]) for episode in episodes))
         scores = await self._settle(key, episodes, alone)
         sound = [index for index, single in enumerate(alone) if not isinstance(single, Fault)]
         rest = await self.call(key, [episodes[i] for i in sound]) if 0 < len(sound) < len(alone) else verdict
         for position, index in enumerate(sound):
-            scores[index] = Score(None, rest.error) if isinstance(rest, Fault) else rest[position]
+            scores[index] = rest.unscored() if isinstance(rest, Fault) else rest[position]
         return scores
 
     async def _persist(self, key: Key, episodes: list[Episode]) -> Verdict:
@@ -105,7 +108,7 @@ class Panel:
         if any(suspects) and not works:
             works = await self._passes_control(key, episodes[suspects.index(True)])
         return [
-            Score(self._traits[key].minimum if suspect and works else None, verdict.error)
+            (Score(self._traits[key].minimum, verdict.error) if suspect and works else verdict.unscored())
             if isinstance(verdict, Fault)
             else verdict[0]
             for verdict, suspect in zip(verdicts, suspects, strict=True)

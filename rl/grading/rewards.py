@@ -7,11 +7,17 @@ from rl.core.errors import RunError
 from rl.core.types import Attempt
 
 
+def passes_gates(attempt: Attempt, graders: dict[str, GraderConfig]) -> bool:
+    gated = ((graders[name].gate, score) for name, score in attempt.scores.items() if score.applies)
+    return all(gate is None or (score.value or 0.0) >= gate for gate, score in gated)
+
+
 def reward_of(attempt: Attempt, graders: dict[str, GraderConfig], step: int = 0, steps: int = 1) -> float | None:
-    """The weighted sum of the scores, or None if one is missing."""
+    """The weighted sum of the scores, or None if one is missing. Behind a closed gate only penalties count."""
     if attempt.failure:
         return None
-    return sum(graders[name].weight.at(step, steps) * (score.value or 0.0) for name, score in attempt.scores.items())
+    terms = [graders[name].weight.at(step, steps) * (score.value or 0.0) for name, score in attempt.scores.items()]
+    return sum(terms) if passes_gates(attempt, graders) else sum(min(0.0, term) for term in terms)
 
 
 class FailureBudget:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
-from rl.core.errors import INFRASTRUCTURE, MissingColumn, UserError, describe
+from rl.core.errors import INFRASTRUCTURE, EngineLost, MissingColumn, Outage, UserError, describe
 from rl.core.types import Score
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class Fault:
     """A call that gave no scores. A crash or a stall may be the reply's doing; the others cannot be."""
 
-    kind: Literal["crash", "stall", "infrastructure", "input"]
+    kind: Literal["crash", "stall", "infrastructure", "outage", "input"]
     error: str
 
     @classmethod
@@ -23,7 +23,16 @@ class Fault:
         log.warning("A grader raised an error", exc_info=error)
         if isinstance(error, MissingColumn | UserError):
             return cls("input", describe(error))
-        return cls("infrastructure" if isinstance(error, INFRASTRUCTURE) else "crash", describe(error))
+        if isinstance(error, Outage):
+            return cls("outage", str(error))
+        return cls("infrastructure" if isinstance(error, (*INFRASTRUCTURE, EngineLost)) else "crash", describe(error))
+
+    def unscored(self) -> Score:
+        return (Unreachable if self.kind == "outage" else Score)(None, self.error)
+
+
+class Unreachable(Score):
+    """No score yet, because a service is down."""
 
 
 Verdict = list[Score] | Fault
@@ -47,4 +56,4 @@ def _read_score(result: Any) -> Score:
     if not all(math.isfinite(number) for number in (value, *(span.value for span in score.spans))):
         return Score(None, f"it returned a score that is not finite ({value})")
     parts = {str(name): float(part) for name, part in score.parts.items() if math.isfinite(part)}
-    return Score(float(value), score.error, parts, score.spans)
+    return Score(float(value), score.error, parts, score.spans, score.applies)

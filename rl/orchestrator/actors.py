@@ -7,6 +7,7 @@ variables on import.
 from __future__ import annotations
 
 import faulthandler
+import functools
 import logging
 import os
 import sys
@@ -20,7 +21,7 @@ import ray
 from rl.orchestrator.remote import Remote, RemoteEngine
 
 if TYPE_CHECKING:
-    from rl.config.schema import EnvConfig, GraderConfig
+    from rl.config.schema import EnvConfig, FrozenConfig, GraderConfig
     from rl.core.model import ModelFiles
     from rl.core.types import Attempt, Score
     from rl.engine.protocol import EngineSpec, Output, Request, UpdateReport
@@ -88,7 +89,14 @@ class LearnerActor(_Shell):
         return getattr(self._rank, method)(*arguments)
 
 
-class EnvActor(_Shell):
+class _Worker(_Shell):
+    async def declare(self, models: dict[str, FrozenConfig], engines: dict[str, Remote]) -> None:
+        from rl.rollout.frozen import declare
+
+        declare(models, {name: functools.partial(RemoteEngine, engine) for name, engine in engines.items()})
+
+
+class EnvActor(_Worker):
     async def start(
         self, envs: dict[str, EnvConfig], model: ModelFiles, template_kwargs: dict[str, Any], max_seq_len: int
     ) -> None:
@@ -108,7 +116,7 @@ class EnvActor(_Shell):
         return await self._runner.run_group(request, self._clients[engine].generate)
 
 
-class GraderActor(_Shell):
+class GraderActor(_Worker):
     async def start(self, graders: dict[str, dict[str, GraderConfig]], processes: int) -> None:
         from rl.grading.panel import Panel
 

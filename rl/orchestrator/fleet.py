@@ -22,6 +22,7 @@ _MAX_CALLS = 100_000  # The scheduler is what bounds the groups in flight.
 
 _CLASSES = {
     "engine": actors.EngineActor,
+    "frozen": actors.EngineActor,
     "learner": actors.LearnerActor,
     "env": actors.EnvActor,
     "grader": actors.GraderActor,
@@ -61,8 +62,8 @@ class Fleet:
             "resources": custom,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, seat.bundle),
         }
-        if seat.role == "engine":  # A thread for each worker's wait, and some for everything else.
-            options["max_concurrency"] = len(self.plan.of("env")) + 4
+        if seat.role in ("engine", "frozen"):  # A thread for each worker's wait, and some for everything else.
+            options["max_concurrency"] = len(self.plan.of("env")) + len(self.plan.of("grader")) + 4
         elif seat.role != "learner":
             options["max_concurrency"] = _MAX_CALLS
         setup = actors.Setup(self._logs / f"{seat.name}.log", self._secret, self._environment(seat))

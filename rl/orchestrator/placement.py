@@ -12,7 +12,7 @@ from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.sharing import Sharing, choose_sharing
 
 Resources = dict[str, float]
-Role = Literal["engine", "learner", "env", "grader"]
+Role = Literal["engine", "learner", "env", "grader", "frozen"]
 
 _WORKER_CPUS = 0.05  # They mostly wait, and a fraction lets a whole run fit on two cores.
 _COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
@@ -65,6 +65,7 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         )
     if learner.lora and recipe.envs and (device, backend, dtype) == ("cuda", "vllm", "float32"):
         raise UserError("learner.lora: on GPUs, vLLM has no adapters in float32.\nSet dtype=bfloat16.")
+    gpus -= sum(frozen.tensor_parallel for frozen in recipe.local_models.values())
     sharing = choose_sharing(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
     gpu = 0.0 if device == "cpu" else 0.5 if sharing else 1.0
     seats: list[Seat] = []
@@ -80,6 +81,9 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         place("engine", rollout.engines, resources, threads, beside=0 if sharing else None)
         place("env", rollout.env_workers, {"CPU": _WORKER_CPUS})
         place("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS})
+    for index, frozen in enumerate(recipe.local_models.values()):
+        resources = _resources(frozen, frozen.tensor_parallel * (device == "cuda"))
+        seats.append(Seat("frozen", index, resources, seats[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
     plan = Plan(device, dtype, backend, tuple(seats), sharing)
     _require_room(plan, cluster)
     return plan

@@ -7,6 +7,7 @@ from typing import Any
 from rl.config.schema import Recipe
 from rl.core.errors import RunError
 from rl.core.types import Draw, Group, derive_seed
+from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture
 from rl.data.tasks import TaskSet
 from rl.engine.protocol import Sampling
@@ -44,7 +45,9 @@ class Rollouts:
         self._engines, self._workers, self._activity = engines, workers, activity
         algorithm, rollout = recipe.algorithm, recipe.rollout
         self.scheduler: Scheduler[Draw] = Scheduler(algorithm.groups_per_step, rollout.max_staleness, recipe.steps)
-        self._ledger = Ledger(Mixture({env: split.ids for env, split in tasks.items()}, recipe.seed))
+        floors = {name: env.curriculum.floor for name, env in recipe.envs.items() if env.curriculum}
+        self._curriculum = Curriculum(floors, recipe.seed)
+        self._ledger = Ledger(Mixture({env: split.ids for env, split in tasks.items()}, recipe.seed, self._curriculum))
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
         window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
         self._failures = FailureBudget(recipe.grading.max_failure_rate, window)
@@ -82,8 +85,8 @@ class Rollouts:
     def _reason_to_drop(self, group: Group) -> str | None:
         if not group.graded:
             return group.attempts[0].failure
-        if refill := self._recipe.algorithm.refill:
-            grader = refill.grader or next(iter(self._recipe.envs[group.draw.env].graders))
+        if self._recipe.algorithm.refill:
+            grader = self._recipe.main_grader(group.draw.env)
             if len(scores := {attempt.scores[grader].value for attempt in group.graded}) == 1:
                 return f"no signal: every episode scored {scores.pop():g} on {grader}"
         return None
@@ -116,6 +119,9 @@ class Rollouts:
         assert self._batch is not None
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
+        for group in (*groups, *(group for group, _ in dropped)):
+            grader = self._recipe.main_grader(group.draw.env)
+            self._curriculum.record(group.draw, (attempt.scores[grader].value for attempt in group.graded))
         lines = [self._ledger.close(group.draw) for group in groups]
         return Harvest(groups, dropped, lines + [self._ledger.close(group.draw, why) for group, why in dropped])
 

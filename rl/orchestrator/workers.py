@@ -1,15 +1,17 @@
 """Environment and grader workers: turning a task into a graded group."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rl.config.schema import Recipe
 from rl.core.model import ModelFiles
 from rl.core.types import Attempt
 from rl.engine.router import Router
+from rl.grading.outages import Patience, Scores
 from rl.orchestrator.engines import Engines
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.remote import together
+from rl.rollout.frozen import frozen_spec
 from rl.rollout.runner import GroupRequest
 
 # Episodes and graders have deadlines inside their workers. This much more, and the worker is stuck.
@@ -18,11 +20,14 @@ _GROUPS_PER_GRADER = 256
 
 
 class Workers:
-    def __init__(self, fleet: Fleet, recipe: Recipe, engines: Engines) -> None:
+    def __init__(self, fleet: Fleet, recipe: Recipe, engines: Engines, warn: Callable[[str], None]) -> None:
         self._recipe = recipe
         self._engines = engines
         self._envs = {remote.name: remote for remote in fleet.spawn_all("env")}
         self._graders = {remote.name: remote for remote in fleet.spawn_all("grader")}
+        self._frozen = dict(zip(recipe.local_models, fleet.spawn_all("frozen"), strict=True))
+        self._plan = fleet.plan
+        self._patience = Patience(recipe.grading.outage_s, warn)
         self._router = Router()
         self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * len(self._graders))
         self._queued_s = 0.0
@@ -32,8 +37,14 @@ class Workers:
         graders = {name: env.graders for name, env in recipe.envs.items()}
         for_envs = (recipe.envs, model, recipe.rollout.chat_template_kwargs, max_seq_len)
         for_graders = (graders, recipe.grading.processes)
+        plan, workers = self._plan, [*self._envs.values(), *self._graders.values()]
+        specs = {name: frozen_spec(c, plan.backend, plan.device, plan.dtype) for name, c in recipe.local_models.items()}
         await together(
-            [worker.call("start", *for_envs, timeout_s=START_TIMEOUT_S) for worker in self._envs.values()]
+            worker.call("declare", recipe.frozen, self._frozen, timeout_s=START_TIMEOUT_S) for worker in workers
+        )
+        await together(
+            [self._frozen[name].call("start", spec, timeout_s=START_TIMEOUT_S) for name, spec in specs.items()]
+            + [worker.call("start", *for_envs, timeout_s=START_TIMEOUT_S) for worker in self._envs.values()]
             + [worker.call("start", *for_graders, timeout_s=START_TIMEOUT_S) for worker in self._graders.values()]
         )
         await together(w.call("connect", self._engines.remotes, timeout_s=_GRACE_S) for w in self._envs.values())
@@ -46,20 +57,18 @@ class Workers:
             self._router.assigned(self._envs, request.episodes) as worker,
         ):
             attempts: list[Attempt] = await self._envs[worker].call("run_group", request, engine, timeout_s=timeout_s)
-        await self._grade(request.env, attempts)
+        scores = await self._patience.graded(lambda: self._grade(request.env, attempts))
+        for attempt, named in zip(attempts, scores, strict=True):
+            attempt.scores = named
         return attempts
 
-    async def _grade(self, env: str, attempts: list[Attempt]) -> None:
+    async def _grade(self, env: str, attempts: list[Attempt]) -> Scores:
         # At worst every call that is queued here stalls, as do its retry and its control.
-        worst_s = 3 * len(attempts) * sum(grader.timeout_s for grader in self._recipe.envs[env].graders.values())
+        worst_s = 3 * len(attempts) * sum(grader.deadline_s for grader in self._recipe.envs[env].graders.values())
         async with self._grading:
             self._queued_s += worst_s
             try:
                 with self._router.assigned(self._graders, len(attempts)) as worker:
-                    scores = await self._graders[worker].call(
-                        "grade", env, attempts, timeout_s=self._queued_s + _GRACE_S
-                    )
+                    return await self._graders[worker].call("grade", env, attempts, timeout_s=self._queued_s + _GRACE_S)
             finally:
                 self._queued_s -= worst_s
-        for attempt, named in zip(attempts, scores, strict=True):
-            attempt.scores = named

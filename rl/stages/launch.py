@@ -49,7 +49,7 @@ async def launch(
 
         learner = Learner(fleet, _learner_spec(prepared, plan))
         engines = Engines(fleet, _engine_spec(prepared, plan), recipe.rollout.kv_cache == "recompute", activity)
-        workers, versions = Workers(fleet, recipe, engines), Versions(run)
+        workers, versions = Workers(fleet, recipe, engines, display.warn), Versions(run)
         evaluators: list[Callable[[], Awaitable[Evaluation]]] = []
         if prepared.held_out:
             evaluators.append(lambda: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, engines.versions)))
@@ -59,7 +59,7 @@ async def launch(
             evaluators += [supervised.evaluate] * bool(data.held_out)
         else:
             rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)
-            source = RolloutSource(recipe, rollouts, learner)
+            source = RolloutSource(recipe, rollouts, learner, prepared.model)
         sampling = engines if engines.remotes else None
         loop = Loop(recipe, run, versions, source, learner, sampling, evaluators, display, exporter, stop)
 

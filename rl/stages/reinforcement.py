@@ -8,11 +8,14 @@ from typing import Any
 from rl.algorithms import credit
 from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
+from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.core.types import Attempt, Draw, Group, derive_seed
-from rl.grading.rewards import reward_of
+from rl.grading.rewards import passes_gates, reward_of
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.rollouts import Harvest, Rollouts
+from rl.rollout.rendering import Renderer
+from rl.rollout.spans import target_range
 from rl.runs.records import episode_record
 from rl.stages.loop import Batch
 from rl.telemetry.summary import score_means
@@ -35,7 +38,8 @@ class _Credited:
 class RolloutSource:
     samples = True
 
-    def __init__(self, recipe: Recipe, rollouts: Rollouts, learner: Learner) -> None:
+    def __init__(self, recipe: Recipe, rollouts: Rollouts, learner: Learner, model: ModelFiles) -> None:
+        self._model = model
         self._recipe, self._algorithm = recipe, recipe.algorithm
         self._rollouts = rollouts
         self._learner = learner
@@ -57,9 +61,9 @@ class RolloutSource:
         keep = credit.with_signal if objective.zero_without_advantage else list
         if flat := [sequence for group in sequences for sequence in group]:
             if algorithm.critic:
-                await self._credit_with_critic(groups)
+                await self._credit_with_critic(groups, step)
             else:
-                self._credit_within_groups(groups)
+                self._credit_within_groups(groups, step)
             if algorithm.whiten:
                 credit.whiten(flat)
             await self._score(keep(flat), objective)
@@ -89,20 +93,41 @@ class RolloutSource:
             reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
         return reward
 
-    def _credit_within_groups(self, groups: list[list[_Credited]]) -> None:
+    def _credit_within_groups(self, groups: list[list[_Credited]], step: int) -> None:
         for group in groups:
             advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
             for episode, advantage in zip(group, advantages.tolist(), strict=True):
                 episode.advantage = advantage
                 episode.sequence.fill("advantages", advantage)
+            for name, weight in self._weights(group[0], step).items():
+                if steps := [found for episode in group for found in self._steps(episode, name)]:
+                    credit.credit_steps(steps, weight, self._advantage)
 
-    async def _credit_with_critic(self, groups: list[list[_Credited]]) -> None:
+    def _weights(self, episode: _Credited, step: int) -> dict[str, float]:
+        graders = self._recipe.envs[episode.draw.env].graders
+        return {name: grader.weight.at(step, self._recipe.steps) for name, grader in graders.items()}
+
+    @functools.cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._model)
+
+    def _steps(self, episode: _Credited, grader: str) -> list[credit.Step]:
+        """Behind a closed gate, steps earn nothing."""
+        attempt, spans = episode.attempt, episode.attempt.scores[grader].spans
+        if not spans or not passes_gates(attempt, self._recipe.envs[episode.draw.env].graders):
+            return []
+        ranges = ((target_range(attempt.episode, span, self._renderer), span.value) for span in spans)
+        return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
+
+    async def _credit_with_critic(self, groups: list[list[_Credited]], step: int) -> None:
         episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
         scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
         for episode, outputs in zip(episodes, scored, strict=True):
             episode.sequence.fill("old_logprobs", outputs["logprobs"])
             episode.sequence.fill("old_values", outputs["values"])
-            credit.credit_with_critic(episode.sequence, episode.reward, self._advantage)
+            weights = self._weights(episode, step).items()
+            steps = [s._replace(value=weight * s.value) for name, weight in weights for s in self._steps(episode, name)]
+            credit.credit_with_critic(episode.sequence, episode.reward, self._advantage, steps)
             episode.advantage = float(episode.sequence.fields["advantages"].mean())
 
     async def _score(self, sequences: list[Sequence], objective: PolicyObjective) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 from rl.config.load import without_secrets
 from rl.config.schema import Recipe
 from rl.core.errors import RunError, UserError, describe
+from rl.core.model import ModelFiles
 from rl.learner.memory import GIB
 from rl.orchestrator.cluster import Cluster, cluster_address, connect, this_machine
 from rl.orchestrator.placement import Plan, make_plan
+from rl.rollout.frozen import declared
 from rl.runs.changes import changes
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder
@@ -27,7 +29,7 @@ _PACKAGES = ("inflight-rl", "torch", "transformers", "ray", "deepspeed", "vllm",
 
 
 def check(recipe: Recipe, display: Display) -> None:
-    prepared = prepare(recipe)
+    prepared = _prepare(recipe)
     _show_data(prepared, display)
     with connect() if cluster_address() else nullcontext(this_machine()) as cluster:
         _show_memory(prepared, cluster, display)
@@ -42,7 +44,7 @@ def train(recipe: Recipe, display: Display) -> None:
     with display.live():
         display.phase("Checking the recipe, the data and the graders")
         # Before the folder exists, so that a recipe that is refused leaves nothing behind.
-        prepared = prepare(recipe)
+        prepared = _prepare(recipe)
         resolved = without_secrets(recipe.model_dump(mode="json"))
         if _is_finished(run, resolved, display):
             return
@@ -52,6 +54,13 @@ def train(recipe: Recipe, display: Display) -> None:
         with run.locked(), _logging_to(run.logs / "driver.log"):
             _train(prepared, run, resolved, display)
     show_result(run, display)
+
+
+def _prepare(recipe: Recipe) -> Prepared:
+    for config in recipe.local_models.values():
+        ModelFiles.find(config.model)
+    with declared(recipe.frozen, load=False):
+        return prepare(recipe)
 
 
 def _train(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display) -> None:

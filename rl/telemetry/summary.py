@@ -12,7 +12,7 @@ def score_means(attempts: Iterable[Attempt]) -> dict[str, dict[str, float]]:
     graders, parts = defaultdict(list), defaultdict(list)
     for attempt in attempts:
         for name, score in attempt.scores.items():
-            if score.value is not None:
+            if score.value is not None and score.applies:
                 graders[name].append(score.value)
             for part, value in score.parts.items():
                 parts[f"{name}/{part}"].append(value)

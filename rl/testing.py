@@ -1,0 +1,53 @@
+"""For unit tests of environments and graders. Nothing here needs a model."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rl.core.api import Env, traits_of
+from rl.core.types import Call, Episode, Message, Reply, Score, Task
+from rl.grading.verdict import read_scores
+
+__all__ = ["ScriptedPolicy", "grade", "play"]
+
+Script = str | Iterable[str | Reply] | Callable[[list[Message]], str | Reply]
+
+
+class ScriptedPolicy:
+    """Replies from a script: one text every time, a list in order, or a function of the messages."""
+
+    def __init__(self, script: Script) -> None:
+        self._script = script if isinstance(script, str) or callable(script) else iter(script)
+        self.calls: list[Call] = []
+
+    async def chat(
+        self,
+        messages: list[Message],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        max_new_tokens: int | None = None,
+        train: bool = True,
+    ) -> Reply:
+        script = self._script
+        said = script if isinstance(script, str) else script(messages) if callable(script) else next(script, None)
+        if said is None:
+            raise AssertionError(f"The script has {len(self.calls)} replies, but the environment asked for another.")
+        reply = Reply(said) if isinstance(said, str) else said
+        self.calls.append(Call(**vars(reply), messages=copy.deepcopy(list(messages)), train=train))
+        return reply
+
+
+def play(env: Env, task: Task, script: Script) -> Episode:
+    """One episode with a scripted policy. The environment's errors are raised."""
+    policy = ScriptedPolicy(script)
+    info = asyncio.run(env.run(copy.deepcopy(task), policy))
+    return Episode(task, policy.calls, info or {})
+
+
+def grade(grader: Callable[..., Any], episode: Episode, **options: Any) -> Score:
+    """Calls any kind of grader on one episode, in this process. Its errors are raised."""
+    group = traits_of(grader).group
+    result = grader([episode] if group else episode, **options)
+    return read_scores(asyncio.run(result) if inspect.iscoroutine(result) else result, 1, group)[0]
