@@ -10,6 +10,8 @@ from rl.core.plugins import DataSource, Function, load_function
 from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
 from rl.data.rows import read_rows
 from rl.rollout.frozen import frozen_model
+from rl.sandbox.process import LimitExceeded
+from rl.sandbox.protocol import Sandbox
 
 __all__ = [
     "Call",
@@ -19,10 +21,12 @@ __all__ = [
     "Episode",
     "Function",
     "InfrastructureError",
+    "LimitExceeded",
     "Message",
     "Outage",
     "Policy",
     "Reply",
+    "Sandbox",
     "Score",
     "Span",
     "Task",

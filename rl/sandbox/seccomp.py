@@ -1,0 +1,54 @@
+"""A filter for the system calls that reach past namespaces, or that hold memory which no limit counts."""
+
+import errno
+import platform
+import socket
+import struct
+
+from rl.core.errors import InfrastructureError
+
+_MACHINES = ("x86_64", "aarch64")
+_ARCHITECTURE = (0xC000003E, 0xC00000B7)
+_SOCKET = (41, 198)
+_REFUSED = {
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "shmget": (29, 194),
+    "semget": (64, 190),
+    "msgget": (68, 186),
+    "memfd_create": (319, 279),
+    "memfd_secret": (447, 447),
+    "io_uring_setup": (425, 425),
+}
+_X32_CALLS = 0x40000000
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
+_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENT_AT = 0, 4, 16
+
+
+def _step(operation: int, value: int, skip_if_so: int = 0, skip_if_not: int = 0) -> bytes:
+    return struct.pack("HBBI", operation, skip_if_so, skip_if_not, value)
+
+
+def program() -> bytes:
+    """Classic BPF, as bubblewrap's --seccomp reads it."""
+    if platform.machine() not in _MACHINES:
+        raise InfrastructureError(f"The sandbox supports {' and '.join(_MACHINES)}, not {platform.machine()}.")
+    machine = _MACHINES.index(platform.machine())
+    allow, refuse = _step(_RETURN, 0x7FFF0000), _step(_RETURN, 0x00050000 | errno.ENOSYS)
+    # Other families, such as a virtual machine's sockets to its host, can ignore the network namespace.
+    families = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+    return b"".join(
+        [
+            _step(_LOAD, _ARCHITECTURE_AT),
+            _step(_IF_EQUAL, _ARCHITECTURE[machine], skip_if_so=1) + refuse,
+            _step(_LOAD, _NUMBER_AT),
+            _step(_IF_AT_LEAST, _X32_CALLS, skip_if_not=1) + refuse,
+            *(_step(_IF_EQUAL, numbers[machine], skip_if_not=1) + refuse for numbers in _REFUSED.values()),
+            _step(_IF_EQUAL, _SOCKET[machine], skip_if_so=1) + allow,
+            _step(_LOAD, _ARGUMENT_AT),
+            *(_step(_IF_EQUAL, family, skip_if_not=1) + allow for family in families),
+            refuse,
+        ]
+    )

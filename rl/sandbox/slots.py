@@ -1,0 +1,42 @@
+"""A cap on concurrency across one user's processes on a machine. The kernel frees a dead holder's lock."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rl.core.errors import InfrastructureError
+
+_RETRY_S = 0.01
+
+
+@contextmanager
+def slot(name: str, count: int, timeout_s: float) -> Iterator[None]:
+    folder, deadline = _folder(), time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        for index in range(count):
+            with (folder / f"{name}-{index}").open("w") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                yield
+                return
+        time.sleep(_RETRY_S)
+    raise InfrastructureError(
+        f"No sandbox came free in {timeout_s:g} s. Raise the sandbox's concurrency ({count}) or queue_timeout_s."
+    )
+
+
+def _folder() -> Path:
+    # Not TMPDIR, which schedulers set for each job, often on a disk that machines share.
+    folder = Path(f"/tmp/inflight-sandbox-{os.geteuid()}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise InfrastructureError(f"The sandbox needs {folder} for its locks: {error}") from error
+    if folder.lstat().st_uid != os.geteuid():
+        raise InfrastructureError(f"{folder} belongs to another user. Have it removed.")
+    return folder

@@ -1,0 +1,23 @@
+"""No isolation, for machines where none works and the user accepts that."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rl.sandbox.protocol import Launch, Sandbox
+from rl.sandbox.supervised import refuse_image, supervise
+
+
+@dataclass(kw_only=True)
+class Unisolated(Sandbox):
+    """Runs commands as you, in a temporary folder. They can reach your files and the network."""
+
+    @contextmanager
+    def isolate(self, image: str | None) -> Iterator[Launch]:
+        refuse_image(image)
+        with (
+            tempfile.TemporaryDirectory(prefix="inflight-", ignore_cleanup_errors=True) as folder,
+            supervise(self, folder) as launch,
+        ):
+            yield launch
