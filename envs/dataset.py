@@ -8,9 +8,8 @@ from typing import Any
 
 import rl
 
+from .columns import is_blank, own_answer, own_prompt, plain, present
 from .prompts import columns_of, fill
-
-_PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "instruction", "input", "query", "text")
 
 
 @dataclass
@@ -27,38 +26,51 @@ class Dataset(rl.Env):
 
     def tasks(self, split: str) -> Iterator[rl.Task]:
         source = self.train if split == "train" else self.eval
-        for place, row in rl.read_rows(source) if source else ():
-            # From the contents, so that an id survives reordering the file or saving it in another format.
-            identity = hashlib.blake2b(json.dumps(row, sort_keys=True, default=str).encode(), digest_size=8)
-            yield rl.Task(identity.hexdigest(), self._messages(place, row), row, place)
+        for place, row in rl.read_rows(source, split) if source else ():
+            if not all(map(is_blank, row.values())):
+                yield self._task(place, row)
 
-    def _messages(self, place: str, row: dict[str, Any]) -> list[rl.Message]:
-        for key, columns in self._needed.items():
-            if missing := [column for column in columns if row.get(column) is None]:
-                raise rl.UserError(
-                    f"{place}: the {key} uses {{{missing[0]}}}, but this row has: {_present(row)}.\n"
-                    f"Change envs.*.{key}, or rename the column."
-                )
-        content = _own_prompt(place, row) if self.prompt is None else fill(self.prompt, row)
-        messages = content if isinstance(content, list) else [{"role": "user", "content": str(content)}]
-        if isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
+    def _task(self, place: str, row: dict[str, Any]) -> rl.Task:
+        data = row | {plain(name): value for name, value in row.items() if plain(name) not in row}
+        task_id = _identity(data)
+        if self.prompt is None:
+            messages = own_prompt(place, data)
+        else:
+            messages = [{"role": "user", "content": self._filled("prompt", place, data)}]
+        answer = own_answer(data)
+        if messages and messages[-1]["role"] == "assistant":
             # The last reply of a chat is its reference answer, which the policy must not see.
-            row.setdefault("answer", messages[-1].get("content"))
-            messages = messages[:-1]
-        if self.system is None:
-            return messages
-        return [{"role": "system", "content": fill(self.system, row)}, *messages]
+            reply = messages.pop()["content"]
+            answer = reply if answer is None else answer
+        if not any(message["content"] for message in messages):
+            raise rl.UserError(f"{place}: the prompt is empty.\nFill it in, or remove the row.")
+        if self.system is not None:
+            messages.insert(0, {"role": "system", "content": self._filled("system", place, data)})
+        # A table has null where JSON Lines has no key, and a blank answer would reward an empty reply.
+        data = {name: value for name, value in (data | {"answer": answer}).items() if value is not None}
+        return rl.Task(task_id, messages, data, place)
+
+    def _filled(self, key: str, place: str, data: dict[str, Any]) -> str:
+        values = {column: data.get(column, data.get(plain(column))) for column in self._needed[key]}
+        missing = [column for column, value in values.items() if value is None]
+        if not missing and key == "prompt" and all(map(is_blank, values.values())):
+            missing = list(values)
+        if missing:
+            raise rl.UserError(
+                f"{place}: the {key} uses {{{missing[0]}}}, but this row has: {present(data)}.\n"
+                f"Change envs.*.{key}, or rename the column."
+            )
+        return fill(getattr(self, key), values)
 
 
-def _present(row: dict[str, Any]) -> str:
-    return ", ".join(column for column, value in row.items() if value is not None)
+def _identity(data: dict[str, Any]) -> str:
+    """From the contents, so that an id survives reordering the file or saving it in another format."""
+    own = {name: value for name, value in data.items() if plain(name) == name or data[plain(name)] is not value}
+    filled = {name: value for name, value in own.items() if value != ""}
+    return hashlib.blake2b(json.dumps(_as_text(filled)).encode(), digest_size=8).hexdigest()
 
 
-def _own_prompt(place: str, row: dict[str, Any]) -> Any:
-    for column in _PROMPT_COLUMNS:
-        if row.get(column):
-            return row[column]
-    raise rl.UserError(
-        f"{place}: no prompt was found among the columns: {_present(row)}.\n"
-        "Set envs.*.prompt, such as '{question}', or rename the column."
-    )
+def _as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return sorted((str(key), _as_text(item)) for key, item in value.items() if item is not None)
+    return [_as_text(item) for item in value] if isinstance(value, list) else str(value)

@@ -14,6 +14,7 @@ from rl.config.section import Schedule
 from rl.core.errors import UserError, nearest
 from rl.core.plugins import RESERVED
 from rl.core.text import read_text
+from rl.core.typed import Typed, as_typed
 
 Keys = tuple[str, ...]
 
@@ -22,6 +23,8 @@ Keys = tuple[str, ...]
 _DOLLAR = "\ue000"
 _REFERENCE = re.compile(_DOLLAR + r"\{(oc\.env:[^{}]+|[\w.]+)\}")
 _VERBATIM_KEYS = {"prompt", "system"}
+# These go to other libraries unchecked, and some accept only the built-in types of number.
+_PASSED_THROUGH = {"vllm", "deepspeed"}
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Layers:
             elif isinstance(value, dict):
                 if not isinstance(base.get(key), dict):
                     # A schedule laid over a number starts from that number.
-                    is_schedule = type(base.get(key)) in (int, float) and value.keys() <= Schedule.model_fields.keys()
+                    is_schedule = _is_number(base.get(key)) and value.keys() <= Schedule.model_fields.keys()
                     base[key] = {"value": base[key]} if is_schedule else {}
                 self._merge(base[key], value, keys, folder)
             else:
@@ -71,16 +74,15 @@ class Layers:
         key, equals, _ = override.partition("=")
         if not equals or not key:
             raise UserError(f"{override!r} is not an override.\nWrite key=value, such as learner.lr=1e-5.")
+        text = _hide(override.partition("=")[2])
         try:
             values = OmegaConf.to_container(OmegaConf.from_dotlist([_hide(override)]))
+            values = _spelled(values, _nested(key, yaml.load(text, yaml.BaseLoader)))
         except (yaml.YAMLError, OmegaConfBaseException):
             values = None
-        text = _hide(override.partition("=")[2])
         quoted = text[:1] in ("'", '"')
         if key.rpartition(".")[2] in _VERBATIM_KEYS and not quoted and text != "null":
-            values = text  # `prompt={question}` is text, although YAML reads a mapping.
-            for part in reversed(key.split(".")):
-                values = {part: values}
+            values = _nested(key, text)  # `prompt={question}` is text, although YAML reads a mapping.
         if not isinstance(values, dict):
             raise UserError(f"{override!r}: the value is not valid YAML.\nQuote it, as in key='\"a: b\"'.")
         self.add({str(name): value for name, value in values.items()}, Path.cwd())
@@ -100,7 +102,7 @@ class Layers:
         except OmegaConfBaseException as error:
             cause = str(error).splitlines()[0]
             raise UserError(f"{error.full_key}: {cause}\nSet what it refers to, or write the value.") from error
-        return _map(resolved, lambda _, text: text.replace(_DOLLAR, "$"))
+        return _spelled(_map(resolved, lambda _, text: text.replace(_DOLLAR, "$")), self.values)
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -147,6 +149,7 @@ def _hide(text: str) -> str:
 def _parse(text: str, place: str) -> dict[str, Any]:
     try:
         values = OmegaConf.to_container(OmegaConf.create(_hide(text)))
+        values = _spelled(values, yaml.load(_hide(text), yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
@@ -160,8 +163,40 @@ def _parse(text: str, place: str) -> dict[str, Any]:
     return {str(key): value for key, value in values.items()}
 
 
+def _nested(key: str, value: Any) -> Any:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _spelled(value: Any, spellings: Any) -> Any:
+    """`value` with each number as `spellings` has it, so that a text option gets 007 and not 7."""
+    if isinstance(value, dict) and isinstance(spellings, dict):
+        spellings = _with_merged(spellings)
+        return {k: v if k in _PASSED_THROUGH else _spelled(v, spellings.get(str(k))) for k, v in value.items()}
+    if isinstance(value, list) and isinstance(spellings, list) and len(value) == len(spellings):
+        return list(map(_spelled, value, spellings))
+    if not _is_number(value) or not isinstance(spellings, str | Typed) or _DOLLAR in (text := str(spellings)):
+        return value
+    return as_typed(int(text) if text.isdecimal() else value, text)  # YAML would read 010 as octal.
+
+
+def _with_merged(mapping: dict[str, Any]) -> dict[str, Any]:
+    """`mapping` with the entries that YAML's `<<` brings in."""
+    sources = mapping.get("<<", [])
+    for source in sources if isinstance(sources, list) else [sources]:
+        mapping = _with_merged(source) | mapping if isinstance(source, dict) else mapping
+    return mapping
+
+
 def _map(value: Any, change: Any, key: str = "") -> Any:
-    """`value` with `change(key, text)` applied to each string in it."""
+    """`value` with `change(key, text)` applied to each string in it, and with plain numbers, as OmegaConf needs."""
+    if isinstance(value, Typed) and isinstance(value, int | float):
+        return value + 0
     if isinstance(value, dict):
         return {k: _map(v, change, key if key in _VERBATIM_KEYS else k) for k, v in value.items()}
     if isinstance(value, list):

@@ -1,10 +1,12 @@
 """Opening text files however an editor saved them."""
 
 import codecs
+import gzip
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rl.core.errors import UserError
 
@@ -21,11 +23,15 @@ def _encoding(start: bytes) -> str:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """Every kind of line ending reads as "\\n". A name ending in .gz is decompressed."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with path.open("rb") as raw:
+        with opener(path, "rb") as raw:
             encoding = _encoding(raw.read(4))
-        with path.open(encoding=encoding) as file:
+        with opener(path, "rt", encoding=encoding) as file:
             yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file ({error}).\nCopy or compress it again.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text ({error}).\nSave it again as UTF-8.") from error
     except OSError as error:

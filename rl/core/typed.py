@@ -1,0 +1,40 @@
+"""Values that remember how they were typed, so that 1.50 is a number and still reads "1.50"."""
+
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class Typed:
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Float(Typed, float):
+    pass
+
+
+class _Int(Typed, int):
+    pass
+
+
+class _List(Typed, list[Any]):
+    pass
+
+
+class _Dict(Typed, dict[str, Any]):
+    pass
+
+
+_KINDS: dict[type, type] = {float: _Float, int: _Int, list: _List, dict: _Dict}
+
+
+def as_typed(value: T, text: str) -> T:
+    """`value`, for which `str` gives `text`. Arithmetic, comparisons and JSON see the value."""
+    if type(value) not in _KINDS or (isinstance(value, int | float) and str(value) == text):
+        return value
+    typed = _KINDS[type(value)](value)
+    typed.text = text
+    return cast(T, typed)
