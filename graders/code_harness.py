@@ -22,7 +22,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "dict": dict,
     "iterator": iter,
-    "int": lambda parts: int(*parts, 16),
+    "int": lambda parts: int(parts[0], 16),
     "bytes": lambda parts: bytes.fromhex(*parts),
     "bytearray": lambda parts: bytearray.fromhex(*parts),
     "complex": lambda parts: complex(*parts),
