@@ -11,7 +11,7 @@ from rl.core.sequences import Sequence
 from rl.engine.protocol import Output, Sampling
 from rl.rollout.policy import RecordingPolicy
 from rl.rollout.rendering import Renderer
-from rl.rollout.runner import EnvRunner, GroupRequest
+from rl.rollout.runner import EnvRunner, GroupRequest, recording
 from tests import models
 
 USER = {"role": "user", "content": "hello"}
@@ -135,9 +135,8 @@ class Scripted(rl.Env):
 def play(renderer, mode, episodes, *texts, seen=None):
     config = EnvConfig(use=f"{__name__}:Scripted", graders={"g": "exact"}, timeout_s=1)
     request = GroupRequest("env", rl.Task("t", [], {"mode": mode}), episodes, Sampling(40), seed=5)
-    return asyncio.run(
-        EnvRunner({"env": config}, renderer, 60).run_group(request, scripted(renderer, *texts, seen=seen))
-    )
+    policies = recording(renderer, 60, scripted(renderer, *texts, seen=seen), request)
+    return asyncio.run(EnvRunner({"env": config}).run_group(request, policies))
 
 
 def test_concurrent_calls_are_recorded_with_their_own_seeds(renderer):

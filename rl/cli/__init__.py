@@ -10,7 +10,7 @@ from importlib import metadata
 
 from rl.core.errors import RunError, UserError
 
-_COMMANDS = ("train", "check")
+_COMMANDS = ("train", "check", "eval", "grade", "new", "list")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except BrokenPipeError:  # As in `rl grade ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return 1

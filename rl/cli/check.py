@@ -7,6 +7,7 @@ from rl.cli import add_recipe
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
+    parser.add_argument("--rewards", action="store_true", help="also try right answers and cheap tricks on the graders")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -14,4 +15,4 @@ def run(arguments: argparse.Namespace) -> None:
     from rl.stages.session import check
     from rl.telemetry.display import Display
 
-    check(load_recipe(arguments.recipe, arguments.overrides), Display())
+    check(load_recipe(arguments.recipe, arguments.overrides), Display(), arguments.rewards)

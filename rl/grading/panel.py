@@ -95,7 +95,10 @@ class Panel:
         """A crash counts only if it happens twice, since a process can also be killed from outside."""
         verdict = await self.call(key, episodes)
         if isinstance(verdict, Fault) and verdict.kind in ("crash", "infrastructure"):
-            return await self.call(key, episodes)
+            again = await self.call(key, episodes)
+            # Retried on its own, a request that a service cannot handle would look like an outage.
+            alone = verdict.kind == "infrastructure" and isinstance(again, Fault) and again.kind == "outage"
+            return verdict if alone else again
         return verdict
 
     async def _settle(self, key: Key, episodes: list[Episode], verdicts: list[Verdict]) -> list[Score]:

@@ -102,9 +102,10 @@ class EnvActor(_Worker):
     ) -> None:
         from rl.engine.client import EngineClient
         from rl.rollout.rendering import Renderer
-        from rl.rollout.runner import EnvRunner
+        from rl.rollout.runner import EnvRunner, recording
 
-        self._runner = EnvRunner(envs, Renderer(model, template_kwargs), max_seq_len)
+        self._runner = EnvRunner(envs)
+        self._policies = functools.partial(recording, Renderer(model, template_kwargs), max_seq_len)
         self._clients: dict[str, EngineClient] = {}
 
     async def connect(self, engines: list[Remote]) -> None:
@@ -113,7 +114,7 @@ class EnvActor(_Worker):
         self._clients |= {engine.name: EngineClient(RemoteEngine(engine)) for engine in engines}
 
     async def run_group(self, request: GroupRequest, engine: str) -> list[Attempt]:
-        return await self._runner.run_group(request, self._clients[engine].generate)
+        return await self._runner.run_group(request, self._policies(self._clients[engine].generate, request))
 
 
 class GraderActor(_Worker):

@@ -55,9 +55,8 @@ class Plan:
 def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) -> Plan:
     """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
     gpus = sum(node.get("GPU", 0) for node in cluster.nodes)
-    device = recipe.device if recipe.device != "auto" else "cuda" if gpus else "cpu"
-    dtype = recipe.dtype if recipe.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
-    rollout, learner, backend = recipe.rollout, recipe.learner, _backend(recipe)
+    device, dtype = choose_device(recipe, cluster)
+    rollout, learner, backend = recipe.rollout, recipe.learner, choose_backend(recipe)
     if rollout.tensor_parallel > 1 and (device, backend) != ("cuda", "vllm"):
         raise UserError(
             f"rollout.tensor_parallel is {rollout.tensor_parallel}, which needs vLLM on GPUs, but this run "
@@ -89,7 +88,14 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
     return plan
 
 
-def _backend(recipe: Recipe) -> Literal["vllm", "transformers"]:
+def choose_device(recipe: Recipe, cluster: Cluster) -> tuple[str, str]:
+    """The device, and the dtype."""
+    found = "cuda" if any(node.get("GPU") for node in cluster.nodes) else "cpu"
+    device = found if recipe.device == "auto" else recipe.device
+    return device, recipe.dtype if recipe.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
+
+
+def choose_backend(recipe: Recipe) -> Literal["vllm", "transformers"]:
     installed = importlib.util.find_spec("vllm") is not None
     if recipe.rollout.backend == "vllm" and not installed:
         raise UserError(

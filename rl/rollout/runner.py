@@ -5,13 +5,14 @@ import copy
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 from rl.config.schema import EnvConfig
 from rl.core.api import Env, Policy
 from rl.core.errors import INFRASTRUCTURE, ContextOverflow, EngineLost, describe
-from rl.core.types import Attempt, Episode, Task, derive_seed
+from rl.core.types import Attempt, Call, Episode, Task, derive_seed
 from rl.engine.protocol import Sampling
 from rl.rollout.policy import Generate, RecordingPolicy
 from rl.rollout.rendering import Rendered, Renderer
@@ -30,24 +31,27 @@ class GroupRequest:
     seed: int
 
 
+class Recording(Policy, Protocol):
+    @property
+    def calls(self) -> list[Call]: ...
+
+
+def recording(renderer: Renderer, max_seq_len: int, generate: Generate, request: GroupRequest) -> list[RecordingPolicy]:
+    """A policy for each episode of the group."""
+    contexts: dict[str, Rendered] = {}
+    seeds = (derive_seed(request.seed, index) for index in range(request.episodes))
+    return [RecordingPolicy(renderer, generate, request.sampling, max_seq_len, seed, contexts) for seed in seeds]
+
+
 class EnvRunner:
-    def __init__(self, envs: dict[str, EnvConfig], renderer: Renderer, max_seq_len: int) -> None:
+    def __init__(self, envs: dict[str, EnvConfig]) -> None:
         self._configs = envs
         self._envs: dict[str, Env] = {name: config.plugin.build() for name, config in envs.items()}
         self._failing: Counter[str] = Counter()
-        self._renderer = renderer
-        self._max_seq_len = max_seq_len
 
-    async def run_group(self, request: GroupRequest, generate: Generate) -> list[Attempt]:
-        contexts: dict[str, Rendered] = {}
-
-        async def attempt(index: int) -> Attempt:
-            seed = derive_seed(request.seed, index)
-            policy = RecordingPolicy(self._renderer, generate, request.sampling, self._max_seq_len, seed, contexts)
-            env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
-            return await play(env, request.task, policy, lambda: policy.calls, timeout_s)
-
-        attempts = await asyncio.gather(*map(attempt, range(request.episodes)))
+    async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Attempt]:
+        env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
+        attempts = await asyncio.gather(*(play(env, request.task, policy, timeout_s) for policy in policies))
         # Replies are to blame for an error only where others got through: the group's, or else recent ones.
         all_failed = all(attempt.error for attempt in attempts)
         self._failing[request.env] = self._failing[request.env] + 1 if all_failed else 0
@@ -57,7 +61,7 @@ class EnvRunner:
         return attempts
 
 
-async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], timeout_s: float) -> Attempt:
+async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Attempt:
     """One episode. Whatever goes wrong in the environment is recorded on the attempt."""
     attempt = Attempt(Episode(task))
     deadline = asyncio.timeout(timeout_s)
@@ -77,6 +81,6 @@ async def play(env: Env, task: Task, policy: Policy, calls: Callable[[], list], 
         attempt.error = describe(error)
         if deadline.expired():
             attempt.error = f"the episode passed its timeout_s of {timeout_s:g} s"
-        attempt.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not calls()
-    attempt.episode.calls = calls()
+        attempt.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not policy.calls
+    attempt.episode.calls = policy.calls
     return attempt

@@ -8,7 +8,7 @@ from rl.rollout.rendering import Renderer
 
 
 def target_range(episode: Episode, span: Span, renderer: Renderer) -> range:
-    """The episode's trained tokens that overlap the span. Without an end, it takes in the token that stopped the reply."""
+    """The episode's trained tokens that overlap the span. One without an end takes in the reply's EOS too."""
     if not -len(episode.calls) <= span.call < len(episode.calls):
         raise UserError(f"A grader gave {span}, but the episode has {len(episode.calls)} calls.\nCorrect the grader.")
     call = episode.calls[span.call]

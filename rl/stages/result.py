@@ -18,9 +18,9 @@ def show_result(run: RunFolder, display: Display) -> None:
         display.say(f"Held-out {env}\n  before  {score_text(rows[0])}\n  after   {score_text(rows[-1])}")
         before, after = (_first_episode(run, row) for row in (rows[0], rows[-1]))
         if before and after and after["calls"] and before["task"] == after["task"]:
-            display.say(f"  sample  {_short(after['calls'][0]['messages'][-1]['content'])}")
+            display.say(f"  sample  {short(after['calls'][0]['messages'][-1]['content'])}")
             for label, episode in (("before", before), ("after", after)):
-                display.say(f"    {label:<6}  {_short(episode['completion'])}  (reward {episode['reward']:g})")
+                display.say(f"    {label:<6}  {short(episode['completion'])}  (reward {episode['reward']:g})")
     if metrics and not evals and "reward" in metrics[0]:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
@@ -32,6 +32,6 @@ def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None
     return next((e for e in episodes if e["env"] == row["env"] and e["reward"] is not None), None)
 
 
-def _short(text: object) -> str:
+def short(text: object) -> str:
     """Quoted, so that nothing a model wrote can steer the terminal."""
     return repr(textwrap.shorten(str(text), 160, placeholder=" ..."))
