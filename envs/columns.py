@@ -33,9 +33,15 @@ def present(row: dict[str, Any]) -> str:
     return ", ".join(name for name in row if names.get(plain(name)) == name) or "none"
 
 
+def _first_filled(row: dict[str, Any], columns: tuple[str, ...]) -> str | None:
+    for column in columns:
+        if column in row and not is_blank(row[column]) and row[column] != []:
+            return column
+    return None
+
+
 def own_prompt(place: str, row: dict[str, Any]) -> list[rl.Message]:
-    column = next((column for column in _PROMPTS if not is_blank(row.get(column)) and row[column] != []), None)
-    if column is None:
+    if (column := _first_filled(row, _PROMPTS)) is None:
         raise rl.UserError(
             f"{place}: no prompt was found among the columns: {present(row)}.\n"
             "Set envs.*.prompt, such as '{question}', or rename the column."
@@ -77,7 +83,7 @@ def own_answer(row: dict[str, Any]) -> Any:
     if is_blank(answer) and isinstance(verl := row.get("reward_model"), dict):
         answer = verl.get("ground_truth")
     if is_blank(answer) and "answer" not in row:
-        answer = next((row[column] for column in _ANSWERS if not is_blank(row.get(column))), None)
+        answer = row.get(_first_filled(row, _ANSWERS) or "answer")
     # In a CSV cell, ["a", "b"] lists the accepted answers, but [0, 1] is an interval.
     if isinstance(answer, list) and hasattr(answer, "text") and not (answer and isinstance(answer[0], str | dict)):
         return str(answer)

@@ -1,7 +1,6 @@
 """Tasks from the rows of data files."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +25,13 @@ class Dataset(rl.Env):
 
     def tasks(self, split: str) -> Iterator[rl.Task]:
         source = self.train if split == "train" else self.eval
-        for place, row in rl.read_rows(source, split) if source else ():
-            if not all(map(is_blank, row.values())):
-                yield self._task(place, row)
+        if not source:
+            return
+        place = None
+        for place, row in (pair for pair in rl.read_rows(source, split) if not all(map(is_blank, pair[1].values()))):
+            yield self._task(place, row)
+        if place is None:
+            raise rl.UserError(f"{source} has no rows.\nExport it again, or remove envs.*.{split}.")
 
     def _task(self, place: str, row: dict[str, Any]) -> rl.Task:
         data = row | {plain(name): value for name, value in row.items() if plain(name) not in row}
@@ -46,8 +49,9 @@ class Dataset(rl.Env):
             raise rl.UserError(f"{place}: the prompt is empty.\nFill it in, or remove the row.")
         if self.system is not None:
             messages.insert(0, {"role": "system", "content": self._filled("system", place, data)})
-        # A table has null where JSON Lines has no key, and a blank answer would reward an empty reply.
-        data = {name: value for name, value in (data | {"answer": answer}).items() if value is not None}
+        data["answer"] = answer
+        if answer is None:  # Left blank, it would reward an empty reply.
+            del data["answer"]
         return rl.Task(task_id, messages, data, place)
 
     def _filled(self, key: str, place: str, data: dict[str, Any]) -> str:
@@ -65,9 +69,12 @@ class Dataset(rl.Env):
 
 def _identity(data: dict[str, Any]) -> str:
     """From the contents, so that an id survives reordering the file or saving it in another format."""
-    own = {name: value for name, value in data.items() if plain(name) == name or data[plain(name)] is not value}
-    filled = {name: value for name, value in own.items() if value != ""}
-    return hashlib.blake2b(json.dumps(_as_text(filled)).encode(), digest_size=8).hexdigest()
+    own = [
+        (name, value if isinstance(value, str) else _as_text(value))
+        for name, value in data.items()
+        if value not in (None, "") and (plain(name) == name or data[plain(name)] is not value)
+    ]
+    return hashlib.blake2b(ascii(sorted(own)).encode(), digest_size=8).hexdigest()
 
 
 def _as_text(value: Any) -> Any:

@@ -19,7 +19,8 @@ from rl.data.limits import MAX_DEPTH, MAX_ROW_SIZE, require_shallow, too_deep, t
 _SAMPLE_ROWS = 40
 _USUAL_NAMES = {"messages", "prompt", "question", "problem", "instruction", "input", "query", "text", "answer", "label"}
 _NAME = re.compile(r"\s*(?:[^\W\d][\w.-]*(?: [\w.-]+){0,2})?\s*")
-_PYTHON_LITERAL = re.compile(r"\[?[\[{]'")  # What pandas writes for a nested value.
+_BRACKET = re.compile(r" *[\[{]")
+_PYTHON_LITERAL = re.compile(r" *\[?[\[{]'")  # What pandas writes for a nested value.
 
 Record = tuple[int, list[str]]
 """A line number, and the cells of the row that starts there."""
@@ -145,7 +146,7 @@ def _row(place: str, names: list[str], cells: list[str]) -> dict[str, Any]:
         )
     # A column without a name is a margin, or the index that pandas writes.
     pairs = zip(names, cells, strict=False)
-    return {name: _nested(place, cell) if cell.startswith(("[", "{")) else cell for name, cell in pairs if name}
+    return {name: _nested(place, cell) if _BRACKET.match(cell) else cell for name, cell in pairs if name}
 
 
 def _nested(place: str, cell: str) -> Any:

@@ -1,6 +1,7 @@
 """What is compared to tell whether two tasks are the same."""
 
 import functools
+import itertools
 import json
 import pickle
 import re
@@ -12,12 +13,12 @@ import xxhash
 from rl.core.types import Task
 
 # Words, numbers and operators. Of sentence punctuation only what is mathematics is kept: 3.5, 1:2, n!, f'(x), !=.
-_TOKEN = re.compile(
-    r"""[^\W\d]{2,} | (?:[^\W\d] | \.?\d+(?:[.,:]\d+)* | \)) (?:!+ | '+(?=\())? | !=
-    | [^\w\s.,;:!?"'\u2018\u2019\u201c\u201d\u2026\u3002\uff01\uff0c\uff1f\u200b\ufeff]""",
-    re.VERBOSE,
-)
+_PATTERN = r"""\ ? ( [^\W\d]{2,} | (?:[^\W\d] | \.?\d+(?:[.,:]\d+)* | \)) (?:!+ | '+(?=\())? | !=
+    | [^\w\s.,;:!?"'\u2018\u2019\u201c\u201d\u2026\u3002\uff01\uff0c\uff1f\u200b\ufeff] )"""
+_TOKEN = re.compile(_PATTERN, re.VERBOSE)
+_ASCII_TOKEN = re.compile(_PATTERN.replace(r"[^\W\d]", "[a-z_]"), re.VERBOSE | re.ASCII)  # The same, but faster.
 _LABELS = {"id", "idx", "index", "uid", "uuid", "task_id", "unique_id", "question_id", "split", "unnamed:_0"}
+_SCALARS = (str, int, float)
 _LEAST_PART, _LEAST_QUESTION = 3, 6
 
 
@@ -42,6 +43,8 @@ class Parts(NamedTuple):
     hidden: dict[str, str]
     """The data that the prompt does not show."""
     from_data: bool
+    system: str
+    said: str
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,7 +53,9 @@ def column_name(name: object) -> str:
 
 
 def tokens(text: str) -> list[str]:
-    return _TOKEN.findall((text if text.isascii() else unicodedata.normalize("NFC", text)).casefold())
+    if text.isascii():
+        return _ASCII_TOKEN.findall(text.lower())
+    return _TOKEN.findall(unicodedata.normalize("NFC", text).casefold())
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,11 +64,11 @@ def _template(text: str) -> str:
 
 
 def _hash(*texts: str) -> int:
-    return xxhash.xxh3_64_intdigest("\0".join(texts).encode(errors="surrogatepass"))
+    return xxhash.xxh3_64_intdigest("\0".join(texts).encode("utf-8", "surrogatepass"))
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str | int | float):
+    if isinstance(value, _SCALARS):
         return str(value)
     if isinstance(value, dict):
         entries = (f"{key!r}: {_text(item)!r}" for key, item in value.items() if item is not None)
@@ -101,8 +106,8 @@ def _said(task: Task) -> tuple[str, str]:
     return system, "\n\x1b\n".join(others)
 
 
-def _is_the_chat(value: Any, task: Task) -> bool:
-    if not (isinstance(value, list) and task.messages):
+def _is_the_chat(value: list[Any], task: Task) -> bool:
+    if not task.messages:
         return False
     last = task.messages[-1].get("content")
     return any(isinstance(item, dict) and item.get("content", item.get("value")) == last for item in value)
@@ -112,7 +117,7 @@ def parts(task: Task) -> Parts:
     system, said = _said(task)
     template, question, hidden = said, [], {}
     for name, value in sorted(columns(task).items()):
-        if name in _LABELS or _is_the_chat(value, task):
+        if name in _LABELS or (isinstance(value, list) and _is_the_chat(value, task)):
             continue
         if name == "extra_info" and isinstance(value, dict):  # verl numbers its rows there.
             value = {key: item for key, item in value.items() if key not in _LABELS}
@@ -126,13 +131,12 @@ def parts(task: Task) -> Parts:
     if not task.messages:  # The environment writes its own, perhaps from the id.
         hidden["id"] = task.id
     if question:
-        return Parts(_template(f"{system}\x1b{template}"), question[:-1], hidden, True)
-    return Parts(_template(system), tokens(said), hidden, False)
+        return Parts(_template(f"{system}\x1b{template}"), question[:-1], hidden, True, system, said)
+    return Parts(_template(system), tokens(said), hidden, False, system, said)
 
 
 def keys(task: Task) -> Keys:
-    template, words, hidden, _ = parts(task)
-    system, said = _said(task)
+    template, words, hidden, _, system, said = parts(task)
     rest, question = _hash(template, *hidden, *hidden.values()), " ".join(words)
     # A worked solution in GSM8K's form agrees with its bare answer.
     answer = hidden.get("answer", "").rpartition("####")[2].strip().casefold()
@@ -140,7 +144,7 @@ def keys(task: Task) -> Keys:
     return Keys(
         exact=_hash(system, said, str(near)),
         near=near,
-        facts=_hash(str(rest), *(word for word in words if not word.isalpha())) if hidden else 0,
+        facts=_hash(str(rest), *itertools.filterfalse(str.isalpha, words)) if hidden else 0,
         question=_hash(question) if len(words) >= _LEAST_QUESTION else 0,
         prompt=_hash(said) if said else 0,
         answer=_hash(answer) if answer else 0,
