@@ -1,11 +1,8 @@
 # The quickstart's task with PPO: a value head on the policy instead of a group's baseline. For a CPU.
 extends: quickstart
-steps: 24
 algorithm:
   use: ppo
   group_size: 4
   groups_per_step: 8
   critic: {lr: 3e-4, warmup: 1, weight: 0.1}
   advantage: {lam: 1.0}
-eval: {every: 12}
-checkpoint: {every: 12}

@@ -2,11 +2,18 @@
 
 import dataclasses
 import difflib
+import functools
 import hashlib
 import json
+import os
+import pickle
 import random
+import subprocess
+import sys
+import tempfile
 import typing
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pydantic
@@ -14,6 +21,7 @@ import pydantic
 import rl
 
 _SEEDS = 2**30  # An item is generated from the seed plus its index, so the splits' seeds lie this far apart.
+_GENERATION_TIMEOUT_S = 3600
 
 
 def _library() -> Any:
@@ -56,6 +64,26 @@ def _create(name: str, options: dict[str, Any], seed: int, size: int) -> Any:
         raise rl.UserError(f"{name} refuses the options {options}: {error}\nCorrect them.") from error
 
 
+def _generate(name: str, options: dict[str, Any], splits: dict[str, tuple[int, int]]) -> dict[str, list[dict]]:
+    """In a process with a fixed hash seed: some generators walk sets, and a resumed run needs the same tasks."""
+    _create(name, options, seed=0, size=1)  # Refuses bad options here, with their own message.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "entries"
+        path.write_bytes(pickle.dumps((name, options, splits)))
+        command, env = [sys.executable, "-P", "-m", __name__, str(path)], os.environ | {"PYTHONHASHSEED": "0"}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_GENERATION_TIMEOUT_S)
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+            raise rl.UserError(f"{name} could not generate its tasks: {cause}\nChange its options, or the seed.")
+        return pickle.loads(path.read_bytes())
+
+
+def _answer_request(path: Path) -> None:
+    name, options, splits = pickle.loads(path.read_bytes())
+    entries = {split: list(_create(name, options, seed, n)) if n else [] for split, (seed, n) in splits.items()}
+    path.write_bytes(pickle.dumps(entries))
+
+
 class ReasoningGym(rl.Env):
     """One reply to each task of a reasoning-gym data set. Further options are that data set's."""
 
@@ -77,8 +105,8 @@ class ReasoningGym(rl.Env):
         opening = [{"role": "system", "content": system}] if system else []
         source = {"dataset": self._dataset, "options": self._options}
         # Other seeds can still give the same question.
-        seen = {entry["question"] for entry in self._entries("eval")} if split == "train" else set()
-        for index, entry in enumerate(self._entries(split)):
+        seen = {entry["question"] for entry in self._entries["eval"]} if split == "train" else set()
+        for index, entry in enumerate(self._entries[split]):
             if (question := entry["question"]) not in seen:
                 seen.add(question)
                 yield rl.Task(
@@ -88,9 +116,9 @@ class ReasoningGym(rl.Env):
                     f"{self._dataset}, {split} task {index}",
                 )
 
-    def _entries(self, split: str) -> Iterable[dict[str, Any]]:
-        seed, size = self._splits[split]
-        return _create(self._dataset, self._options, seed, size) if size else ()
+    @functools.cached_property
+    def _entries(self) -> dict[str, list[dict]]:
+        return _generate(self._dataset, self._options, self._splits)
 
 
 @rl.grader
@@ -111,3 +139,6 @@ class Scorer:
 
 
 score = Scorer  # A class, so that importing the library does not count against the first reply's deadline.
+
+if __name__ == "__main__":
+    _answer_request(Path(sys.argv[1]))

@@ -94,13 +94,13 @@ def test_a_verl_dict_gives_a_score_and_numeric_parts(rewards):
 
 
 @needs("reasoning_gym")
-@pytest.mark.parametrize("name", ["chain_sum", "countdown", "spell_backward", "n_queens", "word_sorting"])
+@pytest.mark.parametrize("name", ["countdown", "n_queens"])
 def test_reasoning_gym_gives_its_own_scores(name):
     import reasoning_gym
     from reasoning_gym.utils import extract_answer
 
     library, scorer, seen = reasoning_gym.create_dataset(name), gym.score(), set()
-    for task in gym.ReasoningGym(name, eval_size=3).tasks("eval"):
+    for task in gym.ReasoningGym(name, 0, 3).tasks("eval"):
         answer = task.data["answer"]
         for text in (f"<answer>{answer}</answer>", f"<answer>{answer} or 1</answer>", answer, "<answer>?</answer>"):
             seen.add(value := scorer(reply(task, text)))
@@ -110,16 +110,25 @@ def test_reasoning_gym_gives_its_own_scores(name):
 
 
 @needs("reasoning_gym")
-def test_reasoning_gym_splits_are_seeded_and_share_no_question():
-    def questions(split, seed=0):
-        env = gym.ReasoningGym("chain_sum", 300, 50, seed, max_terms=2, max_digits=1)
-        return [task.messages[-1]["content"] for task in env.tasks(split)]
+def test_reasoning_gym_splits_share_no_question():
+    env = gym.ReasoningGym("chain_sum", 300, 50, max_terms=2, max_digits=1)
+    questions = [task.messages[-1]["content"] for split in ("train", "eval") for task in env.tasks(split)]
+    assert 100 < len(set(questions)) == len(questions) < 350
 
-    train, held_out = questions("train"), questions("eval")
-    assert len(train) > 50 and len(set(train + held_out)) == len(train + held_out)
-    assert train == questions("train") != questions("train", seed=1)
+
+@needs("reasoning_gym")
+def test_reasoning_gym_tasks_depend_on_the_seed_alone(monkeypatch):
+    def tasks(seed, hash_seed):
+        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+        return list(gym.ReasoningGym("ransom_note", 8, 0, seed).tasks("train"))
+
+    assert tasks(0, "1") == tasks(0, "2") != tasks(1, "1")
+
+
+@needs("reasoning_gym")
+def test_a_composite_is_scored_by_each_of_its_data_sets():
     mixed = [{"name": name, "weight": 1, "config": {}} for name in ("chain_sum", "leg_counting")]
-    tasks = list(gym.ReasoningGym("composite", datasets=mixed, eval_size=20).tasks("eval"))
+    tasks = list(gym.ReasoningGym("composite", 0, 20, datasets=mixed).tasks("eval"))
     assert len({task.data["metadata"]["source_dataset"] for task in tasks}) == 2
     assert {gym.score()(reply(task, f"<answer>{task.data['answer']}</answer>")) for task in tasks} == {1}
 

@@ -23,6 +23,10 @@ def test_exponents_are_numbers_in_files_and_overrides(project):
     ("override", "message"),
     [
         ("rollout.max_stalenes=1", "rollout.max_stalenes: there is no such key. Did you mean max_staleness?"),
+        ("lr=1e-5", "Did you mean learner.lr?"),
+        ("algorithm.kl_coef=0.1", "Did you mean algorithm.kl?"),
+        ("algorithm.loss=my_graders.py:digits", "algorithm.loss: "),
+        ("envs.toy.graders.digits=rl.algorithms.advantages:centred", "'Episode' object has no attribute"),
         ("step=3", "Did you mean steps?"),
         ("envs.toy.promt=x", "envs.toy.promt: dataset has no such option. Did you mean prompt?"),
         ("envs.toy.graders.digits.wieght=2", "Did you mean weight?"),

@@ -69,7 +69,7 @@ def test_a_synchronous_run_on_vllm_learns_and_its_engine_agrees_with_its_learner
     assert again.returncode == 0 and "already finished" in again.stdout and rows(run, "metrics") == metrics
 
 
-def test_an_asynchronous_run_serves_metrics_stops_on_ctrl_c_and_resumes(project):
+def test_an_asynchronous_run_serves_metrics_stops_on_a_signal_and_resumes(project):
     """Two engines, and a grader that fails now and then."""
     write(
         project / "flaky.py",
@@ -103,7 +103,7 @@ def test_an_asynchronous_run_serves_metrics_stops_on_ctrl_c_and_resumes(project)
         second = rl_command("train", "recipe.yaml", *overrides, cwd=project)
         assert second.returncode == 2 and "another run" in second.stderr
 
-        os.killpg(started.process.pid, signal.SIGINT)
+        os.killpg(started.process.pid, signal.SIGTERM)
         assert started.process.wait(120) == 1 and "the same command resumes" in started.output, started.output
         assert not started.processes()
     stopped = len(rows(run, "metrics"))

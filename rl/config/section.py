@@ -18,6 +18,15 @@ from rl.core.errors import nearest
 from rl.core.plugins import Kind, Plugin
 
 _OUT_OF_SCOPE = ("pipeline_parallel", "expert_parallel", "sequence_parallel", "context_parallel", "fp8")
+# What other systems call our keys.
+_ELSEWHERE = {
+    "learning_rate": "learner.lr",
+    "max_steps": "steps",
+    "output_dir": "run_dir",
+    **dict.fromkeys(("kl_coef", "beta"), "algorithm.kl"),
+    **dict.fromkeys(("num_generations", "n"), "algorithm.group_size"),
+    **dict.fromkeys(("max_completion_length", "max_tokens"), "rollout.max_new_tokens"),
+}
 UNSUPPORTED = "Inflight does not support this. Remove it; the README lists the limits."
 
 
@@ -41,10 +50,18 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 if str(key).startswith(_OUT_OF_SCOPE):
                     raise BadKey(key, UNSUPPORTED)
-                raise BadKey(key, f"there is no such key. {nearest(str(key), cls.model_fields)}")
+                raise BadKey(key, f"there is no such key. {cls._hint(str(key))}")
             if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
                 raise BadKey(key, f"this must be a number, not {str(value).lower()}.")
         return values
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        key = _ELSEWHERE.get(key, key)
+        sections = {name: f.annotation for name, f in cls.model_fields.items() if hasattr(f.annotation, "model_fields")}
+        below = [f"{name}.{key}" for name, section in sections.items() if key in getattr(section, "model_fields", ())]
+        found = [key] if "." in key else below
+        return f"Did you mean {' or '.join(found)}?" if found else nearest(key, cls.model_fields)
 
 
 class Use(Section):

@@ -20,6 +20,11 @@ class ModelFiles:
     @classmethod
     def find(cls, name: str) -> "ModelFiles":
         folder = cls(name).folder(weights=False)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise UserError(
+                f"model: {folder} is an adapter, and not a whole model.\n"
+                "If a run made it, repeat that run's command with learner.lora.export=merged. That trains nothing."
+            )
         if not (folder / "config.json").is_file():
             raise UserError(f"model: {folder} has no config.json.\nName a folder that transformers saved.")
         return cls(name, None if Path(name).is_dir() else folder.name)

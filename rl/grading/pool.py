@@ -11,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rl.core.errors import RunError
+from rl.core.errors import RunError, UserError
 from rl.core.plugins import Plugin
 from rl.core.types import Episode
 from rl.grading.child import HEADER, frame
 from rl.grading.verdict import Fault, Verdict
 
 _START_TIMEOUT_S = 600
+_DIED = "its process died or hung while it imported the graders"
 
 
 class _Child:
@@ -87,13 +88,13 @@ class ProcessPool:
             async with asyncio.timeout(_START_TIMEOUT_S):
                 error = await child.ask((sys.path, self._plugins))
         except (TimeoutError, asyncio.IncompleteReadError):
-            error = "it died or hung while it imported the graders"
+            error = _DIED
         except BaseException:
             child.kill()
             raise
         if error:
             child.kill()
-            raise RunError(f"A grader process did not start: {error}")
+            raise (RunError if error == _DIED else UserError)(f"A grader did not start: {error}")
         return child
 
     def close(self) -> None:

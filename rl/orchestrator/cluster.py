@@ -3,6 +3,7 @@
 Ray reads some of its variables on import, so nothing imports it before `connect`.
 """
 
+import functools
 import logging
 import os
 import secrets
@@ -128,7 +129,7 @@ def _start_embedded(cleanup: ExitStack) -> None:
     descendants: list[psutil.Process] = []
     earlier = psutil.Process().children(recursive=True)
     cleanup.callback(_reap, descendants)
-    with _environment({"HOME": variables["HOME"]}):
+    with _environment({"HOME": variables["HOME"]}), _own_process_groups():
         ray.init(
             address="local",
             num_cpus=int(node["CPU"]),
@@ -143,6 +144,19 @@ def _start_embedded(cleanup: ExitStack) -> None:
     cleanup.callback(ray.shutdown)
     # Listed before the shutdown, since afterwards the raylet's children have another parent.
     cleanup.callback(lambda: descendants.extend(set(psutil.Process().children(recursive=True)) - set(earlier)))
+
+
+@contextmanager
+def _own_process_groups() -> Iterator[None]:
+    """`timeout` and job schedulers signal a whole process group, and Ray must outlive that for the run to save."""
+    from ray._private import services
+
+    popen = services.ConsolePopen
+    services.ConsolePopen = functools.partial(subprocess.Popen, process_group=0)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = popen
 
 
 def _reap(processes: list[psutil.Process]) -> None:

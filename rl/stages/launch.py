@@ -73,6 +73,7 @@ async def launch(
         async def start(name: str, work: Callable[[], Awaitable[None]]) -> None:
             await work()
             display.phase(f"{name} ready")
+            display.status("Starting")
 
         roles: dict[str, Callable[[], Awaitable[None]]] = {"Learner": start_learner}
         if sampling:

@@ -2,9 +2,15 @@
 
 import asyncio
 import itertools
+import re
 from pathlib import Path
 
+import torch
+
+from rl.algorithms.credit import advantages_of
+from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
+from rl.core.api import Env
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles
 from rl.core.types import Episode, Task
@@ -19,9 +25,10 @@ from rl.weights.naming import skeleton
 __all__ = ["Demonstrations", "Prepared", "prepare"]
 
 _DEFAULT_MAX_SEQ_LEN = 4096
+_BUG = re.compile(r"NameError|ModuleNotFoundError|AttributeError: '(Episode|Task|Call)' object")  # Whatever the reply.
 
 
-def prepare(recipe: Recipe) -> Prepared:
+def prepare(recipe: Recipe, training: bool = True) -> Prepared:
     model = ModelFiles.find(recipe.model)
     max_seq_len = _max_seq_len(recipe, model)
     renderer = Renderer(model, recipe.rollout.chat_template_kwargs)
@@ -30,15 +37,31 @@ def prepare(recipe: Recipe) -> Prepared:
     if recipe.learner.lora:
         _require_adaptable(recipe, model)
     envs = read_envs(prepared, renderer)
-    if recipe.sft:
+    if training and not recipe.sft:
+        _try_algorithm(recipe)
+    if training and recipe.sft:
         held_out = {name: env.held_out for name, env in envs.items()}
         prepared.demonstrations = read_demonstrations(prepared, renderer, held_out)
-    if not prepared.train and not recipe.sft:
+    if training and not prepared.train and not recipe.sft:
         raise UserError(
             "envs: there is nothing to train on.\nGive at least one environment training tasks and a weight above 0."
         )
+    if (warmup := recipe.learner.lr.warmup) > recipe.steps:
+        prepared.warnings.append(f"learner.lr warms up over {warmup} steps, but the run has only {recipe.steps}.")
     asyncio.run(_try_graders(prepared, {name: env.samples for name, env in envs.items()}))
     return prepared
+
+
+def _try_algorithm(recipe: Recipe) -> None:
+    """Calls the advantage, the loss and the correction on made-up numbers. A broken one raises `UserError`."""
+    algorithm, values = recipe.algorithm, torch.linspace(-1, -0.1, 6).view(2, 3)
+    advantage = algorithm.advantage.plugin
+    advantages_of(advantage.build(), *[[1.0, 0.0]] * len(advantage.inputs()))
+    tokens = dict.fromkeys(("sampling_logprobs", "advantages", "entropy", "weight"), values)
+    objective = PolicyObjective(
+        algorithm.loss.plugin, correction=algorithm.correction.plugin if algorithm.correction else None
+    )
+    objective(tokens | {"logprobs": values.clone().requires_grad_(), "mask": values < 0})
 
 
 def _require_adaptable(recipe: Recipe, model: ModelFiles) -> None:
@@ -88,6 +111,7 @@ async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]]) -> No
     panel = Panel(graders, 1, Path("/dev/null"))
     try:
         for env, tasks in samples.items():
+            has_info = getattr(prepared.recipe.envs[env].plugin.load(), "run", None) is not Env.run
             for name, task in itertools.product(graders[env], tasks):
                 verdict = await panel.call((env, name), [Episode.from_text(task, str(task.data.get("answer", "0")))])
                 if isinstance(verdict, Fault) and verdict.kind == "input":
@@ -95,7 +119,11 @@ async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]]) -> No
                         f"{task.place}: the grader {name} cannot grade this task: {verdict.error}.\n"
                         f"Change envs.{env}.graders.{name}, or correct the row."
                     )
-                if isinstance(verdict, Fault) and task is tasks[0]:
-                    prepared.warnings.append(f"envs.{env}.graders.{name} failed on a made-up reply: {verdict.error}")
+                error = verdict.error if isinstance(verdict, Fault) else verdict[0].value is None and verdict[0].error
+                if error and _BUG.match(error):
+                    raise UserError(f"envs.{env}.graders.{name}: {error}\nCorrect it. docs/plugins.md lists the types.")
+                # A made-up episode lacks the `info` that the environment would have returned.
+                if error and task is tasks[0] and not (has_info and error.startswith("KeyError")):
+                    prepared.warnings.append(f"envs.{env}.graders.{name} failed on a made-up reply: {error}")
     finally:
         panel.close()

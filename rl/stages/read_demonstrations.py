@@ -48,7 +48,7 @@ def read_demonstrations(prepared: Prepared, renderer: Renderer, evaluated: Mappi
         recipe.steps = math.ceil(stage.epochs * len(train) / min(stage.batch_size, len(train)))
     held_out = [sequences["eval"][task.id] for task in splits["eval"].sample(recipe.eval.tasks)]
     prepared.notes.append(
-        f"{name}: {len(train):,} examples with {sum(map(len, train.values())):,} targets, "
+        f"{name}: {len(train):,} examples with {sum(map(len, train.values())):,} tokens to learn, "
         f"and {len(held_out):,} held out{report_removed(*splits.values())}"
     )
     return Demonstrations(name, train, held_out)

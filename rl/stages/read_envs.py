@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rl.config.schema import Recipe
 from rl.core.api import Env
 from rl.core.errors import UserError, describe
 from rl.core.types import Task
@@ -42,11 +43,25 @@ def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
     return envs
 
 
+def held_out_tasks(recipe: Recipe, name: str) -> list[Task]:
+    """The tasks that a run would evaluate on, where there is no model to check their lengths against."""
+    config = recipe.envs[name]
+    tasks = TaskSet(keep_repeats=config.dedupe == "none")
+    for task in _tasks(_build(recipe, name), name, "eval", config.max_tasks):
+        tasks.add(task)
+    remove_duplicates(tasks, config.dedupe)
+    return tasks.sample(recipe.eval.tasks)
+
+
+def _build(recipe: Recipe, name: str) -> Env:
+    if not isinstance(env := recipe.envs[name].plugin.build(), Env):
+        raise UserError(f"envs.{name}.use: {recipe.envs[name].use} is not an environment.\nSubclass rl.Env.")
+    return env
+
+
 def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
     recipe, config = prepared.recipe, prepared.recipe.envs[name]
-    env = config.plugin.build()
-    if not isinstance(env, Env):
-        raise UserError(f"envs.{name}.use: {config.use} is not an environment.\nSubclass rl.Env.")
+    env = _build(recipe, name)
     samples: dict[frozenset[str], Task] = {}
     splits = {split: TaskSet(keep_repeats=config.dedupe == "none") for split in ("eval", "train")}
     for split, tasks in splits.items():

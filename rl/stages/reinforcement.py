@@ -70,7 +70,8 @@ class RolloutSource:
         seed, limit = derive_seed(self._recipe.seed, "minibatches", step), self._recipe.rollout.max_new_tokens
         minibatches = credit.minibatches(sequences, algorithm.minibatches, algorithm.epochs, seed)
         updates = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
-        metrics = self._metrics(harvest, groups, step)
+        weights = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
+        metrics = self._metrics(harvest, groups, step) | {name: value for name, value in weights.items() if value}
         return Batch(updates, objective, metrics, self._records(harvest, groups, step), harvest.ledger)
 
     def _objective(self, step: int) -> PolicyObjective:

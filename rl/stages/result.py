@@ -12,7 +12,7 @@ def show_result(run: RunFolder, display: Display) -> None:
     metrics, evals = run.rows("metrics"), run.rows("evals")
     if metrics:
         elapsed_s = max(row.get("elapsed_s", 0) for row in (metrics[-1], *evals))
-        display.say(f"\nTrained {metrics[-1]['step']} steps in {duration(elapsed_s)}.", "bold")
+        display.say(f"\nFinished step {metrics[-1]['step']} after {duration(elapsed_s)}.", "bold")
     for env in dict.fromkeys(row["env"] for row in evals):
         rows = [row for row in evals if row["env"] == env]
         display.say(f"Held-out {env}\n  before  {score_text(rows[0])}\n  after   {score_text(rows[-1])}")

@@ -31,14 +31,14 @@ _PACKAGES = ("inflight-rl", "torch", "transformers", "ray", "deepspeed", "vllm",
 
 def check(recipe: Recipe, display: Display, rewards: bool = False) -> None:
     prepared = _prepare(recipe)
-    _show_data(prepared, display)
-    if rewards:
-        with declared(recipe.frozen):
-            audit(prepared, display)
     with connect() if cluster_address() else nullcontext(this_machine()) as cluster:
         _show_memory(prepared, cluster, display)
         plan = _plan(prepared, cluster, display)
     _show_plan(plan, display)
+    _show_data(prepared, display)
+    if rewards:
+        with declared(recipe.frozen):
+            audit(prepared, display)
     display.say(f"The recipe is ready to train. Its run folder is {recipe.run_dir}", "green")
 
 
@@ -69,7 +69,8 @@ def _prepare(recipe: Recipe) -> Prepared:
 
 def _train(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display) -> None:
     checkpoint = _starting_point(prepared, run, resolved, display)
-    display.phase(f"Fetching {prepared.model.name}")
+    if prepared.model.revision:
+        display.phase(f"Fetching {prepared.model.name}")
     for files in filter(None, (prepared.model, prepared.critic_model)):
         files.folder()
     display.phase(f"Joining Ray at {address}" if (address := cluster_address()) else "Starting Ray on this machine")
@@ -108,8 +109,11 @@ def _train(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display
 def _is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> bool:
     if run.info().get("status") != "finished" or resolved["steps"] > (steps := run.recipe().get("steps", 0)):
         return False
+    differences = changes(run.recipe(), resolved)
+    if any(change.key == "learner.lora.export" for change in differences):
+        return False
     show_result(run, display)
-    if differences := changes(run.recipe(), resolved):
+    if differences:
         display.warn("It was trained with another recipe:\n" + "\n".join(f"  {change}" for change in differences))
     display.say(
         f"This run has already finished its {steps} steps. To train further, add steps={2 * steps}. "
@@ -183,8 +187,8 @@ def _show_memory(prepared: Prepared, cluster: Cluster, display: Display) -> None
             f"{memory.engine_cache / GIB:.2f} of cache for each sequence of {prepared.max_seq_len:,} tokens)"
         )
     display.say(
-        f"  learner  {memory.learner / GIB:5.1f} GiB ({memory.learner_state / GIB:.1f} of weights and optimizer, "
-        f"and {memory.learner_activations / GIB:.1f} of activations)"
+        f"  learner  {memory.learner / GIB:5.1f} GiB ({memory.learner_state / GIB:.1f} of weights, optimizer "
+        f"and runtime, and {memory.learner_activations / GIB:.1f} of activations)"
     )
 
 

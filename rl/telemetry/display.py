@@ -28,6 +28,8 @@ def score_text(row: dict[str, Any]) -> str:
     samples = row["samples"]
     several = f"; avg@{samples}, with pass@{samples} {row[f'pass@{samples}']:.3f}" if samples > 1 else ""
     failed = f"; {row['failed']} episodes got no score" if row["failed"] else ""
+    if "loss" in row:
+        return f"log-probability {row['score']:.3f} a token ({spread}{row['n']} rows)"
     return f"{row['score']:.3f} ({spread}{row['n']} tasks{several}{failed})"
 
 
