@@ -107,8 +107,8 @@ def test_one_id_for_two_tasks_is_refused():
     ("level", "note"),
     [
         ("near", "1 training tasks, 12 of 12 held-out tasks; removed 1 exact duplicates from train, 1 near duplicates"),
-        ("near", "1 overlaps with toy's evaluation from train, 1 overlaps with other's evaluation from train"),
-        ("exact", "3 training tasks, 12 of 12 held-out tasks; removed 1 exact duplicates from train, 1 overlaps"),
+        ("near", "1 evaluation overlaps (toy) from train, 1 evaluation overlaps (other) from train"),
+        ("exact", "3 training tasks, 12 of 12 held-out tasks; removed 1 exact duplicates from train, 1 evaluation"),
         ("none", "toy: 5 training tasks, 12 of 12 held-out tasks"),
     ],
 )
@@ -132,4 +132,4 @@ def test_supervised_rows_lose_repeats_and_evaluation_questions(project):
     write_rows(project / "held.jsonl", [{"conversations": turns}])
     prepared = prepare(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.csv, eval: held.jsonl}"]))
     assert list(prepared.demonstrations.train) == ["chats.csv, line 2", "chats.csv, line 4"]
-    assert "removed 1 exact duplicates from train, 1 overlaps" in prepared.notes[-1]
+    assert "removed 1 exact duplicates from train, 1 evaluation" in prepared.notes[-1]

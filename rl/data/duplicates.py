@@ -35,7 +35,7 @@ def remove_overlap(train: TaskSet, held_out: Mapping[str, TaskSet], level: str) 
         elif level == "none":
             warnings.append(f"{shared.sum():,} training tasks are also evaluation tasks of {name}, and are kept.")
         else:
-            train.remove(shared, f"overlaps with {name}'s evaluation")
+            train.remove(shared, f"evaluation overlaps ({name})")
     return warnings
 
 

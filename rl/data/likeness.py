@@ -115,7 +115,8 @@ def _is_the_chat(value: list[Any], task: Task) -> bool:
 
 def parts(task: Task) -> Parts:
     system, said = _said(task)
-    template, question, hidden = said, [], {}
+    template, hidden = said, {}
+    question: list[str] = []
     for name, value in sorted(columns(task).items()):
         if name in _LABELS or (isinstance(value, list) and _is_the_chat(value, task)):
             continue
