@@ -77,6 +77,7 @@ def _taskset_needs(taskset: Any, module: ModuleType) -> Iterator[str]:
     if taskset.toolsets(taskset.config):
         yield "tools"
     own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+    found: Any
     for found in filter(inspect.isclass, (getattr(module, name) for name in getattr(module, "__all__", own))):
         if issubclass(found, vf.Env) and found is not vf.SingleAgentEnv:
             yield f"its own Env ({found.__name__})"
@@ -149,7 +150,7 @@ class Verifiers(rl.Env):
     def tasks(self, split: str) -> Iterator[rl.Task]:
         if (own := self._splits[split]) is None:
             return
-        options = self._options | own
+        options: dict[str, Any] = self._options | own
         taskset = self._load(split, options, select=options.pop("select", {}))
         standard = set(_library().TaskData.model_fields)
         source = {"taskset": self._name, "options": options}
