@@ -12,7 +12,11 @@ $(READY): pyproject.toml launch/setup.sh $(wildcard launch/requirements/*.txt)
 quickstart: $(READY)
 	@$(BIN)/rl train quickstart
 
-test: $(READY)
+.venv/.foreign: $(READY)
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps -r launch/requirements/foreign.txt \
+	  && touch $@ || echo "reasoning-gym and verifiers did not install, so their tests will skip. They need a C compiler."
+
+test: .venv/.foreign
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(READY)

@@ -29,7 +29,11 @@ def test_grade_prints_a_line_for_each_row_in_order(project, capsys):
         ("list mathh", "Did you mean math?"),
         ("new env envs", "already exists"),
         ("new grader 2fast", "cannot name a Python module"),
-        ("check recipe.yaml envs.toy.graders.j={use:judge}", "no grader named"),
+        (
+            "check recipe.yaml envs.toy.graders.j=judge envs.toy.graders.j.model=a envs.toy.graders.j.rubric=b",
+            "`frozen` has no model named a",
+        ),
+        ("check recipe.yaml envs.toy.graders.r=regex envs.toy.graders.r.pattern=(", "no regular expression"),
         ("eval recipe.yaml envs.toy.eval=null", "no held-out tasks"),
     ],
 )
@@ -59,7 +63,7 @@ def test_a_new_plugin_passes_its_own_test_and_the_audit(project, tiny, kind):
     assert main(["new", kind, "word-game"]) == 0
     done = subprocess.run([sys.executable, "-m", "pytest", "word-game"], capture_output=True, text=True, timeout=120)
     assert "2 passed" in done.stdout, done.stdout
-    assert main(["check", "word-game/word_game.yaml", "--rewards", f"model={tiny}"]) == 0
+    assert main(["check", str(next(project.glob("word-game/*.yaml"))), "--rewards", f"model={tiny}"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_run_pauses_for_an_outage_and_uses_frozen_models_by_name(project, tiny
         output = train(
             project,
             f"frozen={{far: {{model: wise, url: '{url}', api_key: sk-private, retries: 0}}, local: {{model: {tiny}}}}}",
-            "envs.toy.graders={judge: {use: judge, model: far, rubric: Right?}, asks: 'asking.py:Asking'}",
+            "envs.toy.graders={judge: {use: judge, model: far, rubric: Be right.}, asks: 'asking.py:Asking'}",
             *("envs.toy.eval=null", "rollout.max_staleness=0", "steps=3"),
         )
     assert "Pausing for up to 900 s" in output and len(outage) == 30

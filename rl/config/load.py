@@ -124,7 +124,9 @@ def anchor(use: Use, keys: Keys, layers: Layers) -> None:
             options[name] = _anchor_use(str(options[name]), layers.folders[*keys, name])
         elif name in options and kind:
             options[name] = _anchor_path(options[name], layers.folders[*keys, name], kind == "data")
-    use.plugin.checked_options()
+    for name, value in use.plugin.checked_options().items():
+        if isinstance(value, str):  # So that the stored recipe has 007, and not 7.
+            options[name] = str(value)
 
 
 def _anchor_use(use: str, folder: Path) -> str:
@@ -138,7 +140,11 @@ def _anchor_path(value: Any, folder: Path, may_be_hub_name: bool) -> Any:
     if not isinstance(value, str):
         return value
     path = folder / Path(value).expanduser()
-    if may_be_hub_name and not path.exists() and path.suffix.lower() not in _DATA_SUFFIXES:
+    if (
+        may_be_hub_name
+        and not (folder / Path(value.partition(":")[0]).expanduser()).exists()
+        and path.suffix.lower() not in _DATA_SUFFIXES
+    ):
         return value
     return _portable(path)
 

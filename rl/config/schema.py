@@ -16,7 +16,7 @@ from pydantic import (
 
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Use
-from rl.core.api import traits_of
+from rl.core.api import GraderTraits, traits_of
 from rl.core.errors import nearest
 from rl.core.plugins import RESERVED, DataSource
 
@@ -35,11 +35,15 @@ class GraderConfig(Use):
     kind = "grader"
     weight: Schedule = Schedule(value=1)
     gate: Annotated[float | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    min_score: float | None = None
     timeout_s: PositiveFloat | None = None
 
     @functools.cached_property
-    def deadline_s(self) -> float:
-        return self.timeout_s or traits_of(self.plugin.load()).timeout_s
+    def traits(self) -> GraderTraits:
+        """The grader's own, with the recipe's settings laid over them."""
+        own = traits_of(self.plugin.load())
+        minimum = own.minimum if self.min_score is None else self.min_score
+        return GraderTraits(minimum, own.group, self.timeout_s or own.timeout_s)
 
 
 class CurriculumConfig(Section):
@@ -250,6 +254,7 @@ class SftConfig(Section):
     batch_size: PositiveInt = 32
     epochs: PositiveFloat = 1.0
     chat_template: bool = True
+    dedupe: bool = True
 
 
 class RlConfig(Section):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from rl.config.schema import GraderConfig
-from rl.core.api import traits_of
 from rl.core.errors import NotLoaded
 from rl.core.types import Attempt, Episode, Score
 from rl.grading.pool import ProcessPool
@@ -35,7 +34,7 @@ class Panel:
         self._graders = graders
         plugins = {(env, name): c.plugin for env, named in graders.items() for name, c in named.items()}
         targets = {key: plugin.load() for key, plugin in plugins.items()}
-        self._traits = {key: traits_of(target) for key, target in targets.items()}
+        self._traits = {(env, name): graders[env][name].traits for env, name in plugins}
         self._async = {key: plugins.pop(key).build() for key, target in targets.items() if _is_async(target)}
         self._pool = ProcessPool(plugins, processes, log)
         self._gradable: dict[Key, str] = {}
@@ -56,7 +55,7 @@ class Panel:
 
     async def call(self, key: Key, episodes: list[Episode]) -> Verdict:
         """One call of one grader, under its deadline."""
-        timeout_s, group = self._graders[key[0]][key[1]].deadline_s, self._traits[key].group
+        timeout_s, group = self._traits[key].timeout_s, self._traits[key].group
         if key not in self._async:
             return await self._pool.call(key, episodes, timeout_s)
         deadline = asyncio.timeout(timeout_s)

@@ -92,9 +92,7 @@ class _Audit:
         finally:
             self._panel.close()
         # A score that can be negative is a penalty, so the most that it adds is nothing.
-        gains = [
-            c for c, g in zip(self._config.graders.values(), self._graders, strict=True) if traits_of(g).minimum >= 0
-        ]
+        gains = [grader for grader in self._config.graders.values() if traits_of(grader.plugin.load()).minimum >= 0]
         full = sum(max(0.0, grader.weight.at(self._steps, self._steps)) for grader in gains) or 1.0
         findings = []
         for probe in ("reference", "empty", "echoed", "many-answer", "early exit", "addressing the judge"):

@@ -39,8 +39,8 @@ def read_demonstrations(prepared: Prepared, renderer: Renderer, evaluated: Mappi
                 splits[split].add(_as_task(place, row))
         if lengths.count:
             prepared.settle_long(f"stages.{name}: {lengths.report(split, 'row')}")
-        remove_duplicates(splits[split], "exact")
-    kept = remove_overlap(splits["train"], {**evaluated, name: splits["eval"]}, "near")
+        remove_duplicates(splits[split], "exact" if stage.dedupe else "none")
+    kept = remove_overlap(splits["train"], {**evaluated, name: splits["eval"]}, "near" if stage.dedupe else "none")
     prepared.warnings += [f"stages.{name}: {warning}" for warning in kept]
     if not (train := {place: sequences["train"][place] for place in splits["train"].ids}):
         raise UserError(f"stages.{name}.train: {stage.train} has no rows to train on.\nCheck the file.")
