@@ -3,6 +3,7 @@
 import ast
 import builtins
 import json
+import re
 import symtable
 import sys
 from collections.abc import Iterator
@@ -132,6 +133,10 @@ def _suite(row: dict[str, Any]) -> Suite | None:
         if not entry:
             raise ValueError("they define check, but there is no entry_point column to name the function for it")
         tests += f"\ncheck({entry})"
+    if idle := sorted(name for name in _defined(tests) - called if name.startswith("test")):
+        tests += "".join(f"\n{name}()" for name in idle)
+    if re.search(r"\bTestCase\b", tests):
+        raise ValueError("they use unittest, whose failures raise nothing. Write plain assertions")
     # The row alone decides which names are the candidate's. Otherwise a reply could redefine `abs` or `math`.
     unbound = _unbound(f"{stub}\n{setup}\n{tests}")
     modules = (unbound - called - {entry}) & sys.stdlib_module_names

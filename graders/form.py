@@ -4,9 +4,9 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 import rl
 
@@ -56,7 +56,7 @@ class JsonSchema:
 
     def __call__(self, episode: rl.Episode) -> float:
         validator, text = self._fixed or _validator(episode.task.data[self.column]), episode.completion.strip()
-        fenced = re.fullmatch(r"```(?:json)?\s*(.*?)\s*```", text, re.DOTALL | re.IGNORECASE)
+        fenced = re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
         try:
             value = json.loads(
                 fenced[1] if fenced else text, parse_constant=int
@@ -126,7 +126,9 @@ _ENOUGH_LETTERS = 30
 
 
 @rl.grader
-def language(episode: rl.Episode, *, target: str | None = None) -> rl.Score:
+def language(
+    episode: rl.Episode, *, target: Annotated[str, Field(pattern=r"^[a-z]{2}(-[a-zA-Z]+)?$")] | None = None
+) -> rl.Score:
     """The share of the reply's prose, reasoning included, in the language `target`, or else in the prompt's."""
     import langdetect
 

@@ -70,7 +70,11 @@ class Judge:
         )
         verdicts = re.findall(rf"(?i:score)\W{{0,3}}{code}[\s*:=]+(\d+(?:\.\d+)?)", reply.completion)
         if not verdicts or float(verdicts[-1]) > self.scale:
-            cause = "ran out of tokens" if reply.truncated else f"gave no score from 0 to {self.scale}"
+            cause = (
+                "ran out of tokens"
+                if reply.truncated
+                else f"gave no score from 0 to {self.scale} after 'Score {code}:'"
+            )
             return rl.Score(None, f"the judge {cause}: ...{reply.text[-120:]!r}")
         return rl.Score(float(verdicts[-1]) / self.scale, parts={"overlong": overlong})
 
@@ -82,6 +86,8 @@ class Judge:
                 earlier, answer = episode.messages[:-1], {"role": "assistant", "content": episode.completion}
                 return _conversation([*earlier, answer], reasoning="reasoning" in self.reads)
             case "info", _, key:
+                if key and episode.info and key not in episode.info:
+                    raise rl.UserError(f"it reads info.{key}, but this episode has: {', '.join(episode.info)}")
                 return _text(episode.info.get(key) if key else episode.info)
             case "data", _, column:
                 return _text(episode.task.data[column] if column else episode.task.data)

@@ -159,6 +159,7 @@ def _is_unworked(answer: str, whole: bool) -> bool:
         return False
     if rational(answer) is not None:
         return whole
+    answer = re.sub(r"\^\{1\}|\\frac" if whole else r"\^\{1\}", "", answer)
     return not re.search(r"[\^!]|\\(?!times|cdot|div)[a-z]", answer)
 
 

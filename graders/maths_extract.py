@@ -47,6 +47,10 @@ def final_answers(reply: str, numeric: bool) -> list[str]:
     boxed = boxes(reply)
     if boxed is None or re.search(r"\\b(?:o(?:xe?)?)?$", reply):
         return []
+    if boxed and numeric:  # A box does not settle it if the reply goes on to offer another answer.
+        after = reply[reply.rindex(boxed[-1]) + len(boxed[-1]) :]
+        doubt = re.match(rf"[}}$\s,]*{_DOUBT}\D{{0,12}}?(?P<value>{_VALUE.pattern})\s*(?:$|[.,]|or\b)", after, re.I)
+        boxed += [*([doubt["value"]] if doubt else []), *_statements(after, numeric)]
     if marked := boxed or _TAGGED.findall(reply) or _statements(reply, numeric):
         return marked
     reply = reply.strip()
@@ -64,6 +68,8 @@ def _statements(reply: str, numeric: bool) -> list[str]:
     """What follows each "the answer is", "####" and "A:"."""
     found = []
     for rest in _STATED.split(reply)[1:]:
+        if re.match(r"1\. \S", rest) and re.search(r"\n2\. ", rest):  # A heading over numbered steps.
+            continue
         display = _MATH.match(rest) if rest.startswith(("$$", "\\[")) else None
         sentence = display[0] if display else _SENTENCE_END.split(rest, maxsplit=1)[0]
         found += _stated(sentence, rest) if numeric else _last_formula(sentence)
@@ -79,6 +85,16 @@ def _statements(reply: str, numeric: bool) -> list[str]:
 
 def _stated(sentence: str, rest: str) -> list[str]:
     """The number that opens a statement, with any alternative that follows it."""
+    sentence = re.sub(
+        r"(?<=\d) \([\d\s.,$]+[-+*/x\u00d7][-+*/x\u00d7\d\s.,$]+\)\.?$", "", sentence
+    )  # As in "18 (9 * 2)".
+    if (
+        sentence.count("=") == 1
+        and re.search(r"\d.* [-+*/x\u00d7] .*\d.*=", sentence)
+        and not re.search(_DOUBT, sentence)
+    ):
+        rest = rest.partition("=")[2].lstrip()
+        sentence = sentence.partition("=")[2].lstrip()
     word = WORD.search(
         re.sub(r"\\(?:text|mathrm)\w*\{[^{}]*\}|thousand|[mb]illion", lambda m: "#" * len(m[0]), sentence)
     )

@@ -54,6 +54,7 @@ _REWRITES = [
         (r"\\varnothing", r"\\emptyset"),
         (r"\+ ?\\infty", r"\\infty"),
         (r"\\?%|\\text\{ ?percent\}|\bpercent\b", r"\\%"),
+        (r"(?<=\d) ?(?:\u00b0|\^ ?\{? ?\\circ ?\}?) ?[CF]\b", ""),
         (r"\^ ?\{ ?\\circ ?\}|\^ ?\\circ|\\degree|\\text\{ ?degrees?\}|\bdegrees?\b", r"^\\circ"),
         (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log)\b", r"\\\1"),
         (r"(\^|\\sqrt) ?\(([^()]*)\)", r"\1{\2}"),

@@ -155,7 +155,7 @@ def test_queueing_is_not_the_candidates_time():
         ({"answer": "5", "test_list": []}, "no tests in this row, which has: answer, test_list"),
         ({"test_list": ["assert add(2,"]}, "cannot be read"),
         ({"test": CHECK}, "no entry_point"),
-        ({"test": "def test_add():\n    assert add(2, 3) == 5"}, "without calling"),
+        ({"test": "def verify():\n    assert add(2, 3) == 5"}, "without calling"),
         ({**MBPP, "test_imports": ["import no_such_library"]}, "no_such_library"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs but 1 outputs"),
         ({"input_output": {**STDIO, "fn_name": "add"}}, "calls a function"),

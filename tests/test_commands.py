@@ -104,3 +104,10 @@ def test_eval_samples_a_local_model_and_writes_no_run(project):
     done = rl_command("eval", "recipe.yaml", "envs.toy.train=null", cwd=project)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("toy: 0.") and "12 tasks" in done.stdout and not (project / "run").exists()
+
+
+def test_grade_reads_a_spreadsheet_and_exits_2_if_no_row_suits_the_options(project, capsys):
+    (project / "sheet.csv").write_bytes("\ufeffAnswer ;Completion\r\n007;007\r\n007;7\r\n".encode())
+    assert main(["grade", "regex", "sheet.csv", "pattern=[0-9]+", "column=answer"]) == 0
+    assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [1, 0]
+    assert main(["grade", "exact", "sheet.csv", "column=nope"]) == 2

@@ -96,3 +96,9 @@ def test_too_many_failures_stop_the_run_with_their_cause():
         budget.record("env", [failed, Attempt(episode(""))])
     with pytest.raises(RunError, match=r"6 of the last 8 episodes .* grader judge failed: it is down"):
         budget.record("env", [failed] * 4)
+
+
+def test_breaking_a_grader_pays_no_better_than_the_worst_answer(graders):
+    assert values(f"{graders}:number", ["-5", "words"]) == [-5, -5]
+    assert values(f"{graders}:number", ["7", "words"], weight=-1) == [7, 7]
+    assert values(f"{graders}:number", ["7", "words"], min_score=-9) == [7, -9]

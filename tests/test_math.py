@@ -249,3 +249,21 @@ def test_steps_rarely_flag_a_sound_solution():
     flagged = [row["label"] for row in rows if arithmetic_steps(episode("\n\n".join(row["steps"]))).parts["wrong"]]
     assert flagged.count(-1) <= 2
     assert len(flagged) >= 15
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("\\boxed{9 \\cdot 2^1}", 0),
+        ("\\boxed{\\frac{9 \\cdot 2}{1}}", 0),
+        ("\\boxed{18} or 19 or 20", 0),
+        ("\\boxed{18}. Wait, wrong. The final answer is 20.", 0),
+        ("\\boxed{18}, so the answer is 18.", 1),
+        ("**Answer:**\n\n1. Eggs left: 9\n2. Money: 18\n\nThe final answer is 18.", 1),
+        ("Answer: 9 eggs * $2 = $18", 1),
+        ("The answer is 18 (9 * 2).", 1),
+        ("The answer is 18 \u00b0C", 1),
+    ],
+)
+def test_disguised_sums_and_retractions_fail_but_shown_work_passes(reply, expected):
+    assert math(episode(reply, answer="18")) == expected

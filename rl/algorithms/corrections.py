@@ -25,9 +25,11 @@ def decoupled(tokens: Tokens, *, level: Level = "token") -> Tensor:
 
 
 def truncated(tokens: Tokens, *, high: PositiveFloat = 2.0, level: Level = "token") -> Tensor:
+    """The importance weight, up to a cap."""
     return decoupled(tokens, level=level).clamp(max=high)
 
 
 def masked(tokens: Tokens, *, low: NonNegativeFloat = 0.5, high: PositiveFloat = 2.0, level: Level = "token") -> Tensor:
+    """The importance weight, and zero outside a range."""
     weights = decoupled(tokens, level=level)
     return torch.where((low <= weights) & (weights <= high), weights, 0.0)

@@ -39,6 +39,7 @@ def cispo(tokens: Tokens, *, clip_low: NonNegativeFloat = 1.0, clip_high: NonNeg
 
 @loss(zero_without_advantage=True)
 def reinforce(tokens: Tokens) -> Tensor:
+    """The plain policy gradient."""
     return -tokens.advantages * tokens.logprobs
 
 

@@ -22,7 +22,7 @@ Keys = tuple[str, ...]
 # in for the dollar sign until `interpolate` has picked out the real references.
 _DOLLAR = "\ue000"
 _REFERENCE = re.compile(_DOLLAR + r"\{(oc\.env:[^{}]+|[\w.]+)\}")
-_VERBATIM_KEYS = {"prompt", "system"}
+_VERBATIM_KEYS = {"prompt", "system", "pattern", "rubric"}
 # These go to other libraries unchecked, and some accept only the built-in types of number.
 _PASSED_THROUGH = {"vllm", "deepspeed"}
 

@@ -97,6 +97,11 @@ class Plugin:
             else:
                 known = [*named, *RESERVED.get(self.kind, ())]
                 raise UserError(f"{prefix}{name}: {self.use} has no such option. {nearest(name, known)}")
+        if self.kind == "grader" and self.inputs() in (["completions"], ["prompts"], ["data_source"]):
+            library = "verl" if self.inputs() == ["data_source"] else "trl"
+            raise UserError(
+                f"{self.use} is written for {library}.\nUse the grader {library}, with this as its `function`."
+            )
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in checked:
                 raise UserError(f"{prefix}{name} is missing, and {self.use} needs it. Add it to the recipe.")

@@ -112,7 +112,9 @@ def _header(sample: list[Record]) -> Record:
         return wide if width > 1 or _reads_like_names(wide[1]) else sample[0]
     if usual[0] < wide[0] and (_filled(usual[1]) > 1 or width == 1):
         return usual
-    return wide if _reads_like_names(wide[1]) and _filled(wide[1]) > 1 else usual
+    # Rows of the table's width before it would be lost, so then it is a row of data that happens to hold such a word.
+    skipped = sum(line < usual[0] and _width(cells) >= width for line, cells in several)
+    return wide if (_reads_like_names(wide[1]) and _filled(wide[1]) > 1) or skipped > 1 else usual
 
 
 def _width(cells: list[str]) -> int:

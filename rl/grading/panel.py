@@ -38,6 +38,7 @@ class Panel:
         self._async = {key: plugins.pop(key).build() for key, target in targets.items() if _is_async(target)}
         self._pool = ProcessPool(plugins, processes, log)
         self._gradable: dict[Key, str] = {}
+        self._worst = {key: traits.minimum for key, traits in self._traits.items()}
 
     async def grade(self, env: str, attempts: list[Attempt]) -> list[dict[str, Score]]:
         """Each attempt's scores, by grader. One whose reply broke the environment gets every minimum."""
@@ -51,10 +52,18 @@ class Panel:
         if attempt.infrastructure_failed:
             return {}
         error = f"the reply broke the environment: {attempt.error}"
-        return {name: Score(self._traits[env, name].minimum, error) for name in self._graders[env]}
+        return {name: Score(self._worst[env, name], error) for name in self._graders[env]}
 
     async def call(self, key: Key, episodes: list[Episode]) -> Verdict:
         """One call of one grader, under its deadline."""
+        verdict = await self._call(key, episodes)
+        if not isinstance(verdict, Fault):  # Breaking a grader must never pay better than an answer did.
+            weight = self._graders[key[0]][key[1]].weight
+            pick = max if min(weight.value, weight.final) < 0 else min
+            self._worst[key] = pick([self._worst[key], *(s.value for s in verdict if s.value is not None)])
+        return verdict
+
+    async def _call(self, key: Key, episodes: list[Episode]) -> Verdict:
         timeout_s, group = self._traits[key].timeout_s, self._traits[key].group
         if key not in self._async:
             return await self._pool.call(key, episodes, timeout_s)
@@ -110,7 +119,7 @@ class Panel:
         if any(suspects) and not works:
             works = await self._passes_control(key, episodes[suspects.index(True)])
         return [
-            (Score(self._traits[key].minimum, verdict.error) if suspect and works else verdict.unscored())
+            (Score(self._worst[key], verdict.error) if suspect and works else verdict.unscored())
             if isinstance(verdict, Fault)
             else verdict[0]
             for verdict, suspect in zip(verdicts, suspects, strict=True)

@@ -20,15 +20,19 @@ class Fault:
 
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
-        log.warning("A grader raised an error", exc_info=error)
         if isinstance(error, MissingColumn | UserError):
             return cls("input", describe(error))
+        log.warning("A grader raised an error", exc_info=error)
         if isinstance(error, Outage):
             return cls("outage", str(error))
         return cls("infrastructure" if isinstance(error, (*INFRASTRUCTURE, EngineLost)) else "crash", describe(error))
 
     def unscored(self) -> Score:
-        return (Unreachable if self.kind == "outage" else Score)(None, self.error)
+        return {"outage": Unreachable, "input": Unsuitable}.get(self.kind, Score)(None, self.error)
+
+
+class Unsuitable(Score):
+    """No score, because the row or the grader's settings are wrong."""
 
 
 class Unreachable(Score):

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import random
 import re
 import time
@@ -21,9 +22,12 @@ class Endpoint:
     def __init__(self, config: FrozenConfig) -> None:
         assert config.url
         self._config = config
-        self._url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._name = str(httpx.URL(self._url).copy_with(userinfo=b"", query=None))  # Safe to log.
-        headers = {"Authorization": f"Bearer {config.api_key}"} if config.api_key else {}
+        url, self._key = httpx.URL(config.url), (config.api_key or "").strip()
+        self._url = url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+        self._name = str(self._url.copy_with(userinfo=b"", query=None))  # Safe to log.
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"the api_key for {self._name} holds a character that no key has. Copy it again")
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=config.concurrency)
         self._client = httpx.AsyncClient(headers=headers, timeout=None, limits=limits)
         self._slots = asyncio.Semaphore(config.concurrency)
@@ -84,7 +88,7 @@ class Endpoint:
         return UserError(f"{self._name} refused the request with {cause}. Check its url, model and api_key")
 
     def _excerpt(self, response: httpx.Response) -> str:
-        text = response.text.replace(self._config.api_key, "<secret>") if self._config.api_key else response.text
+        text = response.text.replace(self._key, "<secret>") if self._key else response.text
         return " ".join(text.split())[:200]
 
     async def _take_turn(self) -> None:
@@ -110,7 +114,7 @@ class EndpointPolicy:
         train: bool = True,
     ) -> Reply:
         messages = copy.deepcopy(list(messages))
-        sampling = Sampling(**vars(self._sampling) | ({"max_new_tokens": max_new_tokens} if max_new_tokens else {}))
+        sampling = dataclasses.replace(self._sampling, max_new_tokens=max_new_tokens or self._sampling.max_new_tokens)
         reply = await self._endpoint.reply(messages, tools, sampling)
         self.calls.append(Call(**vars(reply), messages=messages, train=train))
         return reply

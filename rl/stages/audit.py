@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -62,6 +63,7 @@ def audit(prepared: Prepared, display: Display) -> None:
         tasks = prepared.train[name].sample(_TASKS) if name in prepared.train else prepared.held_out.get(name, [])
         if not tasks:
             continue
+        display.phase(f"Auditing the rewards of {name}")
         findings = asyncio.run(_Audit(name, recipe.envs[name], recipe.steps).run(tasks[:_TASKS]))
         display.say(f"Mean rewards of {name}, on {len(tasks[:_TASKS])} tasks", "bold")
         for finding in findings:
@@ -71,6 +73,8 @@ def audit(prepared: Prepared, display: Display) -> None:
             if finding.fails:
                 task, reply = finding.wrong[0]
                 faults.append(f"envs.{name}: the {finding.probe} reply {outcome}, such as {task.place}: {reply[:80]!r}")
+        if not any(finding.probe == "many-answer" for finding in findings):
+            display.say("  many-answer was not tried, since it needs short references that differ", "dim")
         if findings[0].probe != "reference":
             display.warn(f"envs.{name} has no reference answers, so nothing shows that a good reply scores well.")
     if faults:
@@ -118,7 +122,7 @@ class _Audit:
         if others and "\n" not in final:  # The right one first and last, as graders read one or the other.
             lists = ([final, *others], [*others, final])
             boxed = (" ".join(f"\\boxed{{{item}}}" for item in items) for items in lists)
-            probes["many-answer"] = [*(" or ".join(items) for items in lists), *boxed]
+            probes["many-answer"] = [*(between.join(items) for items in lists for between in (" or ", "; ")), *boxed]
         return {"reference": list(dict.fromkeys([right, final])), **probes}
 
     async def _best(self, task: Task, probes: dict[str, list[str]]) -> dict[str, tuple[float, str]]:
@@ -142,7 +146,8 @@ class _Audit:
 
 
 def _final(reference: str) -> str:
-    return reference.rpartition("####")[2].strip()
+    boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", reference)
+    return (boxed[-1] if boxed else reference.rpartition("####")[2]).strip()
 
 
 def _is_wrong(probe: str, best: dict[str, tuple[float, str]], full: float) -> bool:

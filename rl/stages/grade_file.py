@@ -10,6 +10,7 @@ from typing import Any
 from rl.config.schema import GraderConfig
 from rl.core.errors import UserError
 from rl.core.types import Attempt, Episode, Score, Task
+from rl.data.likeness import column_name
 from rl.data.rows import read_rows
 from rl.grading.panel import Panel
 
@@ -43,7 +44,11 @@ async def grade_file(grader: GraderConfig, path: str, processes: int) -> AsyncIt
 
 def _episodes(path: str) -> Iterator[Episode]:
     for place, row in read_rows(path):
-        task = Task(place, [], row, place)
+        task = Task(place, [], {column_name(name): value for name, value in row.items()} | row, place)
+        for name in [name for name in row if name != "completion" and column_name(name) == "completion"]:
+            del task.data[name]
+        if "completion" not in task.data and "response" in task.data:
+            task.data["completion"] = task.data.pop("response")
         if "completion" not in task.data:
             raise UserError(
                 f"{place}: the reply to grade must be in `completion`, but this row has: {', '.join(row)}.\n"
@@ -51,7 +56,7 @@ def _episodes(path: str) -> Iterator[Episode]:
             )
         reply: Any = task.data.pop("completion")
         reply = reply[-1].get("content") if isinstance(reply, list) and reply and isinstance(reply[-1], dict) else reply
-        prompt = next(filter(None, map(task.data.get, _PROMPT_COLUMNS)), [])
+        prompt: Any = next(filter(None, map(task.data.get, _PROMPT_COLUMNS)), [])
         task.messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt)}]
         text = json.dumps(reply) if isinstance(reply, list | dict) else "" if reply is None else str(reply)
         yield Episode.from_text(task, text)

@@ -179,7 +179,7 @@ def _plan(prepared: Prepared, cluster: Cluster, display: Display) -> Plan:
 def _show_memory(prepared: Prepared, cluster: Cluster, display: Display) -> None:
     memory = prepared.memory(cluster.gpu_bytes)
     display.say(
-        "Estimated memory on each GPU:" if cluster.gpu_bytes else "On GPUs of 80 GB, each would need by estimate:"
+        "Estimated memory on each GPU:" if cluster.gpu_bytes else "There is no GPU here. On ones of 80 GB, by estimate:"
     )
     if prepared.recipe.envs:
         display.say(

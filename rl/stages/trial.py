@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
@@ -93,6 +94,7 @@ def _local(recipe: Recipe, display: Display, cleanup: ExitStack) -> tuple[dict[s
     display.phase(f"Loading {recipe.model} in {backend}, on {device}")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("TQDM_DISABLE", "1")
+    warnings.simplefilter("ignore", FutureWarning)
     length, parallel = prepared.max_seq_len, rollout.tensor_parallel
     engine = LocalEngine(EngineSpec(prepared.model, backend, length, device, dtype, parallel, vllm=rollout.vllm))
     cleanup.callback(engine.close)
