@@ -12,7 +12,9 @@ from rl.core.errors import RunError
 from rl.core.model import ModelFiles
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
+from rl.weights.collective import Membership
 from rl.weights.layout import Layout
+from rl.weights.rendezvous import Rendezvous
 from tests import models
 from tests.helpers import SECRET, in_process, release
 
@@ -227,3 +229,15 @@ def test_an_overlong_or_cancelled_request_harms_no_other(client, model):
     assert "at most 1024 tokens" in overlong.error
     assert gaps(model, prompt(5), fine).max() < TOLERANCE
     assert cancelled.finish_reason is None
+
+
+def test_an_update_whose_broadcast_fails_arrives_over_zeromq(client, tiny):
+    newer, nobody_sends = (
+        models.perturb(models.load(tiny), 4),
+        Membership(Rendezvous.open("127.0.0.1"), 1, 2, "cpu", 0.5),
+    )
+    report = client.engine.update(release(client.publisher, newer, next(serial)), False, None, [nobody_sends])
+    assert (
+        report.broadcast_fault
+        and gaps(newer, prompt(5), client.generate([prompt(5)], Sampling(4))[0]).max() < TOLERANCE
+    )

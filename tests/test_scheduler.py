@@ -1,11 +1,14 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rl.data.mixture import Mixture
+from rl.engine.router import Router
 from rl.orchestrator.ledger import Ledger
 from rl.orchestrator.scheduler import Scheduler
+from rl.telemetry.balance import advice
 
 
 @given(st.integers(1, 4), st.integers(0, 3), st.randoms(use_true_random=False))
@@ -72,3 +75,28 @@ def test_draws_in_flight_come_first_after_resuming():
     before.close(draws[1])
     after.restore(before.state())
     assert [after.draw({"a": 1}) for _ in range(7)] == expected[:1] + expected[2:]
+
+
+def test_groups_go_where_their_prefix_is_unless_that_leaves_the_load_uneven():
+    router, engines = Router(), ["a", "b"]
+    assert [router.assign(engines, 8, prefix) for prefix in "xxyzzy"] == ["a", "b", "a", "b", "b", "a"]
+    assert Counter(router.assign(engines, 8, "y") for _ in range(10))["b"] >= 4
+    lone = Router()
+    lone.release(lone.assign(engines, 8, "x"), 8, "x")
+    assert lone.busy == 0
+
+
+@pytest.mark.parametrize(
+    ("wait_s", "held_s", "engine_idle_s", "running", "change"),
+    [
+        (6, 0, 0, 8, "add rollout.engines"),
+        (0, 0, 6, 8, "add learner.ranks"),
+        (6, 5, 0, 8, "raise rollout.max_staleness"),
+        (5, 0, 5, 0, "take turns"),
+        (8, 0, 8, 8, "grading.processes"),
+        (1, 0, 1, 8, "in balance"),
+    ],
+)
+def test_the_advice_names_the_side_that_waits(wait_s, held_s, engine_idle_s, running, change):
+    row = {"step_s": 10, "wait_s": wait_s, "held_s": held_s, "engine_idle_s": engine_idle_s}
+    assert change in advice([row | {"groups_ready": 0, "groups_running": running}], shared=False)[1]

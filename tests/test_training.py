@@ -245,3 +245,10 @@ def test_dapo_refills_groups_without_signal_and_explains_when_none_has_any(proje
     metrics, ledger = rows(project / "run", "metrics"), rows(project / "run", "ledger")
     assert [(row["episodes"], row["tied_groups"]) for row in metrics] == [(16, 0)] * 4
     assert {line["reason"] for line in ledger} == {None, "no signal: every episode scored 0 on digits"}
+
+
+def test_two_ranks_broadcast_to_two_engines(project):
+    overrides = ["rollout={transport: collective, engines: 2, max_staleness: 0}", "learner.ranks=2", "eval.tasks=0"]
+    output, metrics = train(project, *overrides, "steps=12"), rows(project / "run", "metrics")
+    assert "Warning" not in output and "The learner waited" in output
+    assert max(row["logprob_gap"] or 0 for row in metrics) < 1e-3 and metrics[-1]["weight_bytes"]

@@ -143,6 +143,7 @@ class RolloutConfig(Placed):
     stop: Strings = []
     chat_template_kwargs: dict[str, Any] = {}
     max_staleness: NonNegativeInt = 2
+    transport: Literal["zeromq", "collective"] = "zeromq"
     kv_cache: Literal["keep", "recompute"] = "keep"
     vllm: dict[str, Any] = {}
 

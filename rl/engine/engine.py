@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,10 @@ import torch
 from rl.core.errors import RunError, describe
 from rl.core.types import FinishReason
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
+from rl.weights.collective import Collective, Membership
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.receiver import Receiver
-from rl.weights.release import Release
+from rl.weights.release import Relay, Release
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,16 @@ class _Outbox:
 class Engine:
     """Every public method is safe to call from any thread."""
 
-    def __init__(self, spec: EngineSpec, secret: bytes) -> None:
+    def __init__(self, spec: EngineSpec, secret: bytes, host: str = "127.0.0.1") -> None:
         self.version = 0
         self._spec = spec
         self._tokenizer = spec.model.tokenizer()
         self._stop_ids = set(spec.model.stop_ids(self._tokenizer))
         self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
         self._asleep = False
-        self._receiver = Receiver(secret)
+        self._host = host
+        self._receiver = Receiver(secret, host=host)
+        self._collectives: dict[Membership, Collective] = {}
         self._loaded: object = None
         self._updating = threading.Lock()
         self._commands: queue.Queue[tuple[Callable[[], Any], Future[Any]] | None] = queue.Queue(_MAX_COMMANDS)
@@ -75,18 +78,34 @@ class Engine:
             self._require_healthy()
             return list(self._outboxes.pop(client).outputs.values())
 
-    def update(self, release: Release, recompute: bool = False) -> UpdateReport:
+    def relay_address(self) -> str:
+        return self._receiver.address
+
+    def update(
+        self, release: Release, recompute: bool = False, relay: Relay | None = None, groups: Sequence[Membership] = ()
+    ) -> UpdateReport:
         """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens.
 
-        Running sequences keep their KV cache, unless `recompute`.
+        Running sequences keep their KV cache, unless `recompute`. With `groups`, each part is being broadcast in one.
         """
         release.layout.require(self._layout)
         with self._updating:
             began = time.monotonic()
-            received = self._receiver.fetch(release)
+            self._receiver.begin(release)
+            fault = self._join_broadcasts(release, groups) if groups else None
+            received = self._receiver.fetch(release, relay)
             transfer_s = time.monotonic() - began
             pause_s = self._on_thread(lambda: self._swap(release, recompute)).result(_SWAP_TIMEOUT_S)
-        return UpdateReport(release.version, received, transfer_s, pause_s)
+        return UpdateReport(release.version, received, transfer_s, pause_s, fault)
+
+    def _join_broadcasts(self, release: Release, groups: Sequence[Membership]) -> str | None:
+        try:
+            for part, group in zip(release.parts, groups, strict=True):
+                self._collectives.setdefault(group, Collective(group, self._host)).receive(self._receiver, part)
+        except RuntimeError as error:
+            log.exception("The broadcast of weights failed")
+            return describe(error)
+        return None
 
     def set_asleep(self, asleep: bool) -> None:
         """A sleeping engine leaves the GPU to the learner. Requests wait, and none is lost."""
@@ -100,6 +119,7 @@ class Engine:
     def close(self) -> None:
         self._commands.put(None, timeout=10)
         self._thread.join(timeout=60)
+        self._receiver.close()
 
     def _require_healthy(self) -> None:
         if self._failure:

@@ -52,6 +52,7 @@ class UpdateReport(NamedTuple):
     bytes: int
     transfer_s: float
     pause_s: float
+    broadcast_fault: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One rank of the learner. All ranks are called alike, and each works on its share."""
 
 import json
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,13 +18,14 @@ from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.learner import step, storage, zero
 from rl.learner.memory import token_budget
-from rl.learner.rendezvous import Rendezvous
 from rl.learner.scorer import Critic, Scorer
 from rl.weights import adapters
+from rl.weights.collective import Collective, Membership
 from rl.weights.layout import Layout
 from rl.weights.naming import layout_of, trained_parameters
 from rl.weights.publisher import Publisher
 from rl.weights.release import Part
+from rl.weights.rendezvous import Rendezvous
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,17 @@ class LearnerRank:
         self._publisher = Publisher(host, secret)
         self._part: Part | None = None
         self._updates = 0
+        self._collective: Collective | None = None
 
     def sees(self, path: Path) -> bool:
         return path.exists()
 
     def open(self) -> Rendezvous:
-        """Called on rank 0 alone."""
         return Rendezvous.open(self._host)
 
     def join(self, spec: LearnerSpec, at: Rendezvous, rank: int) -> None:
         self._rank, self._ranks = rank, spec.config.ranks
-        at.join(rank, self._ranks, spec.device, spec.config.timeout_s)
+        zero.join(at, rank, self._ranks, spec.device, spec.config.timeout_s)
 
     def build(self, spec: LearnerSpec) -> str | None:
         """Loads the model. Returns why prefix trees are not in use, if they are not."""
@@ -122,6 +124,11 @@ class LearnerRank:
         if self._part is None:
             self._part = self._publisher.publish(self._layout.share(self._rank, self._ranks), self._tensors())
         return self._layout, self._part
+
+    def broadcast(self, membership: Membership) -> None:
+        """Starts sending what was last published. Training goes on meanwhile."""
+        self._collective = self._collective or Collective(membership, self._host)
+        threading.Thread(target=self._collective.send, args=(self._publisher, self._part), daemon=True).start()
 
     def save(self, folder: Path) -> None:
         for kind in ("weights", *(zero.MOMENTS if self._updates else ())):

@@ -1,5 +1,7 @@
 """Everything that touches DeepSpeed: one interface to a model and its optimizer under ZeRO 0 to 3."""
 
+import datetime
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -8,8 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from rl.config.schema import LearnerConfig
+from rl.weights.rendezvous import Rendezvous
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def join(at: Rendezvous, rank: int, ranks: int, device: str, timeout_s: float) -> None:
+    os.environ.update(DS_ACCELERATOR=device, RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0")
+    import deepspeed
+
+    # Building this operator needs a C++ compiler and takes a minute. Gloo does the same work.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    backend, timeout = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=timeout_s)
+    store = at.store(rank, ranks, timeout)
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False, timeout=timeout)
 
 
 def deepspeed_config(config: LearnerConfig, dtype: str, frozen: bool = False) -> dict[str, Any]:

@@ -53,10 +53,11 @@ class _Shell:
 
 
 class EngineActor(_Shell):
-    def start(self, spec: EngineSpec) -> None:
+    def start(self, spec: EngineSpec) -> str:
         from rl.engine.engine import Engine
 
-        self._engine = Engine(spec, self._secret)
+        self._engine = Engine(spec, self._secret, self._host)
+        return self._engine.relay_address()
 
     def submit(self, client: str, requests: list[Request]) -> None:
         self._engine.submit(client, requests)
@@ -67,8 +68,8 @@ class EngineActor(_Shell):
     def cancel(self, requests: list[str]) -> None:
         self._engine.cancel(requests)
 
-    def update(self, release: Release, recompute: bool) -> UpdateReport:
-        return self._engine.update(release, recompute)
+    def update(self, release: Release, *how: Any) -> UpdateReport:
+        return self._engine.update(release, *how)
 
     def set_asleep(self, asleep: bool) -> None:
         self._engine.set_asleep(asleep)

@@ -13,6 +13,7 @@ from rl.learner.rank import LearnerSpec
 from rl.learner.step import Objective, Outputs
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.remote import together
+from rl.weights.collective import Membership
 from rl.weights.release import Release
 
 
@@ -20,6 +21,7 @@ class Learner:
     def __init__(self, fleet: Fleet, spec: LearnerSpec) -> None:
         self._spec = spec
         self._ranks = fleet.spawn_all("learner")
+        self._groups: list[Membership] = []
 
     async def start(self, run_dir: Path) -> str | None:
         """Returns why prefix trees are not in use, if they are not."""
@@ -64,6 +66,15 @@ class Learner:
     async def publish(self, version: int) -> Release:
         results = await self._all("publish")
         return Release(version, results[0][0], tuple(part for _, part in results))
+
+    async def broadcast(self, engines: int, timeout_s: float) -> list[Membership]:
+        """Has each rank start to send what it last published. Returns their groups."""
+        if not self._groups:
+            device = self._spec.device
+            self._groups = [Membership(at, 0, 1 + engines, device, timeout_s) for at in await self._all("open")]
+        pairs = zip(self._ranks, self._groups, strict=True)
+        await together(rank.call("call", "broadcast", group, timeout_s=timeout_s) for rank, group in pairs)
+        return self._groups
 
     async def save(self, folder: Path) -> None:
         await self._all("save", folder)

@@ -1,5 +1,6 @@
 """Keeping the engines supplied with tasks, and the learner with batches, as the scheduler allows."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,9 @@ class Harvest:
     groups: list[Group]
     dropped: list[tuple[Group, str]]
     ledger: list[dict[str, Any]]
+    engine_idle_s: float = 0.0
+    held_s: float = 0.0
+    """How long enough groups were ready, but a slow one that had fallen due kept them from training."""
 
 
 class Rollouts:
@@ -54,6 +58,7 @@ class Rollouts:
         self._ready: dict[Draw, Group] = {}
         self._dropped: list[tuple[Group, str]] = []
         self._batch: list[Draw] | None = None
+        self._held_since: float | None = None
         engines.on_update = self._admit
 
     def _admit(self) -> None:
@@ -111,6 +116,8 @@ class Rollouts:
 
         def batch_ready() -> bool:
             self._batch = self._batch or self.scheduler.take()
+            if self.scheduler.ready >= self._recipe.algorithm.groups_per_step and not self._batch:
+                self._held_since = self._held_since or time.monotonic()
             return self._batch is not None
 
         await self._activity.until(batch_ready)
@@ -123,7 +130,9 @@ class Rollouts:
             grader = self._recipe.main_grader(group.draw.env)
             self._curriculum.record(group.draw, (attempt.scores[grader].value for attempt in group.graded))
         lines = [self._ledger.close(group.draw) for group in groups]
-        return Harvest(groups, dropped, lines + [self._ledger.close(group.draw, why) for group, why in dropped])
+        lines += [self._ledger.close(group.draw, why) for group, why in dropped]
+        held_s, self._held_since = time.monotonic() - self._held_since if self._held_since else 0.0, None
+        return Harvest(groups, dropped, lines, self._workers.take_idle_s(), held_s)
 
     def state(self) -> dict[str, Any]:
         return {"ledger": self._ledger.state(), "ready": [group_to_json(g) for g in self._ready.values()]}

@@ -1,7 +1,9 @@
 """Environment and grader workers: turning a task into a graded group."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 
 from rl.config.schema import Recipe
 from rl.core.model import ModelFiles
@@ -17,6 +19,7 @@ from rl.rollout.runner import GroupRequest
 # Episodes and graders have deadlines inside their workers. This much more, and the worker is stuck.
 _GRACE_S = 60
 _GROUPS_PER_GRADER = 256
+_PREFIX_CHARACTERS = 1024
 
 
 class Workers:
@@ -28,7 +31,8 @@ class Workers:
         self._frozen = dict(zip(recipe.local_models, fleet.spawn_all("frozen"), strict=True))
         self._plan = fleet.plan
         self._patience = Patience(recipe.grading.outage_s, warn)
-        self._router = Router()
+        self._router, self._engine_router = Router(), Router()
+        self._idle_s, self._counted = 0.0, time.monotonic()
         self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * len(self._graders))
         self._queued_s = 0.0
 
@@ -52,9 +56,11 @@ class Workers:
     async def run(self, request: GroupRequest, engines: Iterable[str]) -> list[Attempt]:
         """Plays and grades one group, on one of `engines`."""
         timeout_s = self._recipe.envs[request.env].timeout_s + _GRACE_S
+        # The opening of a prompt is what groups have in common, such as a system prompt or a long document.
+        prefix = request.env, str(request.task.messages[:1])[:_PREFIX_CHARACTERS]
         with (
-            self._router.assigned(engines, request.episodes) as engine,
-            self._router.assigned(self._envs, request.episodes) as worker,
+            self._assigned(self._engine_router, engines, request.episodes, prefix) as engine,
+            self._assigned(self._router, self._envs, request.episodes) as worker,
         ):
             attempts: list[Attempt] = await self._envs[worker].call("run_group", request, engine, timeout_s=timeout_s)
         scores = await self._patience.graded(lambda: self._grade(request.env, attempts))
@@ -62,13 +68,33 @@ class Workers:
             attempt.scores = named
         return attempts
 
+    @contextmanager
+    def _assigned(self, router: Router, names: Iterable[str], episodes: int, prefix: Hashable = None) -> Iterator[str]:
+        self._count_idle()
+        name = router.assign(names, episodes, prefix)
+        try:
+            yield name
+        finally:
+            self._count_idle()
+            router.release(name, episodes, prefix)
+
+    def _count_idle(self) -> None:
+        before, self._counted = self._counted, time.monotonic()
+        self._idle_s += (self._counted - before) * (1 - self._engine_router.busy / self._recipe.rollout.engines)
+
+    def take_idle_s(self) -> float:
+        """How long the average engine has had no group to play, since this was last asked."""
+        self._count_idle()
+        idle_s, self._idle_s = self._idle_s, 0.0
+        return idle_s
+
     async def _grade(self, env: str, attempts: list[Attempt]) -> Scores:
         # At worst every call that is queued here stalls, as do its retry and its control.
         worst_s = 3 * len(attempts) * sum(grader.traits.timeout_s for grader in self._recipe.envs[env].graders.values())
         async with self._grading:
             self._queued_s += worst_s
             try:
-                with self._router.assigned(self._graders, len(attempts)) as worker:
+                with self._assigned(self._router, self._graders, len(attempts)) as worker:
                     return await self._graders[worker].call("grade", env, attempts, timeout_s=self._queued_s + _GRACE_S)
             finally:
                 self._queued_s -= worst_s

@@ -38,6 +38,7 @@ async def launch(
     recipe = prepared.recipe
     async with AsyncExitStack() as cleanup:
         stop = cleanup.enter_context(_stop_on_signals(display))
+        display.shared = bool(plan.sharing) or (plan.device == "cpu" and len(cluster.nodes) == 1)
         exporter = Exporter()
         url = cleanup.enter_context(exporter.serving(cluster.host, recipe.metrics.port))
         run.update_info(metrics_url=url)
@@ -48,7 +49,7 @@ async def launch(
         await unless_stopped(fleet.reserve(), stop)
 
         learner = Learner(fleet, _learner_spec(prepared, plan))
-        engines = Engines(fleet, _engine_spec(prepared, plan), recipe.rollout.kv_cache == "recompute", activity)
+        engines = Engines(fleet, _engine_spec(prepared, plan), recipe.rollout, activity, display.warn)
         workers, versions = Workers(fleet, recipe, engines, display.warn), Versions(run)
         evaluators: list[Callable[[], Awaitable[Evaluation]]] = []
         if prepared.held_out:

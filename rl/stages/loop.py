@@ -181,7 +181,7 @@ class Loop:
     async def _publish(self) -> int:
         version = self.versions.new(self.step)
         if self.engines and (self.source.samples or self._is_due(self.recipe.eval.every)):
-            self.engines.offer(await self.learner.publish(version))
+            await self.engines.offer(await self.learner.publish(version), self.learner)
         return version
 
     async def _evaluate_if_due(self) -> None:

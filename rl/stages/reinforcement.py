@@ -185,5 +185,7 @@ class RolloutSource:
             "reply_faults": sum(any(score.error for score in attempt.scores.values()) for attempt in graded),
             "groups_running": self._rollouts.scheduler.running,
             "groups_ready": self._rollouts.scheduler.ready,
+            "engine_idle_s": harvest.engine_idle_s,
+            "held_s": harvest.held_s,
             "envs": envs,
         }

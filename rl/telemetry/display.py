@@ -14,6 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
+from rl.telemetry import balance
+
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +42,10 @@ class Display:
         self._live: Live | None = None
         self._spinner = Spinner("dots")
         self._bar: ProgressBar | None = None
-        self._recent: deque[dict[str, Any]] = deque(maxlen=10)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=balance.WINDOW)
+        self._verdict = ""
+        self.shared = False
+        """Whether engines and learner use the same processors."""
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -84,6 +89,11 @@ class Display:
             parts += [f"loss {row['loss']:.4f}", f"{row['trained_tokens'] / row['step_s']:,.0f} tokens/s"]
         self._bar = ProgressBar(steps, row["step"], width=60)
         self.say("  ".join([*parts, f"{duration(step_s * (steps - row['step']))} left"]))
+        # The first step's figures include the start-up.
+        if "held_s" in row and row["step"] % balance.WINDOW == 1 and len(self._recent) == balance.WINDOW:
+            before, (self._verdict, sentence) = self._verdict, balance.advice(self._recent, self.shared)
+            if self._verdict != before:
+                self.say(sentence, "dim")
 
     def evaluation(self, row: dict[str, Any]) -> None:
         self.say(f"held-out {row['env']} at step {row['step']}: {score_text(row)}", "bold")

@@ -33,6 +33,8 @@ _COUNTERS = {
     "inflight_episodes": ("rl_inflight_episodes", "Episodes with tokens of several versions."),
     "completion_tokens": ("rl_completion_tokens", "Sampled tokens in batches."),
     "wait_s": ("rl_learner_wait_seconds", "Time that the learner waited for a batch."),
+    "engine_idle_s": ("rl_engine_idle_seconds", "Time that the average engine had no group to play."),
+    "held_s": ("rl_learner_held_seconds", "Time that a ready batch waited for a slow group."),
     "weight_bytes": ("rl_weight_bytes", "Bytes of weights that engines received."),
     "weight_pause_s": ("rl_weight_pause_seconds", "Time that engines paused to swap weights."),
 }

@@ -1,5 +1,6 @@
 """The description of one version of the weights. It travels over Ray; the bytes follow over ZeroMQ."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +30,20 @@ class Release:
     version: int
     layout: Layout
     parts: tuple[Part, ...]
+
+
+class Relay(NamedTuple):
+    """Another engine to fetch from, and how long to wait for it before asking the learner."""
+
+    address: str
+    patience_s: float
+
+
+def relay_for(earlier: Sequence[str], patience_s: float) -> Relay | None:
+    """The first engine to fetch a version asks the learner, and the others form a binary tree below it."""
+    # Deeper engines wait longer, so that when one stalls only its own children turn to the learner.
+    depth = (len(earlier) + 1).bit_length() - 1
+    return Relay(earlier[(len(earlier) - 1) // 2], patience_s * depth) if earlier else None
 
 
 def digest(data: memoryview) -> bytes:
