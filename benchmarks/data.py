@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def write_workloads() -> None:
         rows = [row for _, row in rl.read_rows(public_data(f"banking77/{split}.jsonl")) if row["category"] in _TOPICS]
         lines = (json.dumps({"text": row["text"], "answer": _TOPICS[row["category"]]}) + "\n" for row in rows)
         (folder / f"short-{split}.jsonl").write_text("".join(lines))
+    shutil.copyfile(public_data("gsm8k/train.jsonl"), folder / "long-train.jsonl")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """Running a command, and watching its time and memory."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -27,12 +30,29 @@ class Measured:
     evals: list[dict[str, Any]]
 
 
-def run_recipe(system: tuple[str, ...], recipe: str, *overrides: str) -> Measured:
+def run_recipe(
+    system: tuple[str, ...],
+    recipe: str,
+    *overrides: str,
+    until: Callable[[Measured], bool] | None = None,
+    inspect: Callable[[Path], None] | None = None,
+) -> Measured:
+    """Runs it to its end, or interrupts it once `until` holds. `inspect` gets the folder of a finished run."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
         run, began, peak = Path(scratch) / "run", time.monotonic(), 0
         command = [sys.executable, "-m", *system, recipe, *overrides, f"run_dir={run}"]
         process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
+
+        def so_far() -> Measured:
+            logs = (list(read_lines(run / name)) for name in ("metrics.jsonl", "evals.jsonl"))
+            return Measured(time.monotonic() - began, peak / 2**30, *logs)
+
         while process.poll() is None:
+            if until and until(enough := so_far()):
+                while process.poll() is None:  # The second signal ends a run without saving.
+                    process.terminate()
+                    time.sleep(0.2 if time.monotonic() - began < enough.wall_s + 0.3 else 5)
+                return enough
             if time.monotonic() - began > _TIMEOUT_S:
                 process.kill()
             with suppress(psutil.NoSuchProcess):  # One ended while it was being looked at.
@@ -41,5 +61,20 @@ def run_recipe(system: tuple[str, ...], recipe: str, *overrides: str) -> Measure
         if process.returncode:
             output.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{output.read()[-4000:]}")
-        logs = (list(read_lines(run / name)) for name in ("metrics.jsonl", "evals.jsonl"))
-        return Measured(time.monotonic() - began, peak / 2**30, *logs)
+        if inspect:
+            inspect(run)
+        return so_far()
+
+
+def workload(name: str) -> str:
+    return str(ROOT / "benchmarks" / "workloads" / f"{name}.yaml")
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median, and the range."""
+    ends = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
+    return f"{median(values):,.{digits}f}{ends}"
+
+
+def rounds(default: int = 3) -> range:
+    return range(int(os.environ.get("ROUNDS", default)))

@@ -7,30 +7,13 @@ import resource
 import time
 from statistics import median
 
-import numpy as np
-
-from rl.algorithms.credit import weigh
-from rl.algorithms.objective import PolicyObjective
+from benchmarks.learner import GRPO, random_groups
 from rl.config.schema import LearnerConfig
 from rl.core.model import ModelFiles
-from rl.core.plugins import Plugin
-from rl.core.sequences import Path, Sequence
 from rl.learner.rank import LearnerRank, LearnerSpec
 from tests.helpers import SECRET, in_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRPO = PolicyObjective(Plugin("loss", "rl.algorithms.losses:clipped"))
-
-
-def random_groups(groups: int, size: int, prompt: int, reply: int, vocabulary: int) -> list[Sequence]:
-    """Episodes that share their group's prompt and nothing else. All have an advantage."""
-    random, sequences = np.random.default_rng(0), []
-    for context in random.integers(vocabulary, size=(groups, prompt), dtype=np.int32):
-        for sampled in random.integers(vocabulary, size=(size, reply), dtype=np.int32):
-            sequences.append(Sequence([Path(np.append(context, sampled), np.arange(prompt, prompt + reply))]))
-            sequences[-1].fill("advantages", random.normal())
-            sequences[-1].fill("sampling_logprobs", -np.log(vocabulary))
-    return weigh(sequences)
 
 
 class Timed(LearnerRank):

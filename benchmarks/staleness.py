@@ -10,14 +10,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks.data import ROOT
-from benchmarks.measure import INFLIGHT, run_recipe
+from benchmarks.measure import INFLIGHT, run_recipe, workload
 from tests import models
 
 _BOUNDS, _SEEDS, _LAST = (0, 2, 8), (0, 1, 2), 10
 
 
 def main() -> None:
-    recipe = str(ROOT / "benchmarks" / "workloads" / "tiny.yaml")
+    recipe = workload("tiny")
     figure, axes = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
     with tempfile.TemporaryDirectory() as scratch:
         model = models.save(Path(scratch))

@@ -2,7 +2,7 @@
 
     python -m benchmarks.trl_peer RECIPE [key=value ...]
 
-It writes `step_s` for each step to `metrics.jsonl` in the recipe's run folder.
+It writes `metrics.jsonl` and `evals.jsonl` to the recipe's run folder.
 """
 
 import sys
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -23,16 +24,38 @@ from rl.stages.preflight import prepare
 
 
 class Clock(TrainerCallback):
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """Times each step, and evaluates between them as a run of ours does, but not before the first."""
+
+    def __init__(self, run: Path, every: int, tasks: list[rl.Task], grader: Any, reply_tokens: int) -> None:
+        self._run, self._every, self._tasks, self._grader, self._reply_tokens = run, every, tasks, grader, reply_tokens
+        self.tokens = 0
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._last = time.monotonic()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        now = time.monotonic()
-        append_lines(self._path, [{"step": state.global_step, "step_s": now - self._last}])
-        self._last = now
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, processing_class: Any, **_: Any) -> None:
+        row = {"step": state.global_step, "step_s": time.monotonic() - self._last, "completion_tokens": self.tokens}
+        append_lines(self._run / "metrics.jsonl", [row])
+        if self._tasks and state.global_step % self._every == 0:
+            score = self._evaluate(model.eval(), processing_class)
+            elapsed_s = time.time() - psutil.Process().create_time()
+            append_lines(
+                self._run / "evals.jsonl", [{"step": state.global_step, "score": score, "elapsed_s": elapsed_s}]
+            )
+        self._last, self.tokens = time.monotonic(), 0
+
+    def _evaluate(self, model: Any, tokenizer: Any) -> float:
+        tasks, total = sorted(self._tasks, key=lambda task: len(str(task.messages))), 0.0
+        tokenizer.padding_side = "left"
+        for start in range(0, len(tasks), 30):
+            batch = tasks[start : start + 30]
+            inputs = tokenizer.apply_chat_template(
+                [task.messages for task in batch], add_generation_prompt=True, padding=True, return_tensors="pt"
+            )
+            ids = model.generate(**inputs, do_sample=False, max_new_tokens=self._reply_tokens, use_cache=True)
+            replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            total += sum(self._grader(rl.Episode.from_text(*pair)) for pair in zip(batch, replies, strict=True))
+        return total / len(tasks)
 
 
 def main() -> None:
@@ -43,7 +66,12 @@ def main() -> None:
     mixture = Mixture({name: tasks.ids}, recipe.seed)
     draws = [mixture.draw({name: 1}) for _ in range(recipe.steps * algorithm.groups_per_step)]
 
-    def reward(completions: list[list[rl.Message]], task: list[str], **_: Any) -> list[float]:
+    clock = Clock(run, recipe.eval.every, prepared.held_out.get(name, []), grader, recipe.rollout.max_new_tokens)
+
+    def reward(
+        completions: list[list[rl.Message]], completion_ids: list[list[int]], task: list[str], **_: Any
+    ) -> list[float]:
+        clock.tokens += sum(map(len, completion_ids))
         replies = (completion[0]["content"] for completion in completions)
         return [grader(rl.Episode.from_text(tasks[i], reply)) for i, reply in zip(task, replies, strict=True)]
 
@@ -75,7 +103,7 @@ def main() -> None:
         reward_funcs=reward,
         args=config,
         train_dataset=Dataset.from_list([{"prompt": tasks[d.task].messages, "task": d.task} for d in draws]),
-        callbacks=[Clock(run / "metrics.jsonl")],
+        callbacks=[clock],
     ).train()
 
 

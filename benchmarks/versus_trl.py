@@ -1,40 +1,84 @@
-"""Step time here and in TRL, on the same workload, in turns.
+"""Step time here and in TRL, on the same workloads, in turns; and the time to a held-out accuracy of 0.60.
 
-python -m benchmarks.versus_trl [--rounds N]
+python -m benchmarks.versus_trl [short] [long]
 """
 
-import argparse
+import sys
+from collections import defaultdict
 from statistics import fmean, median
 
-from benchmarks.data import ROOT, write_workloads
-from benchmarks.measure import INFLIGHT, TRL, run_recipe
+import matplotlib.pyplot as plt
 
-# The first steps warm up and spend the groups that were sampled ahead. In the last, no more are sampled.
-_WARM_UP, _STEADY, _WIND_DOWN = 2, 10, 3
-_TRL_WARM_UP, _TRL_STEADY = 1, 3
+from benchmarks.data import ROOT, write_workloads
+from benchmarks.measure import INFLIGHT, TRL, Measured, rounds, run_recipe, spread, workload
+
+_STEADY = {INFLIGHT: 10, TRL: 3}  # Steps after the first. Runs are cut off, so none of them winds down.
+_TARGET, _PATIENCE = 0.6, 4.0
+_ENDLESS = ("steps=1000", "device=cpu", "checkpoint.every=0")
+_JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
+
+
+def _steps(system: tuple[str, ...], name: str, *overrides: str) -> Measured:
+    settings = (*_ENDLESS, "eval.tasks=0", *overrides)
+    return run_recipe(system, workload(name), *settings, until=lambda run: len(run.metrics) > _STEADY[system])
+
+
+def _race(system: tuple[str, ...], limit_s: float) -> Measured:
+    def done(run: Measured) -> bool:
+        last = run.evals[-1] if len(run.metrics) > _STEADY[TRL] and run.evals else {"score": 0, "elapsed_s": 0}
+        return last["score"] >= _TARGET or last["elapsed_s"] > limit_s
+
+    return run_recipe(system, workload("short"), *_ENDLESS, until=done)
+
+
+def _show_races(races: dict[str, list[Measured]]) -> None:
+    figure, axes = plt.subplots(figsize=(6.4, 3.4), layout="constrained")
+    for colour, (side, runs) in enumerate(races.items()):
+        ends = [run.evals[-1] for run in runs]
+        outcome = "reached" if all(end["score"] >= _TARGET for end in ends) else "had not always reached"
+        print(f"{side} {outcome} {_TARGET} after {spread([end['elapsed_s'] for end in ends], 0)} s:")
+        for run in runs:
+            print("  " + ", ".join(f"{row['score']:.3f} at step {row['step']}" for row in run.evals), flush=True)
+            curve = zip(*((row["elapsed_s"] / 60, row["score"]) for row in run.evals), strict=True)
+            axes.plot(*curve, "o-", color=f"C{colour}", markersize=4, label=side if run is runs[0] else None)
+    axes.axhline(_TARGET, color="grey", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="minutes from the start of the command", ylabel="held-out accuracy", xlim=(0, None), ylim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(ROOT / "docs" / "versus-trl.png", dpi=110)
+
+
+def _compare(name: str) -> None:
+    runs: dict[str, list[Measured]] = defaultdict(list)
+    races: dict[str, list[Measured]] = defaultdict(list)
+    for _ in rounds():
+        runs["Inflight"].append(_steps(INFLIGHT, name))
+        if name == "short":  # TRL overlaps nothing, so its evaluations do not disturb its steps.
+            races["Inflight"].append(_race(INFLIGHT, 900))
+            races["TRL"].append(_race(TRL, _PATIENCE * races["Inflight"][-1].evals[-1]["elapsed_s"]))
+        # TRL skips no group, so one run of it stands against both of our rewards.
+        runs["TRL"].append(races["TRL"][-1] if races else _steps(TRL, name))
+        runs["Inflight, no ties"].append(_steps(INFLIGHT, name, _JITTER))
+    steady = {side: [run.metrics[1 : 1 + _STEADY[INFLIGHT]] for run in runs[side]] for side in runs}
+    times = {side: [fmean(row["step_s"] for row in rows) for rows in steady[side]] for side in runs}
+    for side in runs:
+        rows = [row for rows in steady[side] for row in rows]
+        print(
+            f"{name}, {side}: {spread(times[side])} s a step, {median(times['TRL']) / median(times[side]):.1f}x TRL; "
+            f"single steps {spread([row['step_s'] for row in rows], 1)}; "
+            f"{fmean(row['completion_tokens'] for row in rows):.0f} tokens and "
+            f"{fmean(row.get('tied_groups', 0) for row in rows):.1f} skipped groups a step; "
+            f"peak {max(run.peak_gib for run in runs[side]):.1f} GiB",
+            flush=True,
+        )
+    if races:
+        _show_races(races)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
     write_workloads()
-    recipe = str(ROOT / "benchmarks" / "workloads" / "short.yaml")
-    sides = {
-        "Inflight": (INFLIGHT, _WARM_UP, _STEADY, _WIND_DOWN),
-        "TRL": (TRL, _TRL_WARM_UP, _TRL_STEADY, 0),
-    }
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    peaks = dict.fromkeys(sides, 0.0)
-    for _ in range(arguments.rounds):
-        for name, (system, warm_up, steady, wind_down) in sides.items():
-            run = run_recipe(system, recipe, f"steps={warm_up + steady + wind_down}", "eval.tasks=0", "device=cpu")
-            times[name].append(fmean(row["step_s"] for row in run.metrics[warm_up : warm_up + steady]))
-            peaks[name] = max(peaks[name], run.peak_gib)
-    for name, values in times.items():
-        spread = f"{min(values):.2f} to {max(values):.2f}"
-        print(f"{name:9} {median(values):6.2f} s a step ({spread}), peak {peaks[name]:.1f} GiB")
-    print(f"Inflight is {median(times['TRL']) / median(times['Inflight']):.1f} times as fast.")
+    for name in sys.argv[1:] or ("short", "long"):
+        _compare(name)
 
 
 if __name__ == "__main__":

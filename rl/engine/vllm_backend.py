@@ -19,7 +19,7 @@ _GIB = 1 << 30
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM has slots for.
 
 
-def _environment(spec: EngineSpec) -> None:
+def set_environment(spec: EngineSpec) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     # All of an engine's processes are on one node.
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_WORKER_MULTIPROC_METHOD="spawn")
@@ -75,7 +75,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 class VllmBackend:
     def __init__(self, spec: EngineSpec, stop_ids: list[int]) -> None:
-        _environment(spec)
+        set_environment(spec)
         try:
             import vllm
 

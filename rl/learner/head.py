@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 # Logits held at once: 128 MiB in float32 on a CPU, and 1 GiB on a GPU.
 _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+_KEPT_CHUNKS = 2
 
 
 class Head(nn.Module):
@@ -37,8 +38,9 @@ class Head(nn.Module):
         order = rows.argsort(stable=True)
         counts = torch.bincount(rows // size).tolist()
         chunks = zip(hidden.split(size), (rows[order] % size).split(counts), targets[order].split(counts), strict=True)
-        # Each chunk's logits are dropped, and computed again in the backward pass.
-        scored = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
+        # All but the last chunks' logits are dropped, and computed again in the backward pass.
+        dropped, again = len(counts) - _KEPT_CHUNKS, functools.partial(checkpoint, score, use_reentrant=False)
+        scored = [(again if index < dropped else score)(*chunk) for index, chunk in enumerate(chunks)]
         logprobs, entropy = (torch.cat(parts)[order.argsort()] for parts in zip(*scored, strict=True))
         return logprobs, entropy
 

@@ -1,5 +1,6 @@
 """Estimates of memory from a model's shape: for `rl check`, for sharing a GPU, and for the default token budget."""
 
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ _WIDTHS = {"float32": 4, "bfloat16": 2}
 _CPU_ACTIVATIONS = 2 * GIB
 _GPU_ACTIVATIONS = 0.2  # Of its memory.
 _RUNTIME = 1.5 * GIB  # The CUDA context, kernels' workspaces and communication buffers.
-_LOGITS = 4 * GIB  # One chunk, its log-softmax and their gradients.
+_LOGITS = 5 * GIB  # The chunks that are kept, and the gradients of one.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Estimate:
     @property
     def learner(self) -> float:
         return self.learner_state + self.learner_activations
+
+
+def reuse_freed_memory() -> None:
+    """On a CPU, glibc would hand each large tensor back to the kernel, and fault the next in page by page."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-4, 0)  # M_MMAP_MAX
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def heads_of(config: Any) -> tuple[int, int, int]:

@@ -17,7 +17,7 @@ from rl.config.schema import LearnerConfig
 from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.learner import step, storage, zero
-from rl.learner.memory import token_budget
+from rl.learner.memory import reuse_freed_memory, token_budget
 from rl.learner.scorer import Critic, Scorer
 from rl.weights import adapters
 from rl.weights.collective import Collective, Membership
@@ -56,6 +56,8 @@ class LearnerRank:
 
     def join(self, spec: LearnerSpec, at: Rendezvous, rank: int) -> None:
         self._rank, self._ranks = rank, spec.config.ranks
+        if spec.device == "cpu":
+            reuse_freed_memory()
         zero.join(at, rank, self._ranks, spec.device, spec.config.timeout_s)
 
     def build(self, spec: LearnerSpec) -> str | None:

@@ -1,0 +1,65 @@
+"""`rl train` with an engine and a learner that answer at once. Everything between them is real.
+
+python -m benchmarks.instant RECIPE [key=value ...]
+"""
+
+import queue
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rl.cli import main
+from rl.engine.protocol import Output, Request, UpdateReport
+from rl.orchestrator import cluster
+
+
+class InstantEngine:
+    def __init__(self, setup: Any) -> None:
+        self._version = 0
+        self._done: dict[str, queue.SimpleQueue[list[Output]]] = defaultdict(queue.SimpleQueue)
+
+    def start(self, spec: Any) -> str:
+        return ""
+
+    def update(self, release: Any, *_: Any) -> UpdateReport:
+        self._version = release.version
+        return UpdateReport(release.version, 0, 0, 0)
+
+    def submit(self, client: str, requests: list[Request]) -> None:
+        outputs = []
+        for request in requests:
+            ids = [4 + (request.seed >> shift) % 90 for shift in range(request.sampling.max_new_tokens)]
+            outputs.append(Output(request.id, ids, [-1.0] * len(ids), [self._version] * len(ids), "length"))
+        self._done[client].put(outputs)
+
+    def collect(self, client: str, wait_s: float) -> list[Output]:
+        outputs: list[Output] = []
+        with suppress(queue.Empty):
+            while True:
+                outputs += self._done[client].get(not outputs, wait_s)
+        return outputs
+
+
+class InstantLearner:
+    def __init__(self, setup: Any) -> None:
+        pass
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if method == "export":
+            Path(arguments[0]).mkdir()
+        return {"sees": True, "publish": (None, None), "update": ({"tokens": 1}, 0.0)}.get(method)
+
+
+def _start_embedded(*arguments: Any, start: Any = cluster._start_embedded) -> None:
+    """Ray must not be imported before the cluster's variables are set."""
+    start(*arguments)
+    from rl.orchestrator import fleet
+
+    fleet._CLASSES.update(engine=InstantEngine, learner=InstantLearner)
+
+
+if __name__ == "__main__":
+    cluster._start_embedded = _start_embedded
+    sys.exit(main(["train", *sys.argv[1:]]))
