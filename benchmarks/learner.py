@@ -100,7 +100,8 @@ def main() -> None:
     held = torch.cuda.max_memory_allocated() if memory else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(
         f"learner on {device}: {median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}) of a matmul peak of "
-        f"{peak / 1e9:,.0f} GFLOP/s; {tokens / median(times):,.0f} tokens of episodes a second; peak {held / 2**30:.1f} GiB"
+        f"{peak / 1e9:,.0f} GFLOP/s; {tokens / median(times):,.0f} tokens of episodes a second; "
+        f"peak {held / 2**30:.1f} GiB"
     )
 
 
