@@ -80,6 +80,8 @@ class Simulation:
 
     def _updated(self, step: int) -> None:
         world, self._policy_step = self._world, step
+        for engine, free in self._free.items():
+            self._router.observe(engine, world.slots - free + len(self._queues[engine]))
         for _ in range(self._scheduler.room(step)):
             self._scheduler.start(name := next(self._serial), step)
             centre = self._random.gauss(math.log(world.median_tokens), world.task_sigma)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.simulation import Simulation, World
 from rl.data.mixture import Mixture
 from rl.engine.router import Router
 from rl.orchestrator.ledger import Ledger
@@ -100,3 +101,17 @@ def test_groups_go_where_their_prefix_is_unless_that_leaves_the_load_uneven():
 def test_the_advice_names_the_side_that_waits(wait_s, held_s, engine_idle_s, running, change):
     row = {"step_s": 10, "wait_s": wait_s, "held_s": held_s, "engine_idle_s": engine_idle_s}
     assert change in advice([row | {"groups_ready": 0, "groups_running": running}], shared=False)[1]
+
+
+def test_an_engine_whose_groups_are_nearly_done_counts_as_lightly_loaded():
+    router = Router()
+    for engine in "aaab":
+        router.assign([engine], 8)
+    router.observe("a", 3)
+    assert router.assign("ba", 8) == "a"
+
+
+def test_in_simulation_staleness_holds_and_buys_engine_use():
+    runs = [Simulation(World(engines=4, max_staleness=bound)) for bound in (0, 8)]
+    (synchronous, _), (asynchronous, _) = (run.run() for run in runs)
+    assert [run.worst_staleness for run in runs] == [0, 8] and asynchronous > 3 * synchronous

@@ -96,7 +96,7 @@ class Engine:
             received = self._receiver.fetch(release, relay)
             transfer_s = time.monotonic() - began
             pause_s = self._on_thread(lambda: self._swap(release, recompute)).result(_SWAP_TIMEOUT_S)
-        return UpdateReport(release.version, received, transfer_s, pause_s, fault)
+        return UpdateReport(release.version, received, transfer_s, pause_s, len(self._running), fault)
 
     def _join_broadcasts(self, release: Release, groups: Sequence[Membership]) -> str | None:
         try:

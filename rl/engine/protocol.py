@@ -52,6 +52,8 @@ class UpdateReport(NamedTuple):
     bytes: int
     transfer_s: float
     pause_s: float
+    requests: int = 0
+    """How many the engine has, running or waiting."""
     broadcast_fault: str | None = None
 
 

@@ -7,6 +7,7 @@ from rl.config.schema import RolloutConfig
 from rl.core.errors import Superseded
 from rl.core.types import derive_seed
 from rl.engine.protocol import EngineSpec, UpdateReport
+from rl.engine.router import Router
 from rl.orchestrator.activity import Activity
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.learner import Learner
@@ -29,6 +30,7 @@ class Engines:
         self.versions: dict[str, int] = {}
         """The version of each engine that has received one."""
         self.on_update: Callable[[], None] = lambda: None
+        self.router = Router()
         self._spec = spec
         self._config, self._warn = config, warn
         self._broadcasts = config.transport == "collective"
@@ -94,5 +96,6 @@ class Engines:
             self._broadcasts = False
             self._warn(f"The collective transport failed, so weights now travel over ZeroMQ: {report.broadcast_fault}")
         self._reports.append(report)
+        self.router.observe(engine.name, report.requests)
         self.versions[engine.name] = release.version
         self.on_update()

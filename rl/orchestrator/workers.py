@@ -31,7 +31,7 @@ class Workers:
         self._frozen = dict(zip(recipe.local_models, fleet.spawn_all("frozen"), strict=True))
         self._plan = fleet.plan
         self._patience = Patience(recipe.grading.outage_s, warn)
-        self._router, self._engine_router = Router(), Router()
+        self._router, self._engine_router = Router(), engines.router
         self._idle_s, self._counted = 0.0, time.monotonic()
         self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * len(self._graders))
         self._queued_s = 0.0
