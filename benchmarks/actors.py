@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.measure import rounds, run_recipe, spread, workload
 from tests import models
 
-_SETTINGS = ("steps=40", "algorithm.groups_per_step=64", "rollout.max_new_tokens=16", "checkpoint.every=0")
+_SETTINGS = ("steps=30", "algorithm.groups_per_step=64", "rollout.max_new_tokens=16", "checkpoint.every=0")
 
 
 def main() -> None:

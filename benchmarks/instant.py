@@ -17,6 +17,9 @@ from rl.orchestrator import cluster
 
 class InstantEngine:
     def __init__(self, setup: Any) -> None:
+        from rl.orchestrator.remote import settle_heap
+
+        settle_heap()
         self._version = 0
         self._done: dict[str, queue.SimpleQueue[list[Output]]] = defaultdict(queue.SimpleQueue)
 

@@ -1,5 +1,6 @@
 """Failures of graders, through the real panel and its processes."""
 
+import asyncio
 import math
 import os
 
@@ -9,6 +10,7 @@ import rl
 from rl.config.schema import GraderConfig
 from rl.core.errors import RunError
 from rl.core.types import Attempt
+from rl.grading.panel import Panel
 from rl.grading.rewards import FailureBudget, reward_of
 from tests.helpers import episode, grade, write
 
@@ -102,3 +104,15 @@ def test_breaking_a_grader_pays_no_better_than_the_worst_answer(graders):
     assert values(f"{graders}:number", ["-5", "words"]) == [-5, -5]
     assert values(f"{graders}:number", ["7", "words"], weight=-1) == [7, 7]
     assert values(f"{graders}:number", ["7", "words"], min_score=-9) == [7, -9]
+
+
+def test_a_quick_grader_takes_a_group_in_one_message_and_still_blames_single_replies(graders):
+    async def run():
+        panel = Panel({"env": {"g": GraderConfig(use=f"{graders}:number", timeout_s=1)}}, 1)
+        for texts in [["1", "2"]] * 40 + [["1", "words", "none", "tower"]]:
+            quick, scores = dict(panel._pool.mean_s), await panel.grade("env", [Attempt(episode(t)) for t in texts])
+        panel.close()
+        return quick["env", "g"], [named["g"].value for named in scores]
+
+    mean_s, scores = asyncio.run(run())
+    assert mean_s < 0.01 and scores == [1, -1, None, -1]

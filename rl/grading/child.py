@@ -9,6 +9,7 @@ import pickle
 import signal
 import struct
 import sys
+import time
 from typing import Any, BinaryIO
 
 from rl.core.api import traits_of
@@ -32,7 +33,9 @@ def _read(pipe: BinaryIO) -> Any:
 def _grade(grader: Any, episodes: list[Any]) -> Verdict:
     group = traits_of(grader).group
     try:
-        return read_scores(grader(episodes if group else episodes[0]), len(episodes), group)
+        if group:
+            return read_scores(grader(episodes), len(episodes), group)
+        return [read_scores(grader(episode), 1, group)[0] for episode in episodes]
     except BaseException as error:  # A grader that runs a reply's code can meet SystemExit too.
         return Fault.of(error)
 
@@ -57,7 +60,8 @@ def main() -> None:
         return
     answer(None)
     while request := _read(requests):
-        answer(_grade(graders[request[0]], request[1]))
+        began = time.perf_counter()
+        answer((_grade(graders[request[0]], request[1]), time.perf_counter() - began))
 
 
 if __name__ == "__main__":

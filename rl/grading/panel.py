@@ -12,6 +12,8 @@ from rl.core.types import Attempt, Episode, Score
 from rl.grading.pool import ProcessPool
 from rl.grading.verdict import Fault, Verdict, read_scores
 
+_QUICK_S = 1e-3
+
 Key = tuple[str, str]  # The environment's name, and the grader's.
 
 
@@ -81,6 +83,11 @@ class Panel:
     async def _grade(self, key: Key, episodes: list[Episode]) -> list[Score]:
         if self._traits[key].group and len(episodes) > 1:
             return await self._grade_together(key, episodes)
+        if len(episodes) > 1 and self._pool.mean_s.get(key, 1) < _QUICK_S:
+            # A message costs more than such a grader, so the group goes in one. Any fault is then sought singly.
+            if not isinstance(verdict := await self.call(key, episodes), Fault):
+                return verdict
+            self._pool.mean_s.pop(key, None)
         verdicts = await asyncio.gather(*(self._persist(key, [episode]) for episode in episodes))
         return await self._settle(key, episodes, verdicts)
 

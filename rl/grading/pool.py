@@ -60,6 +60,8 @@ class ProcessPool:
         self._log = log
         self._slots = asyncio.Semaphore(size)
         self._idle: list[_Child] = []
+        self.mean_s: dict[Hashable, float] = {}
+        """How long each grader has lately taken for an episode."""
 
     async def call(self, key: Hashable, episodes: list[Episode], timeout_s: float) -> Verdict:
         """The clock starts once a process is ready, so queueing and start-up are never a timeout."""
@@ -67,7 +69,7 @@ class ProcessPool:
             child = await self._ready_child()
             try:
                 async with asyncio.timeout(timeout_s):
-                    verdict: Verdict = await child.ask((key, episodes))
+                    verdict, seconds = await child.ask((key, episodes))
             except TimeoutError:
                 child.kill()
                 return Fault("stall", f"it gave no score within its timeout_s of {timeout_s:g} s")
@@ -77,6 +79,7 @@ class ProcessPool:
                 child.kill()
                 raise
             self._idle.append(child)
+            self.mean_s[key] = 0.9 * self.mean_s.get(key, 0.01) + 0.1 * seconds / len(episodes)
             return verdict
 
     async def _ready_child(self) -> _Child:

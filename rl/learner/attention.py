@@ -18,7 +18,7 @@ from rl.learner.tree import Tree, build_tree
 log = logging.getLogger(__name__)
 
 NAME = "prefix_tree"
-_QUERY_BLOCK = 256
+_QUERY_BLOCK = 128
 _FLEX_BLOCK = 128
 _NO_WINDOW = 1 << 30
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 # Logits held at once: 128 MiB in float32 on a CPU, and 1 GiB on a GPU.
 _CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 _KEPT_CHUNKS = 2
+_CACHED_LOGITS = 1 << 19  # As many as stay in a CPU's cache between passes.
 
 
 class Head(nn.Module):
@@ -52,7 +53,29 @@ class Head(nn.Module):
             logits = logits * self._scale
         if self._cap:
             logits = torch.tanh(logits / self._cap) * self._cap
-        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(dim=1)
-        source = logprobs if entropy_gradient else logprobs.detach()
-        entropy = -torch.linalg.vecdot(source.exp(), source)
-        return logprobs[rows, targets], entropy[rows]
+        logits = logits if temperature == 1 else logits / temperature
+        if not entropy_gradient:
+            return _Targets.apply(logits, rows, targets)
+        logprobs = logits.log_softmax(dim=1)
+        return logprobs[rows, targets], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
+
+
+class _Targets(torch.autograd.Function):
+    """The same in the logits' own memory, which holds the probabilities and then the gradient."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        chosen, normalisers, entropies = logits[rows, targets], [], []
+        for block in logits.split(max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)):
+            logprobs = block.log_softmax(dim=1)
+            normalisers.append(block.amax(dim=1) - logprobs.amax(dim=1))
+            entropies.append(-logprobs.mul_(torch.exp(logprobs, out=block)).sum(dim=1))
+        context.save_for_backward(logits, rows, targets)
+        context.mark_non_differentiable(entropy := torch.cat(entropies)[rows])
+        return chosen - torch.cat(normalisers)[rows], entropy
+
+    @staticmethod
+    def backward(context: Any, slopes: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        probabilities, rows, targets = context.saved_tensors
+        totals = slopes.new_zeros(len(probabilities)).index_add_(0, rows, slopes)
+        return probabilities.mul_(-totals[:, None]).index_put_((rows, targets), slopes, accumulate=True), None, None

@@ -12,7 +12,7 @@ _WIDTHS = {"float32": 4, "bfloat16": 2}
 _CPU_ACTIVATIONS = 2 * GIB
 _GPU_ACTIVATIONS = 0.2  # Of its memory.
 _RUNTIME = 1.5 * GIB  # The CUDA context, kernels' workspaces and communication buffers.
-_LOGITS = 5 * GIB  # The chunks that are kept, and the gradients of one.
+_LOGITS = 4 * GIB  # The chunks that are kept, and the gradients of one.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
-from rl.orchestrator.remote import Remote, RemoteEngine
+from rl.orchestrator.remote import Remote, RemoteEngine, settle_heap
 
 if TYPE_CHECKING:
     from rl.config.schema import EnvConfig, FrozenConfig, GraderConfig
@@ -57,6 +57,7 @@ class EngineActor(_Shell):
         from rl.engine.engine import Engine
 
         self._engine = Engine(spec, self._secret, self._host)
+        settle_heap()
         return self._engine.relay_address()
 
     def submit(self, client: str, requests: list[Request]) -> None:
@@ -108,6 +109,7 @@ class EnvActor(_Worker):
         self._runner = EnvRunner(envs)
         self._policies = functools.partial(recording, Renderer(model, template_kwargs), max_seq_len)
         self._clients: dict[str, EngineClient] = {}
+        settle_heap()
 
     async def connect(self, engines: list[Remote]) -> None:
         from rl.engine.client import EngineClient
@@ -123,6 +125,7 @@ class GraderActor(_Worker):
         from rl.grading.panel import Panel
 
         self._panel = Panel(graders, processes, self._log)
+        settle_heap()
 
     async def grade(self, env: str, attempts: list[Attempt]) -> list[dict[str, Score]]:
         return await self._panel.grade(env, attempts)

@@ -60,6 +60,7 @@ class Fleet:
             "num_cpus": custom.pop("CPU", 0),
             "num_gpus": custom.pop("GPU", 0),
             "resources": custom,
+            "enable_task_events": False,  # Reporting every call to the dashboard costs more than many calls do.
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, seat.bundle),
         }
         if seat.role in ("engine", "frozen"):  # A thread for each worker's wait, and some for everything else.

@@ -1,6 +1,7 @@
 """Calling an actor: with a deadline, and with errors that name the actor and its log."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,12 @@ class RemoteEngine:
 
     async def cancel(self, requests: list[str]) -> None:
         await self.remote.call("cancel", requests, timeout_s=_ENGINE_CALL_S)
+
+
+def settle_heap() -> None:
+    """For a process that has started up. Otherwise the collector keeps walking the libraries' million objects."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:

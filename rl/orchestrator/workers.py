@@ -90,7 +90,9 @@ class Workers:
 
     async def _grade(self, env: str, attempts: list[Attempt]) -> Scores:
         # At worst every call that is queued here stalls, as do its retry and its control.
-        worst_s = 3 * len(attempts) * sum(grader.traits.timeout_s for grader in self._recipe.envs[env].graders.values())
+        worst_s = (3 * len(attempts) + 1) * sum(
+            grader.traits.timeout_s for grader in self._recipe.envs[env].graders.values()
+        )
         async with self._grading:
             self._queued_s += worst_s
             try:

@@ -1,7 +1,7 @@
 """The `Policy` that environments call. It records each call's exact tokens."""
 
-import copy
 import dataclasses
+import pickle
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -51,7 +51,7 @@ class RecordingPolicy:
             raise TypeError('policy.chat takes a list of messages, such as [{"role": "user", "content": "Hi"}]')
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ValueError(f"policy.chat needs max_new_tokens of 1 or more, not {max_new_tokens}")
-        messages = copy.deepcopy(list(messages))
+        messages = pickle.loads(pickle.dumps(list(messages)))  # A deep copy, several times faster.
         context = self._context(messages, tools)
         room = self._max_seq_len - len(context.ids)
         if room < 1:

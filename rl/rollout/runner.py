@@ -1,9 +1,9 @@
 """Playing a group of episodes in an environment."""
 
 import asyncio
-import copy
 import json
 import logging
+import pickle
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Att
     try:
         async with deadline:
             # Episodes run side by side, and environments often append to the task's messages.
-            info = await env.run(copy.deepcopy(task), policy)
+            info = await env.run(pickle.loads(pickle.dumps(task)), policy)
         if info is not None and not isinstance(info, dict):
             raise TypeError(f"run() must return a dict or None, not {type(info).__name__}")
         attempt.episode.info = json.loads(json.dumps(info)) if info else {}

@@ -13,7 +13,7 @@ from rl.orchestrator.engines import Engines
 from rl.orchestrator.fleet import Fleet
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.placement import Plan
-from rl.orchestrator.remote import together
+from rl.orchestrator.remote import settle_heap, together
 from rl.orchestrator.rollouts import Rollouts
 from rl.orchestrator.workers import Workers
 from rl.runs.checkpoints import Checkpoint
@@ -83,6 +83,7 @@ async def launch(
         if plan.sharing:  # vLLM sizes its cache by watching the GPU's memory, which must hold still meanwhile.
             await unless_stopped(start("Learner", roles.pop("Learner")), stop)
         await unless_stopped(together(start(*role) for role in roles.items()), stop)
+        settle_heap()
         await loop.train()
 
 
