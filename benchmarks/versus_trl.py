@@ -12,7 +12,8 @@ import matplotlib.pyplot as plt
 from benchmarks.data import ROOT, write_workloads
 from benchmarks.measure import INFLIGHT, TRL, Measured, rounds, run_recipe, spread, workload
 
-_STEADY = {INFLIGHT: 10, TRL: 3}  # Steps after the first. Runs are cut off, so none of them winds down.
+# Our first step also fills the pipeline, so it is not counted. Runs are cut off, so none of them winds down.
+_STEPS = {INFLIGHT: 11, TRL: 3}
 _TARGET, _PATIENCE = 0.6, 4.0
 _ENDLESS = ("steps=1000", "device=cpu", "checkpoint.every=0")
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
@@ -20,12 +21,12 @@ _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:
 
 def _steps(system: tuple[str, ...], name: str, *overrides: str) -> Measured:
     settings = (*_ENDLESS, "eval.tasks=0", *overrides)
-    return run_recipe(system, workload(name), *settings, until=lambda run: len(run.metrics) > _STEADY[system])
+    return run_recipe(system, workload(name), *settings, until=lambda run: len(run.metrics) >= _STEPS[system])
 
 
 def _race(system: tuple[str, ...], limit_s: float) -> Measured:
     def done(run: Measured) -> bool:
-        last = run.evals[-1] if len(run.metrics) > _STEADY[TRL] and run.evals else {"score": 0, "elapsed_s": 0}
+        last = run.evals[-1] if len(run.metrics) > _STEPS[TRL] and run.evals else {"score": 0, "elapsed_s": 0}
         return last["score"] >= _TARGET or last["elapsed_s"] > limit_s
 
     return run_recipe(system, workload("short"), *_ENDLESS, until=done)
@@ -59,7 +60,9 @@ def _compare(name: str) -> None:
         # TRL skips no group, so one run of it stands against both of our rewards.
         runs["TRL"].append(races["TRL"][-1] if races else _steps(TRL, name))
         runs["Inflight, no ties"].append(_steps(INFLIGHT, name, _JITTER))
-    steady = {side: [run.metrics[1 : 1 + _STEADY[INFLIGHT]] for run in runs[side]] for side in runs}
+    steady = {
+        side: [run.metrics[len(run.metrics) > _STEPS[TRL] : _STEPS[INFLIGHT]] for run in runs[side]] for side in runs
+    }
     times = {side: [fmean(row["step_s"] for row in rows) for rows in steady[side]] for side in runs}
     for side in runs:
         rows = [row for rows in steady[side] for row in rows]

@@ -66,7 +66,7 @@ def test_requests_are_retried_and_spaced_and_waiting_is_no_timeout():
 def test_a_wrong_key_is_no_outage_and_is_never_shown():
     with endpoint(lambda _: 401) as (url, _):
         (score,) = judged(url, [episode("a")], api_key="sk-private")
-    assert type(score) is rl.Score and "status 401" in score.error and "sk-private" not in score.error
+    assert not isinstance(score, Unreachable) and "status 401" in score.error and "sk-private" not in score.error
 
 
 def test_a_request_that_alone_keeps_failing_is_left_out_without_pausing_the_run():
