@@ -93,7 +93,7 @@ def main() -> None:
     step()
     flops, times, shares = useful_flops(model, sequences), [], []
     for _ in range(3):  # The peak is taken beside each step, since a shared machine's speed drifts.
-        peak = 2 * len(square) ** 3 / median(_seconds(lambda: square @ square) for _ in range(9))
+        peak = 2 * len(square) ** 3 / min(_seconds(lambda: square @ square) for _ in range(9))
         times.append(_seconds(step))
         shares.append(flops / times[-1] / peak)
     tokens = sum(len(path.ids) for sequence in sequences for path in sequence.paths)

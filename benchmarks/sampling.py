@@ -31,14 +31,13 @@ class Bare:
         set_environment(spec)
         import vllm
 
-        self._llm, self._spec = vllm.LLM(**engine_arguments(spec)), spec
+        self._llm = vllm.LLM(**engine_arguments(spec))
 
-    def tokens_a_second(self, contexts: list[list[int]], limit: int) -> float:
+    def tokens_a_second(self, contexts: list[list[int]], lengths: list[int]) -> float:
         from vllm import SamplingParams
 
-        stops = self._spec.model.stop_ids(self._spec.model.tokenizer())
-        settings = {"max_tokens": limit, "logprobs": 0, "detokenize": False, "stop_token_ids": stops}
-        parameters = [SamplingParams(seed=seed, **settings) for seed in range(len(contexts))]
+        settings = {"logprobs": 0, "detokenize": False, "ignore_eos": True}
+        parameters = [SamplingParams(seed=seed, max_tokens=length, **settings) for seed, length in enumerate(lengths)]
         self._llm.reset_prefix_cache()
         began = time.perf_counter()
         results = self._llm.generate([{"prompt_token_ids": ids} for ids in contexts], parameters, use_tqdm=False)
@@ -80,8 +79,8 @@ def _sampling(bare: Any) -> None:
         step = run_recipe(INFLIGHT, workload("long"), *settings, inspect=keep).metrics[1]
         speeds["system"].append(step["completion_tokens"] / step["wait_s"])
         contexts = [call["context_ids"] for call in calls]
-        bare.tokens_a_second(contexts, 4)
-        speeds["bare"].append(bare.tokens_a_second(contexts, 128))
+        bare.tokens_a_second(contexts, [4] * len(calls))
+        speeds["bare"].append(bare.tokens_a_second(contexts, [len(call["sampled_ids"]) for call in calls]))
     ratio = median(speeds["system"]) / median(speeds["bare"])
     print(f"sampling: {spread(speeds['system'], 0)} tokens/s, {ratio:.0%} of bare vLLM's {spread(speeds['bare'], 0)}")
 

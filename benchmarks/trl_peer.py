@@ -19,6 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 import rl
 from rl.config.load import load_recipe
 from rl.data.mixture import Mixture
+from rl.learner.memory import reuse_freed_memory
 from rl.runs.files import append_lines
 from rl.stages.preflight import prepare
 
@@ -59,6 +60,7 @@ class Clock(TrainerCallback):
 
 
 def main() -> None:
+    reuse_freed_memory()  # As our learner does.
     recipe = load_recipe(sys.argv[1], sys.argv[2:])
     prepared, algorithm, run = prepare(recipe), recipe.algorithm, Path(recipe.run_dir)
     ((name, tasks),) = prepared.train.items()

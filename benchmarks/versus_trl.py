@@ -12,8 +12,8 @@ import matplotlib.pyplot as plt
 from benchmarks.data import ROOT, write_workloads
 from benchmarks.measure import INFLIGHT, TRL, Measured, rounds, run_recipe, spread, workload
 
-# Our first step also fills the pipeline, so it is not counted. Runs are cut off, so none of them winds down.
-_STEPS = {INFLIGHT: 11, TRL: 3}
+# Steps to fill the pipeline, and steps in all. Runs are cut off, so none of them winds down.
+_WARM_UP, _STEPS = {INFLIGHT: 3, TRL: 1}, {INFLIGHT: 13, TRL: 4}
 _TARGET, _PATIENCE = 0.6, 4.0
 _ENDLESS = ("steps=1000", "device=cpu", "checkpoint.every=0")
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
@@ -26,10 +26,11 @@ def _steps(system: tuple[str, ...], name: str, *overrides: str) -> Measured:
 
 def _race(system: tuple[str, ...], limit_s: float) -> Measured:
     def done(run: Measured) -> bool:
-        last = run.evals[-1] if len(run.metrics) > _STEPS[TRL] and run.evals else {"score": 0, "elapsed_s": 0}
+        last = run.evals[-1] if len(run.metrics) >= _STEPS[TRL] and run.evals else {"score": 0, "elapsed_s": 0}
         return last["score"] >= _TARGET or last["elapsed_s"] > limit_s
 
-    return run_recipe(system, workload("short"), *_ENDLESS, until=done)
+    # On shared cores, stale samples buy no speed, so both sides train on-policy.
+    return run_recipe(system, workload("short"), *_ENDLESS, "rollout.max_staleness=0", until=done)
 
 
 def _show_races(races: dict[str, list[Measured]]) -> None:
@@ -60,9 +61,8 @@ def _compare(name: str) -> None:
         # TRL skips no group, so one run of it stands against both of our rewards.
         runs["TRL"].append(races["TRL"][-1] if races else _steps(TRL, name))
         runs["Inflight, no ties"].append(_steps(INFLIGHT, name, _JITTER))
-    steady = {
-        side: [run.metrics[len(run.metrics) > _STEPS[TRL] : _STEPS[INFLIGHT]] for run in runs[side]] for side in runs
-    }
+    windows = {side: slice(_WARM_UP[TRL if side == "TRL" else INFLIGHT], _STEPS[INFLIGHT]) for side in runs}
+    steady = {side: [run.metrics[windows[side]] for run in runs[side]] for side in runs}
     times = {side: [fmean(row["step_s"] for row in rows) for rows in steady[side]] for side in runs}
     for side in runs:
         rows = [row for rows in steady[side] for row in rows]

@@ -31,6 +31,8 @@ class Engines:
         """The version of each engine that has received one."""
         self.on_update: Callable[[], None] = lambda: None
         self.router = Router()
+        self.update_s = 0.0
+        """How long the last update took to arrive and load."""
         self._spec = spec
         self._config, self._warn = config, warn
         self._broadcasts = config.transport == "collective"
@@ -96,6 +98,7 @@ class Engines:
             self._broadcasts = False
             self._warn(f"The collective transport failed, so weights now travel over ZeroMQ: {report.broadcast_fault}")
         self._reports.append(report)
+        self.update_s = report.transfer_s + report.pause_s
         self.router.observe(engine.name, report.requests)
         self.versions[engine.name] = release.version
         self.on_update()

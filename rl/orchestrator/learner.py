@@ -70,8 +70,9 @@ class Learner:
     async def broadcast(self, engines: int, timeout_s: float) -> list[Membership]:
         """Has each rank start to send what it last published. Returns their groups."""
         if not self._groups:
-            device = self._spec.device
-            self._groups = [Membership(at, 0, 1 + engines, device, timeout_s) for at in await self._all("open")]
+            # Engines take the ranks in turn, so each may have to wait for all those before it.
+            places, device = enumerate(await self._all("open"), 1), self._spec.device
+            self._groups = [Membership(at, 0, 1 + engines, device, turn * timeout_s) for turn, at in places]
         pairs = zip(self._ranks, self._groups, strict=True)
         await together(rank.call("call", "broadcast", group, timeout_s=timeout_s) for rank, group in pairs)
         return self._groups

@@ -1,5 +1,6 @@
 """Keeping the engines supplied with tasks, and the learner with batches, as the scheduler allows."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from rl.orchestrator.scheduler import Scheduler
 from rl.orchestrator.workers import Workers
 from rl.rollout.runner import GroupRequest
 from rl.runs.records import group_from_json, group_to_json
+
+_GRACE_S = 2.0
 
 
 @dataclass
@@ -59,16 +62,34 @@ class Rollouts:
         self._dropped: list[tuple[Group, str]] = []
         self._batch: list[Draw] | None = None
         self._held_since: float | None = None
-        engines.on_update = self._admit
+        self._awaited: int | None = None  # The step that some engines are still fetching.
+        engines.on_update = self._admit_when_level
 
-    def _admit(self) -> None:
+    def _newest(self) -> tuple[int, list[str]]:
+        """The latest step that an engine holds, and the engines that hold it."""
         steps = {engine: self._steps_of[version] for engine, version in self._engines.versions.items()}
         policy_step = max(steps.values())
-        current = [engine for engine, step in steps.items() if step == policy_step]
+        return policy_step, [engine for engine, step in steps.items() if step == policy_step]
+
+    def _admit_when_level(self) -> None:
+        """The first engine to load a version would get all of its work, so the others have a little time to follow."""
+        policy_step, current = self._newest()
+        if len(current) == len(self._engines.remotes):
+            self._admit()
+        elif self._awaited != policy_step:
+            self._awaited = policy_step
+            self._activity.spawn(self._admit_without_laggards(policy_step))
+
+    async def _admit_without_laggards(self, policy_step: int) -> None:
+        await asyncio.sleep(max(_GRACE_S, self._engines.update_s))
+        if self._awaited == policy_step == self._newest()[0]:
+            self._awaited = None
+            self._admit()
+
+    def _admit(self) -> None:
+        policy_step, current = self._newest()
         weights = {name: env.weight.at(policy_step, self._recipe.steps) for name, env in self._recipe.envs.items()}
-        # Engines that are still fetching this version get their share of the step when they have it.
-        behind = 1 - len(current) / len(self._engines.remotes)
-        for _ in range(self.scheduler.room(policy_step) - int(behind * self._recipe.algorithm.groups_per_step)):
+        for _ in range(self.scheduler.room(policy_step)):
             draw = self._ledger.draw(weights)
             self.scheduler.start(draw, policy_step)
             self._activity.spawn(self._play(draw, current))
@@ -82,7 +103,7 @@ class Rollouts:
             self._dropped.append((group, reason))
             self._require_progress(reason)
             self.scheduler.drop(draw)
-            self._admit()
+            self._admit_when_level()
         else:
             self._ready[draw] = group
             self.scheduler.finish(draw, self.oldest_step(group))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -37,7 +38,7 @@ def score_text(row: dict[str, Any]) -> str:
 
 class Display:
     def __init__(self) -> None:
-        self.began = time.monotonic()
+        self.began = time.monotonic() - max(0.0, time.time() - psutil.Process().create_time())
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live: Live | None = None
         self._spinner = Spinner("dots")
