@@ -19,7 +19,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Timed(LearnerRank):
     def __init__(self) -> None:
         super().__init__("127.0.0.1", SECRET)
-        spec = LearnerSpec(ModelFiles.find(MODEL), LearnerConfig())
+        spec = LearnerSpec(
+            ModelFiles.find(MODEL), LearnerConfig(micro_batch_tokens=320)
+        )  # A group to each micro-batch.
         self.join(spec, self.open(), 0)
         self.build(spec)
 
@@ -32,10 +34,10 @@ class Timed(LearnerRank):
 
 def main() -> None:
     with in_process(Timed) as learner:
-        learner.measure(4)  # The optimizer makes its state at the first update.
-        small = [learner.measure(4) for _ in range(2)]
-        large = learner.measure(40)
-        after = learner.measure(4)
+        learner.measure(2)  # The optimizer makes its state at the first update.
+        small = [learner.measure(2) for _ in range(2)]
+        large = learner.measure(20)
+        after = learner.measure(2)
     base = (small[0][0], median(run[1] for run in [*small, after]), small[-1][2])
     for tokens, seconds, peak in (base, large):
         print(f"{tokens:6,} tokens: {seconds:5.1f} s, peak {peak:.2f} GiB")

@@ -1,6 +1,6 @@
 """Step time here and in TRL, on the same workloads, in turns; and the time to a held-out accuracy of 0.60.
 
-python -m benchmarks.versus_trl [short] [long]
+python -m benchmarks.versus_trl [short] [long] [race]
 """
 
 import sys
@@ -26,11 +26,10 @@ def _steps(system: tuple[str, ...], name: str, *overrides: str) -> Measured:
 
 def _race(system: tuple[str, ...], limit_s: float) -> Measured:
     def done(run: Measured) -> bool:
-        last = run.evals[-1] if len(run.metrics) >= _STEPS[TRL] and run.evals else {"score": 0, "elapsed_s": 0}
+        last = run.evals[-1] if run.evals else {"score": 0, "elapsed_s": 0}
         return last["score"] >= _TARGET or last["elapsed_s"] > limit_s
 
-    # On shared cores, stale samples buy no speed, so both sides train on-policy.
-    return run_recipe(system, workload("short"), *_ENDLESS, "rollout.max_staleness=0", until=done)
+    return run_recipe(system, workload("short"), *_ENDLESS, "rollout.max_staleness=0", "eval.every=10", until=done)
 
 
 def _show_races(races: dict[str, list[Measured]]) -> None:
@@ -52,14 +51,9 @@ def _show_races(races: dict[str, list[Measured]]) -> None:
 
 def _compare(name: str) -> None:
     runs: dict[str, list[Measured]] = defaultdict(list)
-    races: dict[str, list[Measured]] = defaultdict(list)
     for _ in rounds():
         runs["Inflight"].append(_steps(INFLIGHT, name))
-        if name == "short":  # TRL overlaps nothing, so its evaluations do not disturb its steps.
-            races["Inflight"].append(_race(INFLIGHT, 900))
-            races["TRL"].append(_race(TRL, _PATIENCE * races["Inflight"][-1].evals[-1]["elapsed_s"]))
-        # TRL skips no group, so one run of it stands against both of our rewards.
-        runs["TRL"].append(races["TRL"][-1] if races else _steps(TRL, name))
+        runs["TRL"].append(_steps(TRL, name))  # It skips no group, so one run stands against both of our rewards.
         runs["Inflight, no ties"].append(_steps(INFLIGHT, name, _JITTER))
     windows = {side: slice(_WARM_UP[TRL if side == "TRL" else INFLIGHT], _STEPS[INFLIGHT]) for side in runs}
     steady = {side: [run.metrics[windows[side]] for run in runs[side]] for side in runs}
@@ -74,14 +68,20 @@ def _compare(name: str) -> None:
             f"peak {max(run.peak_gib for run in runs[side]):.1f} GiB",
             flush=True,
         )
-    if races:
-        _show_races(races)
+
+
+def _compare_races() -> None:
+    races: dict[str, list[Measured]] = defaultdict(list)
+    for _ in rounds():
+        races["Inflight"].append(_race(INFLIGHT, 900))
+        races["TRL"].append(_race(TRL, _PATIENCE * races["Inflight"][-1].evals[-1]["elapsed_s"]))
+    _show_races(races)
 
 
 def main() -> None:
     write_workloads()
-    for name in sys.argv[1:] or ("short", "long"):
-        _compare(name)
+    for name in sys.argv[1:] or ("short", "long", "race"):
+        _compare_races() if name == "race" else _compare(name)
 
 
 if __name__ == "__main__":

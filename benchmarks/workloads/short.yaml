@@ -12,4 +12,4 @@ envs:
 algorithm: {use: grpo, group_size: 8, groups_per_step: 4}
 rollout: {max_new_tokens: 8, temperature: 1.0, max_staleness: 1}
 learner: {lr: 2e-5}
-eval: {every: 5, tasks: 120}
+eval: {every: 15, tasks: 120}
