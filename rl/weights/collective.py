@@ -50,7 +50,7 @@ class Collective:
                 return backends.ProcessGroupNCCL(store, of.member, of.size, nccl)
             finally:
                 del os.environ["TORCH_NCCL_BLOCKING_WAIT"]
-        gloo = backends.ProcessGroupGloo._Options()
+        gloo = backends.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         gloo._timeout, gloo._devices = self._timeout, [backends.ProcessGroupGloo.create_device(hostname=self._host)]
         return backends.ProcessGroupGloo(store, of.member, of.size, gloo)
 
