@@ -11,11 +11,11 @@ from benchmarks.data import ROOT
 from benchmarks.measure import INFLIGHT, rounds, run_recipe, spread, workload
 from tests import models
 
-_WARM_UP, _STEADY = 5, 20
+_WARM_UP, _STEADY = 10, 30
 
 
 def main() -> None:
-    times: dict[int, list[float]] = {0: [], 4: []}
+    times: dict[int, list[float]] = {0: [], 8: []}
     with tempfile.TemporaryDirectory() as scratch:
         waiting = f"envs.arithmetic.use={ROOT / 'benchmarks/workloads/rewards.py'}:Waiting"
         settings = (f"model={models.save(Path(scratch))}", waiting, "steps=1000")
@@ -30,8 +30,8 @@ def main() -> None:
                 )
                 values.append(fmean(row["step_s"] for row in run.metrics[_WARM_UP:]))
     print(
-        f"overlap: {spread(times[4])} s a step at max_staleness 4, and {spread(times[0])} at 0: "
-        f"{median(times[0]) / median(times[4]):.1f} times as fast"
+        f"overlap: {spread(times[8])} s a step at max_staleness 8, and {spread(times[0])} at 0: "
+        f"{median(times[0]) / median(times[8]):.1f} times as fast"
     )
 
 
