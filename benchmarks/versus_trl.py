@@ -20,7 +20,7 @@ _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:
 
 
 def _steps(system: tuple[str, ...], name: str, *overrides: str) -> Measured:
-    settings = (*_ENDLESS, "eval.tasks=0", *overrides)
+    settings = (*_ENDLESS, "eval.tasks=0", "rollout.max_staleness=1", *overrides)
     return run_recipe(system, workload(name), *settings, until=lambda run: len(run.metrics) >= _STEPS[system])
 
 

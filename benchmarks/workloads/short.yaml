@@ -1,6 +1,6 @@
 # Six intents of Banking77, answered in one word. `python -m benchmarks.data` writes the two files.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 45
+steps: 40
 envs:
   task:
     use: dataset
@@ -10,6 +10,6 @@ envs:
     graders:
       correct: {use: "rewards.py:one_topic"}
 algorithm: {use: grpo, group_size: 8, groups_per_step: 4}
-rollout: {max_new_tokens: 8, temperature: 1.0, max_staleness: 1}
+rollout: {max_new_tokens: 8, temperature: 1.0, max_staleness: 0}
 learner: {lr: 2e-5}
 eval: {every: 15, tasks: 120}
