@@ -18,9 +18,10 @@ import transformers
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import LearnerConfig
+from rl.core.model import heads_of
 from rl.core.plugins import Plugin
 from rl.core.sequences import Path, Sequence
-from rl.learner.memory import heads_of, reuse_freed_memory, token_budget
+from rl.learner.memory import reuse_freed_memory, token_budget
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate
 from rl.learner.tree import build_tree

@@ -93,6 +93,13 @@ class ModelFiles:
         return sorted({token for token in found if token is not None})
 
 
+def heads_of(config: Any) -> tuple[int, int, int]:
+    """Query heads, key heads, and the size of each."""
+    heads = getattr(config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, size
+
+
 def _has_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     names = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rl.core.errors import RunError, describe
+from rl.core.model import heads_of
 from rl.engine.protocol import EngineSpec, Request, Token
 from rl.weights.adapters import peft_config, write_adapter
 from rl.weights.layout import Layout, SharedBuffer
@@ -32,8 +33,7 @@ def set_environment(spec: EngineSpec) -> None:
 def _cpu_cache_bytes(spec: EngineSpec) -> int:
     """1 GiB, or room for two sequences of full length if that is more."""
     config = spec.model.config().get_text_config()
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    _, heads, width = heads_of(config)
     per_token = 2 * config.num_hidden_layers * heads * width * getattr(torch, spec.dtype).itemsize
     return max(2 * spec.max_seq_len * per_token, min(_GIB, 1024 * spec.max_seq_len * per_token))
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rl.core.model import heads_of
 from rl.learner import attention
-from rl.learner.memory import heads_of
 from rl.learner.tree import Tree
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl.config.schema import LearnerConfig, Recipe
+from rl.core.model import heads_of
 from rl.weights.naming import skeleton
 
 GIB = 1 << 30
@@ -39,13 +40,6 @@ def reuse_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-4, 0)  # M_MMAP_MAX
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-
-
-def heads_of(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads, and the size of each."""
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return heads, getattr(config, "num_key_value_heads", None) or heads, size
 
 
 def activation_bytes(config: Any, learner: LearnerConfig, dtype: str) -> float:

@@ -16,7 +16,7 @@ from rl.core.types import Attempt, Task
 from rl.grading.panel import Panel
 from rl.grading.rewards import reward_of
 from rl.rollout.runner import play
-from rl.stages.preflight import Prepared
+from rl.stages.prepared import Prepared
 from rl.telemetry.display import Display
 from rl.testing import ScriptedPolicy
 

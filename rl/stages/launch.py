@@ -20,7 +20,7 @@ from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder, Versions
 from rl.stages.evaluation import Evaluation, evaluate
 from rl.stages.loop import Loop, Source, unless_stopped
-from rl.stages.preflight import Prepared
+from rl.stages.prepared import Prepared
 from rl.stages.reinforcement import RolloutSource
 from rl.stages.supervised import DemonstrationSource
 from rl.telemetry.display import Display

@@ -17,12 +17,10 @@ from rl.core.types import Episode, Task
 from rl.grading.panel import Panel
 from rl.grading.verdict import Fault
 from rl.rollout.rendering import Renderer
-from rl.stages.prepared import Demonstrations, Prepared
+from rl.stages.prepared import Prepared
 from rl.stages.read_demonstrations import read_demonstrations
 from rl.stages.read_envs import read_envs
 from rl.weights.naming import skeleton
-
-__all__ = ["Demonstrations", "Prepared", "prepare"]
 
 _DEFAULT_MAX_SEQ_LEN = 4096
 _BUG = re.compile(r"NameError|ModuleNotFoundError|AttributeError: '(Episode|Task|Call)' object")  # Whatever the reply.

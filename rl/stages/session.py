@@ -20,7 +20,8 @@ from rl.runs.changes import changes
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder
 from rl.stages.audit import audit
-from rl.stages.preflight import Prepared, prepare
+from rl.stages.preflight import prepare
+from rl.stages.prepared import Prepared
 from rl.stages.result import show_result
 from rl.telemetry.display import Display
 

@@ -12,7 +12,7 @@ from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner
 from rl.stages.evaluation import Evaluation
 from rl.stages.loop import Batch, learners_turn
-from rl.stages.preflight import Demonstrations
+from rl.stages.prepared import Demonstrations
 from rl.telemetry.statistics import interval
 
 
