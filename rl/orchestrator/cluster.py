@@ -20,6 +20,16 @@ import psutil
 
 from rl.core.errors import UserError, describe
 
+# Nobody reads a private cluster's statistics, and on a CPU each of its wake-ups stalls all of an engine's threads.
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_worker_niceness": "0",
+}
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -122,7 +132,7 @@ def _start_embedded(cleanup: ExitStack) -> None:
     home = Path(tempfile.mkdtemp(prefix="rl-", dir=parent))
     cleanup.callback(shutil.rmtree, home, ignore_errors=True)
     variables = loopback_environment(home)
-    cleanup.enter_context(_environment({k: v for k, v in variables.items() if k != "HOME"}))
+    cleanup.enter_context(_environment({k: v for k, v in variables.items() if k != "HOME"} | _QUIET))
     import ray
 
     node = this_machine().nodes[0]

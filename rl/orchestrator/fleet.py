@@ -78,9 +78,9 @@ class Fleet:
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         if self.plan.device == "cpu":
-            # Engine and learner share cores, so a waiting thread must soon give its core up.
+            # Where engine and learner compute at once, a waiting thread must soon give its core up.
             variables |= {
-                "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "3000"),
+                "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "300000" if self.plan.alternating else "3000"),
                 "CUDA_VISIBLE_DEVICES": "",
             }
         if self._cluster.embedded:  # Only Ray's daemons need their private home. Models are in the user's.

@@ -40,6 +40,8 @@ class Plan:
     backend: Literal["vllm", "transformers"]
     seats: tuple[Seat, ...]
     sharing: Sharing | None = None
+    alternating: bool = False
+    """Whether only one process computes at a time."""
 
     @property
     def bundles(self) -> list[Resources]:
@@ -83,7 +85,8 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
     for index, frozen in enumerate(recipe.local_models.values()):
         resources = _resources(frozen, frozen.tensor_parallel * (device == "cuda"))
         seats.append(Seat("frozen", index, resources, seats[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
-    plan = Plan(device, dtype, backend, tuple(seats), sharing)
+    alternating = rollout.max_staleness == 0 and rollout.engines == learner.ranks == 1 and not recipe.local_models
+    plan = Plan(device, dtype, backend, tuple(seats), sharing, alternating)
     _require_room(plan, cluster)
     return plan
 
