@@ -17,7 +17,8 @@ quickstart: $(READY)
 	  && touch $@ || echo "reasoning-gym and verifiers did not install, so their tests will skip. They need a C compiler."
 
 test: .venv/.foreign
-	$(BIN)/python -m pytest $(ARGS)
+	@$(BIN)/python -m compileall -q rl envs graders tests
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

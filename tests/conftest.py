@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 
 for name in ("RAY_ADDRESS", "RL_HOME"):
     os.environ.pop(name, None)
-os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false", GOMP_SPINCOUNT="3000")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session")
@@ -60,8 +60,8 @@ def project(tmp_path, tiny, monkeypatch):
             graders:
               digits: {{use: "my_graders.py:digits"}}
         algorithm: {{use: grpo, group_size: 8, groups_per_step: 2}}
-        rollout: {{backend: transformers, max_new_tokens: 8}}
-        learner: {{lr: 3e-3}}
+        rollout: {{backend: transformers, max_new_tokens: 8, threads: 1}}
+        learner: {{lr: 3e-3, threads: 1}}
         """,
     )
     return tmp_path
