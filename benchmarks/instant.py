@@ -3,6 +3,7 @@
 python -m benchmarks.instant RECIPE [key=value ...]
 """
 
+import os
 import queue
 import sys
 from collections import defaultdict
@@ -15,9 +16,20 @@ from rl.engine.protocol import Output, Request, UpdateReport
 from rl.orchestrator import cluster
 
 
-class InstantEngine:
+class _Instant:
     def __init__(self, setup: Any) -> None:
-        from rl.orchestrator.remote import settle_heap
+        pass
+
+    def place(self) -> dict[str, Any]:
+        return {"pid": os.getpid(), "host": "127.0.0.1"}
+
+    def check(self, stuck_s: float) -> None:
+        pass
+
+
+class InstantEngine(_Instant):
+    def __init__(self, setup: Any) -> None:
+        from rl.core.heap import settle_heap
 
         settle_heap()
         self._version = 0
@@ -45,10 +57,7 @@ class InstantEngine:
         return outputs
 
 
-class InstantLearner:
-    def __init__(self, setup: Any) -> None:
-        pass
-
+class InstantLearner(_Instant):
     def call(self, method: str, *arguments: Any) -> Any:
         if method == "export":
             Path(arguments[0]).mkdir()
@@ -65,4 +74,4 @@ def _start_embedded(*arguments: Any, start: Any = cluster._start_embedded) -> No
 
 if __name__ == "__main__":
     cluster._start_embedded = _start_embedded
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(main(["train", *sys.argv[1:], "guard.weights=off"]))

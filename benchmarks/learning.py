@@ -4,9 +4,11 @@ python -m benchmarks.learning [RECIPE ...]
 """
 
 import sys
+from pathlib import Path
 
 from benchmarks.data import ROOT, write_workloads
 from benchmarks.measure import INFLIGHT, run_recipe
+from rl.runs.files import read_lines
 
 
 def main() -> None:
@@ -14,9 +16,15 @@ def main() -> None:
         workload = ROOT / "benchmarks" / "workloads" / f"{name}.yaml"
         if workload.exists():
             write_workloads()
-        run = run_recipe(INFLIGHT, str(workload) if workload.exists() else name)
+        alarms: list[str] = []
+
+        def read_alarms(folder: Path, alarms: list[str] = alarms) -> None:
+            alarms += [event["text"] for event in read_lines(folder / "events.jsonl") if event["kind"] != "start"]
+
+        run = run_recipe(INFLIGHT, str(workload) if workload.exists() else name, inspect=read_alarms)
         scores = ", ".join(f"{row['score']:.3f} at step {row['step']} ({row['elapsed_s']:.0f} s)" for row in run.evals)
-        print(f"{name}: {scores}; {run.wall_s:.0f} s in all, peak {run.peak_gib:.1f} GiB", flush=True)
+        print(f"{name}: {scores}; {run.wall_s:.0f} s in all, peak {run.peak_gib:.1f} GiB")
+        print(f"  alarms: {alarms or None}", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,12 @@ class Fitting(Likelihood):
         return loss + ((tokens.get("values", 1) - 1) ** 2 * tokens["weight"]).sum(), statistics
 
 
+class Poisoned(Fitting):
+    def __call__(self, tokens):
+        loss, statistics = super().__call__(tokens)
+        return loss * (torch.nan if torch.distributed.get_rank() == 1 else 1), statistics
+
+
 class Inspected(LearnerRank):
     def __init__(self, *arguments):
         super().__init__(*arguments)

@@ -1,12 +1,15 @@
 """Driving real runs and real Ray clusters from outside, as a user does."""
 
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +18,7 @@ import psutil
 from rl.orchestrator.cluster import loopback_environment
 from rl.runs.files import read_lines
 
-BIN = Path(sys.executable).parent
+BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
 
 
 def rows(run, name):
@@ -80,6 +83,40 @@ class Started:
 
 def start_training(cwd, *overrides, env=None):
     return Started([BIN / "rl", "train", "recipe.yaml", *overrides], cwd, env)
+
+
+def start_planted(cwd, plan, *overrides):
+    (cwd / "plants").mkdir(exist_ok=True)
+    variables = {"TEST_PLAN": json.dumps(plan), "TEST_PLANTS": str(cwd / "plants"), "PYTHONPATH": str(ROOT)}
+    return Started(
+        [sys.executable, "-c", "from tests.planted import main; main()", *overrides], cwd, os.environ | variables
+    )
+
+
+def events(run, kind):
+    return [event for event in rows(run, "events") if event["kind"] == kind]
+
+
+def strike(run, actor, number=signal.SIGKILL):
+    os.kill(next(event["pid"] for event in reversed(events(run, "start")) if event["actor"] == actor), number)
+
+
+def episodes_of(run, step):
+    return list(read_lines(run / "episodes" / f"step-{step:06d}.jsonl.gz"))
+
+
+def assert_accounted(run, steps, tasks=20):
+    """Each step is there once. So is each draw, and none was skipped."""
+    assert [row["step"] for row in rows(run, "metrics")] == list(range(1, steps + 1))
+    ledger = rows(run, "ledger")
+    assert len({(line["task"], line["epoch"]) for line in ledger}) == len(ledger)
+    assert all((line["outcome"], bool(line["reason"])) in (("trained", False), ("dropped", True)) for line in ledger)
+    epochs = Counter(line["epoch"] for line in ledger)
+    assert [epochs[epoch] for epoch in range(len(ledger) // tasks)] == [tasks] * (len(ledger) // tasks)
+    for step in range(1, steps + 1):
+        trained = {(e["task"], e["epoch"]) for e in episodes_of(run, step) if not e["dropped"]}
+        assert trained == {(x["task"], x["epoch"]) for x in ledger if x["step"] == step and x["outcome"] == "trained"}
+    return ledger
 
 
 def train(cwd, *overrides, status=0, env=None):

@@ -241,3 +241,12 @@ def test_an_update_whose_broadcast_fails_arrives_over_zeromq(client, tiny):
         report.broadcast_fault
         and gaps(newer, prompt(5), client.generate([prompt(5)], Sampling(4))[0]).max() < TOLERANCE
     )
+
+
+def test_a_probe_is_scored_under_the_new_weights_beside_running_requests(client, model):
+    ids, running = prompt(50), client.submit([prompt(5)] * 4, Sampling(200, 0.0))
+    for seed in (0, 1):
+        version = release(client.publisher, models.perturb(model, seed), next(serial))
+        scores = client.engine.update(version, False, None, (), ids, bool(seed)).probe
+        assert scores == pytest.approx(models.logprobs(model, ids[:1], ids[1:]).tolist(), abs=TOLERANCE)
+    client.wait(lambda: all(output.finish_reason for output in running))

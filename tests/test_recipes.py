@@ -6,8 +6,9 @@ import pytest
 
 from rl.cli import main
 from rl.config.layers import shipped_recipes
-from rl.config.load import load_recipe, without_secrets
+from rl.config.load import load_recipe
 from rl.core.errors import UserError
+from rl.core.secrets import without_secrets
 from rl.stages.preflight import prepare
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.prompts import fill

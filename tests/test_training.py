@@ -8,68 +8,34 @@ import subprocess
 import sys
 import sysconfig
 import urllib.request
-from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
 import psutil
-import torch
-import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
-from rl.runs.files import read_lines
-from tests import models
 from tests.helpers import ROOT, rl_command, write
-from tests.runs import BIN, Started, ray_head, rows, start_training, train
+from tests.runs import (
+    BIN,
+    Started,
+    assert_accounted,
+    episodes_of,
+    events,
+    ray_head,
+    rows,
+    start_training,
+    strike,
+    train,
+    wait_for,
+)
 from tests.test_engine import needs_vllm
 
 
-def episodes_of(run, step):
-    return list(read_lines(run / "episodes" / f"step-{step:06d}.jsonl.gz"))
+def _engines_in_service(run):
+    return rows(run, "metrics")[-1]["engines"]
 
 
-@needs_vllm
-def test_a_synchronous_run_on_vllm_learns_and_its_engine_agrees_with_its_learner(project, tiny):
-    """The model has a tied head, which vLLM's own reload leaves stale."""
-    overrides = [
-        "rollout.backend=auto",
-        "rollout.max_staleness=0",
-        "rollout.temperature=0.8",
-        "steps=12",
-        "eval.samples=4",
-        "eval.every=6",
-        "dtype=float32",
-    ]
-    output, run = train(project, *overrides), project / "run"
-    metrics, evals = rows(run, "metrics"), rows(run, "evals")
-    assert "1 vLLM engine" in output and str(run / "model") in output and "INFO" not in output
-    assert (
-        json.loads((run / "run.json").read_text()).items()
-        >= {"format": 1, "status": "finished", "backend": "vllm"}.items()
-    )
-    assert [(row["step"], row["staleness_max"], row["inflight_episodes"]) for row in metrics] == [
-        (step, 0, 0) for step in range(1, 13)
-    ]
-    gaps = [row["logprob_gap"] for row in metrics if row["logprob_gap"] is not None]
-    assert len(gaps) >= 6 and max(gaps) < 1e-3
-    assert [(row["step"], row["n"]) for row in evals] == [(0, 12), (6, 12), (12, 12)]
-    assert evals[-1]["ci_low"] > evals[0]["ci_high"] and "pass@4" in evals[0]
-
-    # The exported model is the one that the engine held at the end.
-    trained, first = (
-        models.load(run / "model"),
-        next(read_lines(run / "eval_episodes/step-000012.jsonl.gz"))["calls"][0],
-    )
-    assert set(first["versions"]) == {12}
-    expected = models.logprobs(trained, first["context_ids"], first["sampled_ids"], 0.8)
-    torch.testing.assert_close(torch.tensor(first["logprobs"]), expected, atol=1e-3, rtol=0)
-    assert transformers.AutoTokenizer.from_pretrained(run / "model").chat_template == models.TEMPLATE
-
-    again = rl_command("train", "recipe.yaml", *overrides, cwd=project)
-    assert again.returncode == 0 and "already finished" in again.stdout and rows(run, "metrics") == metrics
-
-
-def test_an_asynchronous_run_serves_metrics_stops_on_a_signal_and_resumes(project):
+def test_an_asynchronous_run_outlives_a_stuck_engine_scales_stops_on_a_signal_and_resumes(project):
     """Two engines, and a grader that fails now and then."""
     write(
         project / "flaky.py",
@@ -82,7 +48,8 @@ def test_an_asynchronous_run_serves_metrics_stops_on_a_signal_and_resumes(projec
         "rollout.engines=2",
         "rollout.max_new_tokens=48",
         "envs.toy.graders.flaky=flaky.py:flaky",
-        "learner.lr=3e-4",
+        "learner.lr=1e-5",
+        "supervision.stuck_s=10",
     ]
     run = project / "run"
     with start_training(project, *overrides, "steps=10000") as started:
@@ -103,7 +70,17 @@ def test_an_asynchronous_run_serves_metrics_stops_on_a_signal_and_resumes(projec
         second = rl_command("train", "recipe.yaml", *overrides, cwd=project)
         assert second.returncode == 2 and "another run" in second.stderr
 
-        os.killpg(started.process.pid, signal.SIGTERM)
+        strike(run, "engine-1", signal.SIGSTOP)
+        started.until(lambda: len(events(run, "start")) == 6)
+        assert "engine-1 gave no sign of life for 10 s" in events(run, "restart")[0]["text"]
+        # Engine 1 is back, one more joins, and then those two leave.
+        for count in (3, 1):
+            assert rl_command("scale", run, "--engines", count, cwd=project).returncode == 0
+            started.until(lambda count=count: _engines_in_service(run) == count)
+        reached = len(rows(run, "metrics"))
+        started.until(lambda: len(rows(run, "metrics")) > reached + 3)
+
+        os.killpg(started.process.pid, signal.SIGINT)
         assert started.process.wait(120) == 1 and "the same command resumes" in started.output, started.output
         assert not started.processes()
     stopped = len(rows(run, "metrics"))
@@ -112,18 +89,12 @@ def test_an_asynchronous_run_serves_metrics_stops_on_a_signal_and_resumes(projec
     refused = rl_command("train", "recipe.yaml", *overrides, "steps=10000", "seed=1", cwd=project)
     assert refused.returncode == 2 and "seed: 0 -> 1" in refused.stderr
     assert f"Resuming from step {stopped}" in train(project, *overrides, f"steps={stopped + 4}")
-    metrics, ledger = rows(run, "metrics"), rows(run, "ledger")
-    assert [row["step"] for row in metrics] == list(range(1, stopped + 5))
+    metrics = rows(run, "metrics")
+    assert len(assert_accounted(run, stopped + 4)) == 2 * len(metrics)
+    assert "No run is going on" in rl_command("scale", run, "--engines", 2, cwd=project).stderr
     assert 0 < max(row["staleness_max"] for row in metrics) <= 2
     assert sum(row["failed_episodes"] for row in metrics) > 0
     assert len({row["version"] for row in metrics}) == len(metrics)
-    # No draw was skipped or repeated, and the data ran out more than once or not at all.
-    assert len({(line["task"], line["epoch"]) for line in ledger}) == len(ledger) == 2 * len(metrics)
-    assert all(
-        count == 20
-        for epoch, count in Counter(line["epoch"] for line in ledger).items()
-        if 20 * (epoch + 1) + 6 <= len(ledger)
-    )
     replies = [tuple(e["calls"][0]["sampled_ids"]) for step in (1, 2, 3) for e in episodes_of(run, step)]
     assert len(set(replies)) >= len(replies) - 1
 
@@ -163,27 +134,37 @@ def test_a_broken_vllm_is_an_error_and_not_a_fallback(project):
     assert not rows(project / "run", "metrics")
 
 
-def test_a_ray_job_trains_with_a_plugin_from_its_working_folder(project):
+def test_a_ray_job_trains_with_a_plugin_from_its_working_folder_and_leaves_nothing_when_stopped(project):
     with ray_head("--num-cpus=2") as env:
+        job, run = [BIN / "ray", "job"], Path(env["HOME"]) / "inflight" / "run"
         submit = [
-            BIN / "ray",
-            "job",
+            *job,
             "submit",
-            "--working-dir",
-            ".",
+            "--submission-id=one",
+            "--working-dir=.",
             "--",
             "rl",
             "train",
             "recipe.yaml",
-            "steps=10",
+            "steps=9999",
         ]
-        done = subprocess.run(submit, cwd=project, env=env, capture_output=True, text=True, timeout=400)
-        assert done.returncode == 0, done.stdout + done.stderr
-        run = Path(env["HOME"]) / "inflight" / "run"
-        assert f"Run folder: {run}" in done.stdout and "Joining Ray" in done.stdout
+        with Started(submit, project, env) as following:
+            following.until(lambda: len(rows(run, "metrics")) >= 10)
+            actors = [psutil.Process(event["pid"]) for event in events(run, "start")]
+            actors += [child for actor in actors for child in actor.children(recursive=True)]
+            subprocess.run([*job, "stop", "one"], env=env, capture_output=True, timeout=120, check=True)
+            following.process.wait(120)
+            wait_for(lambda: not any(map(_is_alive, actors)), timeout_s=60)
+        assert f"Run folder: {run}" in following.output and "Joining Ray" in following.output
         rewards = [row["reward"] for row in rows(run, "metrics")]
-        assert len(rewards) == 10 and fmean(rewards[-3:]) > fmean(rewards[:3])
-        assert (run / "model/model.safetensors").is_file()
+        assert fmean(rewards[-3:]) > fmean(rewards[:3])
+
+
+def _is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_the_wheel_trains_outside_the_checkout_beside_a_users_envs_folder(project, tiny, tmp_path_factory):
@@ -220,7 +201,10 @@ def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
     algorithm = (
         "algorithm={use: ppo, group_size: 2, groups_per_step: 16, minibatches: 2, kl: 0.001, critic: {warmup: 2}}"
     )
-    train(project, algorithm, "learner.lora=true", "share_gpu=turns", "rollout.backend=vllm", "steps=40")
+    (scratch := project / "tmp").mkdir()
+    overrides = ["learner.lora=true", "share_gpu=turns", "rollout.backend=vllm", "steps=40"]
+    train(project, algorithm, *overrides, env=os.environ | {"TMPDIR": str(scratch)})
+    assert not list(scratch.glob("rl-adapter-*")) and not events(project / "run", "weight_mismatch")
     metrics = rows(project / "run", "metrics")
     assert [row["lr"] for row in metrics[:3]] == [0, 0, 3e-3] and metrics[1]["kl"] < 1e-6 < metrics[-1]["kl"]
     assert {row["updates"] for row in metrics} == {2} and "value_loss" in metrics[0]

@@ -13,7 +13,7 @@ from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
 from tests import models, papers
 from tests.helpers import assert_same_gradients, plain_grpo_gradients, plain_logprobs, random_episodes, sequences_of
-from tests.ranks import DEVICE, Fitting, learner
+from tests.ranks import DEVICE, Fitting, Poisoned, learner
 from tests.test_algorithms import as_groups
 from tests.test_batches import batch_of
 from tests.test_step import CLIPPED
@@ -227,3 +227,14 @@ def test_ppo_on_two_ranks_gives_tool_output_neither_loss_nor_a_step(two, tiny, p
     advantages = [papers.gae(1, [0] * sum(len(c.sampled_ids) for c in calls), 1, 0.8) for calls in episodes]
     expected = plain_grpo_gradients(model, episodes, sequences_of(model, episodes, advantages, noise=0))
     assert_same_gradients({name: actual[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_by_all_without_a_trace(two, tiny, stage, dtype):
+    expected = trained(two.start(tiny, zero_stage=stage, dtype=dtype), 2, 1e-3)
+    trained(two.start(tiny, zero_stage=stage, dtype=dtype), 1, 1e-3)
+    sequences = weigh([Sequence.of_calls(calls) for calls in EPISODES])
+    norms = two.each(lambda rank, _: rank.update(sequences, Poisoned(), {"policy": 1e-3})[1])
+    assert not np.isfinite(norms).any()
+    assert all((weights == expected[name]).all() for name, weights in trained(two, 1, 1e-3, first=1).items())

@@ -5,12 +5,14 @@ import importlib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
 from rl.core.errors import RunError, UserError
+from rl.core.secrets import scrub
 
-_COMMANDS = ("train", "check", "eval", "grade", "new", "list")
+_COMMANDS = ("train", "check", "scale", "eval", "grade", "new", "list")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,13 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments) or 0
     except (UserError, RunError) as error:
-        print(error, file=sys.stderr)
+        print(scrub(str(error)), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except BrokenPipeError:  # As in `rl grade ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
+        return 1
+    except Exception:
+        print(scrub(traceback.format_exc()), end="", file=sys.stderr)
         return 1
 
 

@@ -8,6 +8,9 @@ from rl.cli import add_recipe
 def configure(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--rewards", action="store_true", help="also try right answers and cheap tricks on the graders")
+    parser.add_argument(
+        "--cluster", action="store_true", help="also load the model, and try an update on this hardware"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -15,4 +18,4 @@ def run(arguments: argparse.Namespace) -> None:
     from rl.stages.session import check
     from rl.telemetry.display import Display
 
-    check(load_recipe(arguments.recipe, arguments.overrides), Display(), arguments.rewards)
+    check(load_recipe(arguments.recipe, arguments.overrides), Display(), arguments.rewards, arguments.cluster)

@@ -3,6 +3,7 @@
 import argparse
 
 from rl.cli import add_recipe
+from rl.core.heap import hurry_start
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    hurry_start()
     from rl.config.load import load_recipe
     from rl.stages.session import train
     from rl.telemetry.display import Display

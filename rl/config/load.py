@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +13,10 @@ from rl.config.schema import GraderConfig, Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.core.errors import UserError
 from rl.core.plugins import Plugin, path_kind
+from rl.core.secrets import hide, secrets_in
 
 S = TypeVar("S", bound=Section)
 
-_SECRET = re.compile(r"(^|_)(api_?key|(api|auth|access|hf)_token|secret|password)$|^token$", re.IGNORECASE)
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".gz"}
 
 
@@ -29,6 +28,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         layers.add_override(override)
     values = layers.interpolated()
+    hide(secrets_in(values))
     values["algorithm"] = _over_preset(values.get("algorithm", {}), layers)
     recipe = validate(Recipe, values)
     recipe.model = _anchor_model(recipe.model, layers.folders["model",])
@@ -168,9 +168,3 @@ def _lasting(run_dir: Path) -> Path:
     """Ray deletes a job's working folder, so there a relative `run_dir` starts elsewhere."""
     default = Path.cwd() if _job_config() is None else Path.home() / "inflight"
     return Path(os.path.abspath(Path(os.environ.get("RL_HOME") or default) / run_dir))
-
-
-def without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {k: "<secret>" if _SECRET.search(str(k)) else without_secrets(v) for k, v in value.items()}
-    return [without_secrets(item) for item in value] if isinstance(value, list) else value

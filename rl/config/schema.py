@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from rl.config.passthrough import check_deepspeed, check_vllm
+from rl.config.resilience import GuardConfig, SupervisionConfig
 from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Use
 from rl.core.api import GraderTraits, traits_of
 from rl.core.errors import nearest
@@ -267,6 +268,7 @@ class Recipe(Section):
     run_dir: str
     seed: NonNegativeInt = 0
     steps: PositiveInt = 100
+    deterministic: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     share_gpu: Literal["auto", "never", "split", "turns"] = "auto"
@@ -279,7 +281,17 @@ class Recipe(Section):
     learner: LearnerConfig = LearnerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    supervision: SupervisionConfig = SupervisionConfig()
+    guard: GuardConfig = GuardConfig()
     metrics: MetricsConfig = MetricsConfig()
+
+    @model_validator(mode="after")
+    def _repeatable(self) -> Self:
+        for key, value in (("engines", 1), ("max_staleness", 0)) if self.deterministic else ():
+            if key in self.rollout.model_fields_set and getattr(self.rollout, key) != value:
+                raise BadKey(f"rollout.{key}", f"with deterministic: true, this must be {value}.\nSet it to that.")
+            self.rollout = self.rollout.model_copy(update={key: value})
+        return self
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -1,6 +1,7 @@
 """Errors, sorted by who can fix them."""
 
 import difflib
+import errno
 import traceback
 from collections.abc import Iterable
 
@@ -15,6 +16,14 @@ class RunError(Exception):
 
 class EngineLost(RunError):
     """An engine failed or stopped answering while it had requests."""
+
+
+class NoWeights(RunError):
+    """The learner, or an engine that relays for it, did not answer a request for weights."""
+
+
+class DiskFull(RunError):
+    """Starting an actor again would not help, and nothing more can be saved."""
 
 
 class InfrastructureError(Exception):
@@ -46,6 +55,11 @@ class MissingColumn(KeyError):
 
 # What a reply cannot plausibly cause. A timeout, or another OSError, can follow from what a reply says.
 INFRASTRUCTURE = (InfrastructureError, ConnectionError, MissingColumn)
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, DiskFull) or (isinstance(error, OSError) and error.errno in FULL_DISK)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -174,12 +174,14 @@ class Attempt:
     error: str | None = None
     infrastructure_failed: bool = False
     scores: dict[str, Score] = field(default_factory=dict)
+    lost: bool = False
+    """Whether it went down with a worker, so that there is no episode."""
 
     @property
     def failure(self) -> str | None:
         """Why the episode has no reward, or None if it has one."""
         if self.infrastructure_failed:
-            return f"the environment failed: {self.error}"
+            return self.error if self.lost else f"the environment failed: {self.error}"
         failed = (f"grader {name} failed: {s.error}" for name, s in self.scores.items() if s.value is None)
         return next(failed, None)
 

@@ -1,6 +1,7 @@
 """Many concurrent generations over few calls to an engine."""
 
 import asyncio
+import dataclasses
 import itertools
 import uuid
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 
 _MAX_REQUESTS = 8192
 _POLL_S = 1.0
+_CLOSED = "the engine was taken out of service"
 
 
 class EngineLink(Protocol):
@@ -28,9 +30,10 @@ class _Pending:
 
 
 class EngineClient:
-    def __init__(self, link: EngineLink) -> None:
+    def __init__(self, link: EngineLink, owner: str = "") -> None:
         self._link = link
-        self._name = uuid.uuid4().hex[:12]
+        self._name = owner + uuid.uuid4().hex[:12]
+        self._closed = False
         self._serial = itertools.count()
         self._slots = asyncio.Semaphore(_MAX_REQUESTS)
         self._pending: dict[str, _Pending] = {}
@@ -40,10 +43,16 @@ class EngineClient:
         self._collector: asyncio.Task[None] | None = None
 
     async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Output:
+        return await self.extend(Output(""), Request("", context, sampling, seed))
+
+    async def extend(self, output: Output, request: Request) -> Output:
+        """Adds the request's tokens to `output` as they come, so they are kept if this raises `EngineLost`."""
         async with self._slots:
+            if self._closed:
+                raise EngineLost(_CLOSED)
             name = f"{self._name}-{next(self._serial)}"
-            pending = self._pending[name] = _Pending(Output(name), asyncio.get_running_loop().create_future())
-            self._unsent.append(Request(name, context, sampling, seed))
+            pending = self._pending[name] = _Pending(output, asyncio.get_running_loop().create_future())
+            self._unsent.append(dataclasses.replace(request, id=name))
             self._wake()
             try:
                 await pending.done
@@ -54,6 +63,12 @@ class EngineClient:
             finally:
                 del self._pending[name]
             return pending.output
+
+    def close(self) -> None:
+        self._closed = True
+        for task in filter(None, (self._sender, self._collector)):
+            task.cancel()
+        self._fail_all(EngineLost(_CLOSED))
 
     def _wake(self) -> None:
         if self._sender is None or self._sender.done():
@@ -91,6 +106,8 @@ class EngineClient:
         pending.output.finish_reason = news.finish_reason
         if news.error:
             pending.done.set_exception(InfrastructureError(f"the engine refused a request: {news.error}"))
+        elif news.behind:
+            pending.done.set_exception(EngineLost("the engine does not have the request's version yet"))
         elif news.finish_reason:
             pending.done.set_result(None)
 

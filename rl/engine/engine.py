@@ -14,6 +14,7 @@ import torch
 
 from rl.core.errors import RunError, describe
 from rl.core.types import FinishReason
+from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
 from rl.weights.collective import Collective, Membership
 from rl.weights.naming import layout_of, skeleton
@@ -54,12 +55,15 @@ class Engine:
         self._receiver = Receiver(secret, host=host)
         self._collectives: dict[Membership, Collective] = {}
         self._loaded: object = None
+        self._loads = 0
         self._updating = threading.Lock()
         self._commands: queue.Queue[tuple[Callable[[], Any], Future[Any]] | None] = queue.Queue(_MAX_COMMANDS)
         self._running: dict[str, _Running] = {}
         self._outboxes: dict[str, _Outbox] = defaultdict(lambda: _Outbox({}))
         self._delivery = threading.Condition()
         self._failure: str | None = None
+        self._busy_since: float | None = None
+        self._scores: Future[list[float]] | None = None
         started = self._on_thread(self._start_backend)
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
         self._thread.start()
@@ -78,25 +82,62 @@ class Engine:
             self._require_healthy()
             return list(self._outboxes.pop(client).outputs.values())
 
+    def forget(self, clients: str) -> None:
+        """Drops the requests and tokens of every client whose name begins so."""
+
+        def drop() -> None:
+            self._remove([name for name, running in self._running.items() if running.client.startswith(clients)])
+            with self._delivery:
+                for client in [client for client in self._outboxes if client.startswith(clients)]:
+                    del self._outboxes[client]
+
+        self._on_thread(drop)
+
+    def check(self, stuck_s: float) -> None:
+        """Raises if the engine has failed, or has spent this long on one step."""
+        self._require_healthy()
+        if (since := self._busy_since) and time.monotonic() - since > stuck_s:
+            raise RunError(f"The engine has been in one step for over {stuck_s:g} s (supervision.stuck_s).")
+
+    def score(self, ids: list[int]) -> list[float]:
+        return self._on_thread(lambda: self._score(ids)).result(_SWAP_TIMEOUT_S).result(_SWAP_TIMEOUT_S)
+
     def relay_address(self) -> str:
         return self._receiver.address
 
     def update(
-        self, release: Release, recompute: bool = False, relay: Relay | None = None, groups: Sequence[Membership] = ()
+        self,
+        release: Release,
+        recompute: bool = False,
+        relay: Relay | None = None,
+        groups: Sequence[Membership] = (),
+        probe: list[int] | None = None,
+        afresh: bool = False,
     ) -> UpdateReport:
         """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens.
 
         Running sequences keep their KV cache, unless `recompute`. With `groups`, each part is being broadcast in one.
+        `probe` is scored under the new weights. `afresh` trusts nothing that the engine holds.
         """
         release.layout.require(self._layout)
         with self._updating:
             began = time.monotonic()
-            self._receiver.begin(release)
+            if afresh:
+                self._loaded = None
+            self._receiver.begin(release, afresh)
             fault = self._join_broadcasts(release, groups) if groups else None
             received = self._receiver.fetch(release, relay)
             transfer_s = time.monotonic() - began
-            pause_s = self._on_thread(lambda: self._swap(release, recompute)).result(_SWAP_TIMEOUT_S)
-        return UpdateReport(release.version, received, transfer_s, pause_s, len(self._running), fault)
+            pause_s = self._on_thread(lambda: self._swap(release, recompute, probe)).result(_SWAP_TIMEOUT_S)
+            scores = self._scores.result(_SWAP_TIMEOUT_S) if probe and self._scores else None
+            bad_chunks = self._receiver.bad_chunks
+        return UpdateReport(
+            release.version, received, transfer_s, pause_s, len(self._running), fault, bad_chunks, scores
+        )
+
+    def abandon(self, version: int) -> None:
+        """Ends any fetch of this version or an earlier one, whose publisher is gone."""
+        self._receiver.abandoned = version
 
     def _join_broadcasts(self, release: Release, groups: Sequence[Membership]) -> str | None:
         try:
@@ -133,7 +174,8 @@ class Engine:
 
     def _loop(self) -> None:
         while True:
-            if self._running and self._commands.empty() and not self._failure and not self._asleep:
+            has_work = self._running or (self._scores and not self._scores.done())
+            if has_work and self._commands.empty() and not self._failure and not self._asleep:
                 self._guarded(self._step, Future())
             elif item := self._commands.get():
                 self._guarded(*item)
@@ -142,6 +184,7 @@ class Engine:
 
     def _guarded(self, work: Callable[[], Any], future: Future[Any]) -> None:
         """Any failure is final: the weights may be half loaded, and must never serve."""
+        self._busy_since = time.monotonic()
         try:
             self._require_healthy()
             future.set_result(work())
@@ -151,6 +194,7 @@ class Engine:
                 self._failure = self._failure or describe(error)
                 self._delivery.notify_all()
             future.set_exception(error)
+        self._busy_since = None
 
     def _start_backend(self) -> None:
         self._backend: Backend
@@ -162,18 +206,29 @@ class Engine:
             from rl.engine.transformers_backend import TransformersBackend
 
             self._backend = TransformersBackend(self._spec)
+        if self._spec.deterministic:
+            self._backend = Lockstep(self._backend)
 
     def _admit(self, client: str, requests: list[Request]) -> None:
         for request in requests:
             length = len(request.context) + request.sampling.max_new_tokens
             if not request.context or length > self._spec.max_seq_len:
                 error = f"a request needs a context, and at most {self._spec.max_seq_len} tokens in all"
-                with self._delivery:
-                    self._output(client, request.id).error = error
-                    self._finalise(client)
-                continue
-            self._running[request.id] = _Running(request, client, [])
-            self._backend.add(request, self.version)
+                self._refuse(client, Output(request.id, error=error))
+            elif request.min_version > self.version:
+                self._refuse(client, Output(request.id, behind=True))
+            else:
+                self._running[request.id] = _Running(request, client, [])
+                self._backend.add(request, f"load-{self._loads}")
+
+    def _refuse(self, client: str, output: Output) -> None:
+        with self._delivery:
+            self._outboxes[client].outputs[output.id] = output
+            self._finalise(client)
+
+    def _score(self, ids: list[int]) -> Future[list[float]]:
+        self._scores = self._backend.score(ids)
+        return self._scores
 
     def _step(self) -> None:
         tokens = self._backend.step()
@@ -200,7 +255,8 @@ class Engine:
         if stops := request.sampling.stop:
             # A token is at least one byte, so a stop string that ends here lies within this many.
             reach = max(len(stop.encode()) for stop in stops) + 1
-            tail = self._tokenizer.decode(ids[-reach:])
+            earlier = request.context[len(request.context) - min(reach, request.sampled) :]
+            tail = self._tokenizer.decode((earlier + ids[-reach:])[-reach:])
             if any(stop in tail for stop in stops):
                 return "stop"
         return "length" if len(ids) >= request.sampling.max_new_tokens else None
@@ -220,20 +276,22 @@ class Engine:
         for request in requests:
             del self._running[request]
 
-    def _swap(self, release: Release, recompute: bool) -> float:
+    def _swap(self, release: Release, recompute: bool, probe: list[int] | None) -> float:
         began = time.monotonic()
         contents = [chunk for part in release.parts for chunk in part.chunks]
         self.version = release.version
-        if contents == self._loaded:
-            return 0.0
-        assert self._receiver.buffer is not None
-        self._backend.load(release.layout, self._receiver.buffer)
-        self._loaded = contents
-        # A request with no token yet counts as new, so it must not find the old version's cache.
-        waiting = [running.request for running in self._running.values() if not running.ids]
-        self._backend.remove([request.id for request in waiting])
-        if recompute:
-            self._backend.recompute()
+        waiting: list[Request] = []
+        if changes := contents != self._loaded:
+            assert self._receiver.buffer is not None
+            self._backend.load(release.layout, self._receiver.buffer)
+            self._loaded, self._loads = contents, self._loads + 1
+            # A request with no token yet counts as new, so it must not find the old version's cache.
+            waiting = [running.request for running in self._running.values() if not running.ids]
+            self._backend.remove([request.id for request in waiting])
+            if recompute:
+                self._backend.recompute()
+        if probe:  # Ahead of the queue, which may be minutes long.
+            self._score(probe)
         for request in waiting:
-            self._backend.add(request, self.version)
-        return time.monotonic() - began
+            self._backend.add(request, f"load-{self._loads}")
+        return time.monotonic() - began if changes else 0.0

@@ -1,6 +1,7 @@
 """What an engine is asked, what it answers, and what a backend must provide."""
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -27,11 +28,16 @@ class Request:
     context: list[int]
     sampling: Sampling
     seed: int
+    sampled: int = 0
+    """How many of the context's last tokens are the reply so far, which another engine began."""
+    min_version: int = 0
+    cohort: int | None = None
+    """In a deterministic run, requests that were submitted together and have the same one form a batch."""
 
 
 @dataclass
 class Output:
-    """A request's tokens since the last output. `finish_reason` or `error` is set on the final one."""
+    """A request's tokens since the last output. `finish_reason`, `error` or `behind` is set on the final one."""
 
     id: str
     ids: list[int] = field(default_factory=list)
@@ -39,6 +45,8 @@ class Output:
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
+    behind: bool = False
+    """The engine does not have the request's `min_version` yet."""
 
 
 class Token(NamedTuple):
@@ -55,6 +63,9 @@ class UpdateReport(NamedTuple):
     requests: int = 0
     """How many the engine has, running or waiting."""
     broadcast_fault: str | None = None
+    bad_chunks: int = 0
+    """How many arrived damaged, and were fetched again."""
+    probe: list[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,13 +82,17 @@ class EngineSpec:
     """The part of the GPU's memory that it may use, if a learner uses the rest."""
     sleeps: bool = False
     vllm: dict[str, Any] = field(default_factory=dict)
+    deterministic: bool = False
 
 
 class Backend(Protocol):
     """Runs the model. Every call comes from the engine's one thread."""
 
-    def add(self, request: Request, version: int) -> None:
-        """Queues a request, which may share cached context only with others of the same `version`."""
+    def add(self, request: Request, salt: str) -> None:
+        """Queues a request, which may share cached context only with others of the same `salt`."""
+
+    def score(self, ids: list[int]) -> Future[list[float]]:
+        """The log-probability of each token after the first, from no cache. It may take some steps."""
 
     def step(self) -> list[Token]:
         """Advances the batch, by at most one token a request. Log-probabilities include temperature."""

@@ -1,6 +1,7 @@
 """A small batched sampler on plain transformers, for machines without vLLM."""
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,8 +56,16 @@ class TransformersBackend:
         self._waiting: list[_Sequence] = []
         self._cohorts: list[_Cohort] = []
 
-    def add(self, request: Request, version: int) -> None:
+    def add(self, request: Request, salt: str) -> None:
         self._waiting.append(_Sequence(request, torch.Generator(self._device).manual_seed(request.seed)))
+
+    @torch.no_grad()
+    def score(self, ids: list[int]) -> Future[list[float]]:
+        row = torch.tensor(ids, device=self._device)
+        logits = self._model(input_ids=row[None], use_cache=False).logits[0, :-1].float()
+        future: Future[list[float]] = Future()
+        future.set_result(logits.log_softmax(dim=1).gather(1, row[1:, None])[:, 0].tolist())
+        return future
 
     @torch.no_grad()
     def step(self) -> list[Token]:

@@ -4,6 +4,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +92,9 @@ class VllmBackend:
         # vLLM still knows a removed request until its next step, so a name is never used twice.
         self._serial = itertools.count()
         self._aliases: dict[str, str] = {}
+        self._scoring: dict[str, tuple[list[int], Future[list[float]]]] = {}
 
-    def add(self, request: Request, version: int) -> None:
+    def add(self, request: Request, salt: str) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         sampling = request.sampling
@@ -109,12 +111,26 @@ class VllmBackend:
             output_kind=RequestOutputKind.DELTA,
         )
         self._aliases[request.id] = alias = f"{next(self._serial)}/{request.id}"
-        prompt = {"type": "token", "prompt_token_ids": request.context, "cache_salt": f"v{version}"}
+        prompt = {"type": "token", "prompt_token_ids": request.context, "cache_salt": salt}
         self._llm.add_request(alias, prompt, parameters, lora_request=self._adapter)
+
+    def score(self, ids: list[int]) -> Future[list[float]]:
+        from vllm.sampling_params import SamplingParams
+
+        alias = f"{next(self._serial)}/score"
+        self._scoring[alias] = ids, Future()
+        parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        prompt = {"type": "token", "prompt_token_ids": ids, "cache_salt": f"score-{next(self._serial)}"}
+        self._llm.add_request(alias, prompt, parameters, lora_request=self._adapter)
+        return self._scoring[alias][1]
 
     def step(self) -> list[Token]:
         tokens = []
         for result in self._llm.step():
+            if result.request_id in self._scoring:
+                ids, future = self._scoring.pop(result.request_id)
+                future.set_result([result.prompt_logprobs[at][ids[at]].logprob for at in range(1, len(ids))])
+                continue
             request, output = result.request_id.partition("/")[2], result.outputs[0]
             if result.finished and output.finish_reason not in ("stop", "length"):
                 raise RunError(f"vLLM ended a request with the reason {output.finish_reason!r}.")

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from rl.core.api import traits_of
 from rl.core.errors import describe
+from rl.core.secrets import ScrubbedFile, hide
 from rl.grading.verdict import Fault, Verdict, read_scores
 
 HEADER = struct.Struct("<Q")
@@ -52,7 +53,9 @@ def main() -> None:
         answers.write(frame(message))
         answers.flush()
 
-    sys.path[:], plugins = _read(requests)
+    sys.path[:], plugins, secrets = _read(requests)
+    hide(secrets)
+    sys.stdout = sys.stderr = ScrubbedFile(2)
     try:
         graders = {key: plugin.build() for key, plugin in plugins.items()}
     except Exception as error:

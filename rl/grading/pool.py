@@ -13,6 +13,7 @@ from typing import Any
 
 from rl.core.errors import RunError, UserError
 from rl.core.plugins import Plugin
+from rl.core.secrets import hidden
 from rl.core.types import Episode
 from rl.grading.child import HEADER, frame
 from rl.grading.verdict import Fault, Verdict
@@ -83,13 +84,15 @@ class ProcessPool:
             return verdict
 
     async def _ready_child(self) -> _Child:
-        if self._idle:
-            return self._idle.pop()
+        while self._idle:
+            if (child := self._idle.pop()).process.poll() is None:
+                return child
+            child.kill()
         child = _Child(self._log)
         await child.connect()
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
-                error = await child.ask((sys.path, self._plugins))
+                error = await child.ask((sys.path, self._plugins, hidden()))
         except (TimeoutError, asyncio.IncompleteReadError):
             error = _DIED
         except BaseException:

@@ -30,7 +30,7 @@ class FailureBudget:
 
     def record(self, env: str, attempts: list[Attempt]) -> None:
         recent = self._recent.setdefault(env, deque(maxlen=self._window))
-        news = [attempt.failure for attempt in attempts]
+        news = [attempt.failure for attempt in attempts if not attempt.lost]  # Restarts have their own limit.
         recent.extend(news)
         if not any(news):
             return

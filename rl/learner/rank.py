@@ -1,6 +1,9 @@
 """One rank of the learner. All ranks are called alike, and each works on its share."""
 
+import dataclasses
 import json
+import math
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
@@ -8,14 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM
 
 from rl.algorithms.objective import Likelihood
 from rl.config.schema import LearnerConfig
+from rl.core.heap import settle_heap
 from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
+from rl.core.types import derive_seed
 from rl.learner import step, storage, zero
 from rl.learner.memory import reuse_freed_memory, token_budget
 from rl.learner.scorer import Critic, Scorer
@@ -38,6 +44,7 @@ class LearnerSpec:
     reference: bool = False
     critic: bool = False
     critic_model: ModelFiles | None = None
+    deterministic: bool = False
 
 
 class LearnerRank:
@@ -58,6 +65,9 @@ class LearnerRank:
         self._rank, self._ranks = rank, spec.config.ranks
         if spec.device == "cpu":
             reuse_freed_memory()
+        if spec.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True, warn_only=True)
         zero.join(at, rank, self._ranks, spec.device, spec.config.timeout_s)
 
     def build(self, spec: LearnerSpec) -> str | None:
@@ -85,6 +95,7 @@ class LearnerRank:
             reference = Scorer(self._load(AutoModelForCausalLM, spec.model))
             reference.policy.use_trees(not obstacle)
             self._reference = zero.frozen(reference, config, spec.dtype, spec.device)
+        settle_heap(700)  # Python's default, since a cycle here may hold tensors.
         return obstacle
 
     def _load(self, auto: Any, files: ModelFiles) -> Any:
@@ -98,10 +109,21 @@ class LearnerRank:
         self, sequences: list[Sequence], objective: step.Objective, rates: Mapping[str, float]
     ) -> tuple[dict[str, float], float]:
         """One optimizer update. Returns this rank's sums, and the norm of the whole gradient."""
+        torch.manual_seed(derive_seed(self._spec.seed, self._updates, self._rank))  # So the count is the random state.
         sums = self.accumulate(sequences, objective)
-        self._updates += 1
-        self._part = None
-        return sums, self.sharded.step(rates)
+        if math.isfinite(norm := self.sharded.step(rates)):
+            self._updates, self._part = self._updates + 1, None
+        return sums, norm
+
+    def repeat(self, sequences: list[Sequence]) -> np.ndarray:
+        """The log-probabilities of one micro-batch, the same on every rank, to compare devices by."""
+        pieces = [Sequence([path]) for sequence in sequences for path in sequence.paths]
+        alone = dataclasses.replace(self._division, rank=0, ranks=1)
+        scored = step.score(self.sharded.forward, [pieces[i] for i in alone.mine(pieces)[0]], 1.0, alone)
+        return np.concatenate([outputs["logprobs"] for outputs in scored])
+
+    def micro_batch_tokens(self) -> int:
+        return self._division.budget
 
     def score(self, sequences: list[Sequence], temperature: float, reference: bool) -> list[step.Outputs] | None:
         """Under the policy or the reference model. Only rank 0 returns the result."""

@@ -118,13 +118,18 @@ class Sharded:
         self.forward.backward(loss * self._config.ranks, scale_wrt_gas=False)
 
     def step(self, rates: Mapping[str, float]) -> float:
-        """Applies the gradient at the rates of `policy` and `critic`. Returns its norm before clipping."""
+        """Applies the gradient at the rates of `policy` and `critic`. Returns its norm before clipping.
+
+        That norm is the same on every rank. If it is not finite, they all discard the gradient instead.
+        """
         for group in self._adam.param_groups:
             group["lr"] = rates.get(group["role"], 0.0)
         if self._stage:
             self.forward.step()
             return float(self.forward.get_global_grad_norm())
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), self._config.max_grad_norm or torch.inf)
+        if not norm.isfinite():  # From stage 1 on, DeepSpeed does this itself.
+            self._adam.zero_grad(set_to_none=True)
         self.forward.step()
         return float(norm)
 

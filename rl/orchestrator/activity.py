@@ -12,11 +12,13 @@ class Activity:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
+        self.closing = False
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._ended)
+        return task
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -34,11 +36,15 @@ class Activity:
                 raise self._failure
             if condition():
                 return
-            assert self._tasks, "waiting for something that no task can bring about"
             self._changed.clear()
             await self._changed.wait()
 
+    async def failure(self) -> None:
+        """Raises the first failure of any task."""
+        await self.until(lambda: False)
+
     async def close(self) -> None:
+        self.closing = True
         for task in self._tasks:
             task.cancel()
         if self._tasks:

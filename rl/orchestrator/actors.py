@@ -6,10 +6,13 @@ variables on import.
 
 from __future__ import annotations
 
+import asyncio
+import dataclasses
 import faulthandler
 import functools
 import logging
 import os
+import resource
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,12 +21,15 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
-from rl.orchestrator.remote import Remote, RemoteEngine, settle_heap
+from rl.core.heap import hurry_start, settle_heap
+from rl.core.secrets import ScrubbedFile, hide
+from rl.orchestrator.remote import Remote, RemoteEngine
 
 if TYPE_CHECKING:
     from rl.config.schema import EnvConfig, FrozenConfig, GraderConfig
     from rl.core.model import ModelFiles
     from rl.core.types import Attempt, Score
+    from rl.engine.pool import Route
     from rl.engine.protocol import EngineSpec, Output, Request, UpdateReport
     from rl.rollout.runner import GroupRequest
     from rl.weights.release import Release
@@ -34,11 +40,14 @@ class Setup:
     log: Path
     secret: bytes = field(repr=False)
     environment: dict[str, str] = field(repr=False)
+    hidden: list[str] = field(repr=False)
 
 
 class _Shell:
     def __init__(self, setup: Setup) -> None:
+        hurry_start()
         os.environ.update(setup.environment)
+        hide(setup.hidden)
         self._secret = setup.secret
         self._host = ray.util.get_node_ip_address()
         # On a node that cannot see the run's folder, output stays in Ray's own logs.
@@ -47,9 +56,20 @@ class _Shell:
             with self._log.open("ab") as file:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
-            sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
-            faulthandler.enable()
+        sys.stdout = sys.stderr = ScrubbedFile(2)
+        faulthandler.enable()
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s", force=True)
+
+    def place(self) -> dict[str, Any]:
+        return {"pid": os.getpid(), "host": self._host}
+
+    def check(self, stuck_s: float) -> None:
+        """Answering is the sign of life."""
+
+    def peak_memory(self) -> dict[str, float]:
+        torch = sys.modules.get("torch")
+        gpu = {"GPU": torch.cuda.max_memory_reserved()} if torch and torch.cuda.is_initialized() else {}
+        return {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, **gpu}
 
 
 class EngineActor(_Shell):
@@ -59,6 +79,18 @@ class EngineActor(_Shell):
         self._engine = Engine(spec, self._secret, self._host)
         settle_heap()
         return self._engine.relay_address()
+
+    def check(self, stuck_s: float) -> None:
+        self._engine.check(stuck_s)
+
+    def score(self, ids: list[int]) -> list[float]:
+        return self._engine.score(ids)
+
+    def forget(self, clients: str) -> None:
+        self._engine.forget(clients)
+
+    def abandon(self, version: int) -> None:
+        self._engine.abandon(version)
 
     def submit(self, client: str, requests: list[Request]) -> None:
         self._engine.submit(client, requests)
@@ -92,32 +124,45 @@ class LearnerActor(_Shell):
 
 
 class _Worker(_Shell):
-    async def declare(self, models: dict[str, FrozenConfig], engines: dict[str, Remote]) -> None:
+    async def declare(self, models: dict[str, FrozenConfig], owner: str) -> None:
+        """`owner` begins the names under which engines know this worker."""
+        from rl.engine.pool import EnginePool
         from rl.rollout.frozen import declare
 
-        declare(models, {name: functools.partial(RemoteEngine, engine) for name, engine in engines.items()})
+        self._policy = EnginePool(owner)
+        self._frozen = {name: EnginePool(owner) for name, config in models.items() if not config.url}
+        declare(models, {name: lambda pool=pool: pool.generate for name, pool in self._frozen.items()})
+
+    async def connect(self, engines: dict[str, Remote], frozen: dict[str, dict[str, Remote]]) -> None:
+        for pool, remotes in ((self._policy, engines), *((self._frozen[name], frozen[name]) for name in frozen)):
+            pool.connect({name: RemoteEngine(remote) for name, remote in remotes.items()})
 
 
 class EnvActor(_Worker):
     async def start(
         self, envs: dict[str, EnvConfig], model: ModelFiles, template_kwargs: dict[str, Any], max_seq_len: int
     ) -> None:
-        from rl.engine.client import EngineClient
         from rl.rollout.rendering import Renderer
         from rl.rollout.runner import EnvRunner, recording
 
         self._runner = EnvRunner(envs)
         self._policies = functools.partial(recording, Renderer(model, template_kwargs), max_seq_len)
-        self._clients: dict[str, EngineClient] = {}
+        self._playing: set[asyncio.Future[list[Attempt]]] = set()
         settle_heap()
 
-    async def connect(self, engines: list[Remote]) -> None:
-        from rl.engine.client import EngineClient
+    async def run_group(self, request: GroupRequest, route: Route) -> list[Attempt]:
+        if self._runner.asks_once(request.env):
+            route = dataclasses.replace(route, cohort=request.seed)
+        policies = self._policies(functools.partial(self._policy.generate, route=route), request)
+        self._playing.add(group := asyncio.ensure_future(self._runner.run_group(request, policies)))
+        await asyncio.wait([group])
+        self._playing.remove(group)
+        return [] if group.cancelled() else group.result()
 
-        self._clients |= {engine.name: EngineClient(RemoteEngine(engine)) for engine in engines}
-
-    async def run_group(self, request: GroupRequest, engine: str) -> list[Attempt]:
-        return await self._runner.run_group(request, self._policies(self._clients[engine].generate, request))
+    async def abandon(self) -> None:
+        """Ends the groups being played, which nobody is waiting for any more."""
+        for group in self._playing:
+            group.cancel()
 
 
 class GraderActor(_Worker):

@@ -20,6 +20,8 @@ import psutil
 
 from rl.core.errors import UserError, describe
 
+log = logging.getLogger(__name__)
+
 # Nobody reads a private cluster's statistics, and on a CPU each of its wake-ups stalls all of an engine's threads.
 _QUIET = {
     "RAY_enable_metrics_collection": "0",
@@ -97,6 +99,8 @@ def connect() -> Iterator[Cluster]:
         import ray
 
         cleanup.callback(ray.shutdown)
+        # Even without `log_to_driver`, Ray prints a page about each worker that dies.
+        ray._private.worker.print_to_stdstream = lambda batch, ignore_prefix: log.warning("\n".join(batch["lines"]))
         nodes = [node for node in ray.nodes() if node["Alive"]]
         sizes = []
         for node in [node for node in nodes if node["Resources"].get("GPU")][:8]:

@@ -1,18 +1,22 @@
-"""The engines, and keeping each at the newest version."""
+"""The engines: which are in service, and keeping each at the newest version, verified."""
 
+import asyncio
 import dataclasses
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from rl.config.schema import RolloutConfig
-from rl.core.errors import Superseded
+from rl.config.schema import Recipe
+from rl.core.errors import NoWeights, RunError, Superseded
 from rl.core.types import derive_seed
 from rl.engine.protocol import EngineSpec, UpdateReport
 from rl.engine.router import Router
-from rl.orchestrator.activity import Activity
-from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
+from rl.orchestrator.fleet import START_TIMEOUT_S
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.remote import Remote, together
+from rl.orchestrator.supervisor import Supervisor
 from rl.weights.collective import Membership
+from rl.weights.probe import Probe, gap
 from rl.weights.release import Release, relay_for
 
 _UPDATE_TIMEOUT_S = 1800
@@ -20,85 +24,240 @@ _BROADCAST_TIMEOUT_S = 60
 _RELAY_PATIENCE_S = 2
 
 
+@dataclass
+class _Offer:
+    release: Release
+    learner: Learner
+    expected: list[float] | None
+    """The learner's scores of the probe, if this version is to be checked."""
+    is_trained: bool
+    groups: dict[str, list[Membership]]
+    fetchers: list[str] = field(default_factory=list)
+    """The addresses of the engines that have begun on it, in order."""
+
+
+@dataclass
+class _Engine:
+    remote: Remote
+    address: str
+    untrained: list[float]
+    version: int = -1
+    alias: str | None = None
+    """Its name while it is in service. Each return gets a new one, so that no worker can miss an absence."""
+    verified: bool = False
+    suspect: bool = False
+    """Whether its next update must be a full one."""
+    failed_probe: bool = False
+
+
 class Engines:
     """Each engine fetches by itself. A slow one skips to the newest version, and holds nobody up."""
 
-    def __init__(
-        self, fleet: Fleet, spec: EngineSpec, config: RolloutConfig, activity: Activity, warn: Callable[[str], None]
-    ) -> None:
-        self.remotes = fleet.spawn_all("engine")
+    def __init__(self, supervisor: Supervisor, spec: EngineSpec, recipe: Recipe, probe: Probe | None) -> None:
+        self.roster: dict[str, Remote] = {}
+        """The engines in service, by alias."""
         self.versions: dict[str, int] = {}
-        """The version of each engine that has received one."""
+        """The version of each of those, unless it has been withdrawn."""
         self.on_update: Callable[[], None] = lambda: None
+        self.on_roster: Callable[[], None] = lambda: None
         self.router = Router()
         self.update_s = 0.0
         """How long the last update took to arrive and load."""
-        self._spec = spec
-        self._config, self._warn = config, warn
-        self._broadcasts = config.transport == "collective"
-        self._addresses: dict[str, str] = {}
-        self._fetchers: list[str] = []  # The addresses of those that have begun on the newest version, in order.
-        self._activity = activity
-        self._newest: Release | None = None
-        self._updating: set[str] = set()
+        self.probe_gaps: dict[str, tuple[float, float]] = {}
+        """Each engine's latest distance from the learner, and its tolerance."""
+        self._supervisor, self._activity, self._report = supervisor, supervisor.activity, supervisor.report
+        self._spec, self._recipe, self._probe = spec, recipe, probe
+        self._broadcasts = recipe.rollout.transport == "collective"
+        self._seats: dict[int, asyncio.Task[None]] = {}
+        self._up: dict[str, _Engine] = {}
+        self._aliases = itertools.count()
+        self._offer: _Offer | None = None
+        self._offered = asyncio.Event()
+        self._withdrawn = -1
+        self._asleep = False
         self._reports: list[UpdateReport] = []
 
-    async def start(self) -> None:
-        specs = (dataclasses.replace(self._spec, seed=derive_seed(self._spec.seed, r.name)) for r in self.remotes)
-        addresses = await together(
-            engine.call("start", spec, timeout_s=START_TIMEOUT_S)
-            for engine, spec in zip(self.remotes, specs, strict=True)
-        )
-        self._addresses = {engine.name: address for engine, address in zip(self.remotes, addresses, strict=True)}
+    @property
+    def count(self) -> int:
+        return sum(not seat.done() for seat in self._seats.values())
 
-    async def offer(self, release: Release, learner: Learner) -> None:
-        groups: list[Membership] = []
-        if self._broadcasts and not self._updating:  # A broadcast would wait for an engine that is behind.
-            groups = await learner.broadcast(len(self.remotes), _BROADCAST_TIMEOUT_S)
-        self._newest, self._fetchers = release, []
-        for member, engine in enumerate(self.remotes, 1):
-            if engine.name not in self._updating:
-                self._updating.add(engine.name)
-                places = [dataclasses.replace(group, member=member) for group in groups]
-                self._activity.spawn(self._catch_up(engine, release, places))
+    @property
+    def remotes(self) -> list[Remote]:
+        return [engine.remote for engine in self._up.values()]
+
+    async def start(self) -> None:
+        self.resize(self._recipe.rollout.engines)
+        await self._activity.until(lambda: len(self._up) == self.count)
+
+    def resize(self, count: int) -> None:
+        """Generations on an engine that leaves go on elsewhere."""
+        if self._seats:
+            self._stop_broadcasts("the number of engines changed")
+        for index in [index for index, seat in self._seats.items() if index >= count or seat.done()]:
+            self._seats.pop(index).cancel()
+        for index in sorted(set(range(count)) - self._seats.keys()):
+            self._seats[index] = self._supervisor.keep(
+                self._supervisor.fleet.plan.engine(index), self._start, self._serve
+            )
+
+    @property
+    def unverified(self) -> bool:
+        return len(self._up) < self.count or not all(engine.verified for engine in self._up.values())
+
+    async def offer(self, release: Release, learner: Learner, expected: list[float] | None, is_trained: bool) -> None:
+        groups: dict[str, list[Membership]] = {}
+        if self._broadcasts and (self._offer is None or self._level()):  # It would wait for an engine that is behind.
+            members = sorted(self._up)
+            ranks = await learner.broadcast(len(members), _BROADCAST_TIMEOUT_S)
+            groups = {name: [dataclasses.replace(g, member=n) for g in ranks] for n, name in enumerate(members, 1)}
+        for engine in self._up.values() if expected else ():  # One that skips this version is probed on a later one.
+            engine.verified = False
+        self._offer = _Offer(release, learner, expected, is_trained, groups)
+        self._offered.set()
+        self._offered.clear()
+
+    def withdraw(self) -> None:
+        """The learner is going back, so nothing more may begin on the versions so far."""
+        self._stop_broadcasts("the learner started again")
+        self._withdrawn = self._offer.release.version if self._offer else self._withdrawn
+        self._offer = None
+        self.versions.clear()
+        for engine in self._up.values():
+            engine.verified = False
+            self._activity.spawn(self._supervisor.tell(engine.remote, "abandon", self._withdrawn))
+
+    def _level(self) -> bool:
+        newest = self._offer.release.version if self._offer else -1
+        return all(engine.version >= newest for engine in self._up.values())
 
     async def settled(self) -> None:
-        """Waits until every engine holds the newest version."""
-        await self._activity.until(lambda: not self._updating)
+        """Waits until there is an engine, and every one holds the newest version."""
+        await self._activity.until(lambda: self._up and self._level())
 
     @property
     def take_turns(self) -> bool:
         return self._spec.sleeps
 
     async def set_asleep(self, asleep: bool) -> None:
-        await self.settled()  # A sleeping engine has nowhere to load weights into.
-        await together(engine.call("set_asleep", asleep, timeout_s=_UPDATE_TIMEOUT_S) for engine in self.remotes)
+        if asleep == self._asleep:
+            return
+        if asleep:  # A sleeping engine has nowhere to load weights into, and a starting one needs the GPU.
+            await self._activity.until(lambda: len(self._up) == self.count and self._level())
+            self._asleep = True
+        await together(
+            self._supervisor.tell(r, "set_asleep", asleep, timeout_s=_UPDATE_TIMEOUT_S) for r in self.remotes
+        )
+        self._asleep = asleep
+        self._activity.notify()
 
     def take_reports(self) -> list[UpdateReport]:
         reports, self._reports = self._reports, []
         return reports
 
-    async def _catch_up(self, engine: Remote, release: Release, groups: list[Membership]) -> None:
-        while True:
-            try:
-                await self._update(engine, release, groups)
-            except Superseded:
-                await self._activity.until(lambda known=release: self._newest is not known)  # type: ignore[misc]
-            if self._newest is None or self._newest is release:
-                break
-            release, groups = self._newest, []
-        self._updating.remove(engine.name)
+    async def _start(self, remote: Remote) -> None:
+        await self._activity.until(lambda: not self._asleep)
+        spec = dataclasses.replace(self._spec, seed=derive_seed(self._spec.seed, remote.name))
+        address = await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
+        untrained = await remote.call("score", self._probe.ids, timeout_s=START_TIMEOUT_S) if self._probe else []
+        self._up[remote.name] = _Engine(remote, address, untrained)
+        self._activity.notify()
 
-    async def _update(self, engine: Remote, release: Release, groups: list[Membership]) -> None:
-        relay = relay_for(self._fetchers, _RELAY_PATIENCE_S)
-        self._fetchers.append(self._addresses[engine.name])
-        recompute = self._config.kv_cache == "recompute"
-        report = await engine.call("update", release, recompute, relay, groups, timeout_s=_UPDATE_TIMEOUT_S)
-        if report.broadcast_fault and self._broadcasts:
-            self._broadcasts = False
-            self._warn(f"The collective transport failed, so weights now travel over ZeroMQ: {report.broadcast_fault}")
+    async def _serve(self, remote: Remote) -> None:
+        engine, superseded = self._up[remote.name], -1
+        try:
+            while True:
+                while not self._offer or self._offer.release.version <= max(engine.version, superseded):
+                    await self._offered.wait()
+                offer = self._offer
+                try:
+                    report = await self._update(engine, offer)
+                except Superseded:
+                    superseded = offer.release.version
+                    continue
+                except NoWeights as error:
+                    if not offer.learner.is_busy:  # If it is, it may be the one that is stuck, and it has a deadline.
+                        raise
+                    self._report("transport", f"{remote.name} is asking again. {error}")
+                    continue
+                if offer.release.version <= self._withdrawn:
+                    superseded = offer.release.version
+                elif await self._passes(engine, offer, report):
+                    self._enter(engine, report)
+        finally:
+            if self._up.get(remote.name) is engine:
+                del self._up[remote.name]
+            self.probe_gaps.pop(remote.name, None)
+            self._leave(engine)
+            self._stop_broadcasts(f"{remote.name} left", quietly=self._activity.closing)
+
+    async def _update(self, engine: _Engine, offer: _Offer) -> UpdateReport:
+        name = engine.remote.name
+        relay = None if engine.suspect else relay_for(offer.fetchers, _RELAY_PATIENCE_S)
+        offer.fetchers.append(engine.address)
+        probe = self._probe.ids if self._probe and offer.expected else None
+        how = self._recipe.rollout.kv_cache == "recompute", relay, offer.groups.pop(name, []), probe, engine.suspect
+        report: UpdateReport = await engine.remote.call("update", offer.release, *how, timeout_s=_UPDATE_TIMEOUT_S)
+        if report.broadcast_fault:
+            self._stop_broadcasts(f"it failed: {report.broadcast_fault}")
+        if report.bad_chunks:
+            text = (
+                f"{report.bad_chunks} chunks of version {report.version} reached {name} damaged, and were sent again."
+            )
+            self._report("bad_chunk", text, actor=name)
         self._reports.append(report)
+        return report
+
+    async def _passes(self, engine: _Engine, offer: _Offer, report: UpdateReport) -> bool:
+        """If not, the engine is out of service, and must load the version again in full."""
+        reloaded, engine.suspect, name = engine.failed_probe, False, engine.remote.name
+        if not (self._probe and offer.expected and report.probe):
+            return True
+        found, tolerance = gap(report.probe, offer.expected), self._probe.tolerance(engine.untrained)
+        self.probe_gaps[name] = found, tolerance
+        acts = self._recipe.guard.weights == "act"
+        if found > tolerance:
+            text = (
+                f"{name} and the learner disagree on version {report.version}: their log-probabilities differ by "
+                f"{found:.2g}, and the tolerance is {tolerance:.2g}"
+            )
+            then = ". Loading it again in full." if acts and not reloaded else "."
+            self._report("weight_mismatch", text + then, actor=name, version=report.version, gap=found)
+        engine.failed_probe = found > tolerance and acts
+        if not engine.failed_probe:
+            engine.verified |= offer.is_trained
+            return True
+        if reloaded:
+            raise RunError(
+                f"{name} disagrees with the learner even after a full reload, so it does not apply the weights as "
+                "they are sent.\nTry another rollout.backend. If the gap is rounding, raise guard.weights_tolerance."
+            )
+        engine.suspect, engine.verified = True, False
+        self._supervisor.engines_lost += 1
+        self._leave(engine)
+        await engine.remote.call("forget", "", timeout_s=_UPDATE_TIMEOUT_S)
+        return False
+
+    def _enter(self, engine: _Engine, report: UpdateReport) -> None:
+        if engine.alias is None:
+            engine.alias = f"{engine.remote.name}/{next(self._aliases)}"
+            self.roster[engine.alias] = engine.remote
+            self.on_roster()
+        engine.version = self.versions[engine.alias] = report.version
         self.update_s = report.transfer_s + report.pause_s
-        self.router.observe(engine.name, report.requests)
-        self.versions[engine.name] = release.version
+        self.router.observe(engine.alias, report.requests)
+        self._activity.notify()
         self.on_update()
+
+    def _leave(self, engine: _Engine) -> None:
+        if engine.alias:
+            del self.roster[engine.alias]
+            self.versions.pop(engine.alias, None)
+            engine.alias = None
+            self.on_roster()
+        self._activity.notify()
+
+    def _stop_broadcasts(self, why: str, quietly: bool = False) -> None:
+        """The collective's members are fixed."""
+        if self._broadcasts and not quietly:
+            self._report("transport", f"Weights now travel over ZeroMQ instead of the collective, because {why}.")
+        self._broadcasts = False

@@ -11,9 +11,10 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rl.core.errors import UserError
+from rl.core.secrets import hidden
 from rl.orchestrator import actors
 from rl.orchestrator.cluster import Cluster
-from rl.orchestrator.placement import Plan, Role, Seat
+from rl.orchestrator.placement import Plan, Seat
 from rl.orchestrator.remote import Remote
 
 START_TIMEOUT_S = 3600.0
@@ -51,24 +52,27 @@ class Fleet:
                 "Wait for other jobs to end, or ask for less."
             ) from error
 
-    def spawn_all(self, role: Role) -> list[Remote]:
-        return [self.spawn(seat) for seat in self.plan.of(role)]
-
-    def spawn(self, seat: Seat) -> Remote:
-        custom = dict(seat.resources)
+    def spawn(self, seat: Seat, again: bool = False) -> Remote:
+        """Ray restores a lost node's reservations all or none, so a worker's replacement goes without."""
+        loose = again and seat.role in ("env", "grader")
+        custom = {} if loose else dict(seat.resources)
         options: dict[str, Any] = {
             "num_cpus": custom.pop("CPU", 0),
             "num_gpus": custom.pop("GPU", 0),
             "resources": custom,
             "enable_task_events": False,  # Reporting every call to the dashboard costs more than many calls do.
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, seat.bundle),
         }
+        if not loose and seat in self.plan.seats:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
         if seat.role in ("engine", "frozen"):  # A thread for each worker's wait, and some for everything else.
-            options["max_concurrency"] = len(self.plan.of("env")) + len(self.plan.of("grader")) + 4
+            options["max_concurrency"] = 2 * (len(self.plan.of("env")) + len(self.plan.of("grader"))) + 6
         elif seat.role != "learner":
             options["max_concurrency"] = _MAX_CALLS
-        setup = actors.Setup(self._logs / f"{seat.name}.log", self._secret, self._environment(seat))
+        setup = actors.Setup(self._logs / f"{seat.name}.log", self._secret, self._environment(seat), hidden())
         return Remote(seat.name, ray.remote(_CLASSES[seat.role]).options(**options).remote(setup), setup.log)
+
+    def kill(self, remote: Remote) -> None:
+        ray.kill(remote.handle)
 
     def _environment(self, seat: Seat) -> dict[str, str]:
         variables = {
@@ -88,5 +92,5 @@ class Fleet:
         return variables
 
     def close(self) -> None:
-        """Ends every actor."""
+        """Ends every actor in the reservation, and gives that back."""
         remove_placement_group(self._group)

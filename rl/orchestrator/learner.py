@@ -1,37 +1,71 @@
 """The learner's ranks, as one object."""
 
+import asyncio
+import os
 import tempfile
 from collections import Counter
+from collections.abc import Awaitable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import ray
 
-from rl.core.errors import UserError
+from rl.core.errors import FULL_DISK, DiskFull, RunError, UserError
+from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
 from rl.learner.rank import LearnerSpec
 from rl.learner.step import Objective, Outputs
-from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
-from rl.orchestrator.remote import together
+from rl.orchestrator.fleet import START_TIMEOUT_S
+from rl.orchestrator.remote import ActorLost, ActorSilent, Remote, together
+from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
 from rl.weights.collective import Membership
 from rl.weights.release import Release
 
 
+class LearnerLost(RunError):
+    """A rank failed, and the others cannot go on without it."""
+
+
 class Learner:
-    def __init__(self, fleet: Fleet, spec: LearnerSpec) -> None:
-        self._spec = spec
-        self._ranks = fleet.spawn_all("learner")
+    def __init__(self, supervisor: Supervisor, spec: LearnerSpec) -> None:
+        self.ranks: list[Remote] = []
+        self._supervisor, self._fleet, self._spec = supervisor, supervisor.fleet, spec
         self._groups: list[Membership] = []
+        self._calls = self._busy = 0
 
     async def start(self, run_dir: Path) -> str | None:
-        """Returns why prefix trees are not in use, if they are not."""
+        """Replaces any ranks by new ones with the untrained model. Returns why prefix trees are not in use, if so."""
+        self.stop()
+        self.ranks = [self._fleet.spawn(seat) for seat in self._fleet.plan.of("learner")]
+        await self._together(map(self._supervisor.announce, self.ranks))
         await self._require_shared(run_dir)
-        at = await self._ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)
-        await together(
+        (at,) = await self._together([self.ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)])
+        await self._together(
             rank.call("call", "join", self._spec, at, index, timeout_s=START_TIMEOUT_S)
-            for index, rank in enumerate(self._ranks)
+            for index, rank in enumerate(self.ranks)
         )
         return (await self._all("build", self._spec, timeout_s=START_TIMEOUT_S))[0]
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy > 0
+
+    def stop(self) -> None:
+        for rank in self.ranks:
+            self._fleet.kill(rank)
+        self.ranks, self._groups = [], []
+
+    async def watch(self) -> NoReturn:
+        """Raises when an idle rank dies or falls silent. A rank at work has that work's deadline instead."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            calls, busy = self._calls, self._busy
+            try:
+                await together(rank.require_alive(self._supervisor.config.stuck_s) for rank in self.ranks if not busy)
+            except ActorLost as error:
+                if not isinstance(error, ActorSilent) or calls == self._calls:
+                    raise LearnerLost(error) from error
 
     async def _require_shared(self, run_dir: Path) -> None:
         with tempfile.NamedTemporaryFile(dir=run_dir, prefix=".shared-") as mark:
@@ -44,7 +78,36 @@ class Learner:
 
     async def _all(self, method: str, *arguments: Any, timeout_s: float | None = None) -> list[Any]:
         timeout_s = timeout_s or self._spec.config.timeout_s
-        return await together(rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self._ranks)
+        return await self._together(rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self.ranks)
+
+    async def _together(self, calls: Iterable[Awaitable[Any]]) -> list[Any]:
+        self._calls, self._busy = self._calls + 1, self._busy + 1
+        try:
+            return await together(calls)
+        except RunError as error:
+            cause = error if isinstance(error, ActorLost) else await self._death() or error
+            raise LearnerLost(cause) from cause
+        finally:
+            self._busy -= 1
+
+    async def _death(self) -> ActorLost | None:
+        """When a rank dies, the first to report is often another, with an error from its collective."""
+        checks = (rank.call("check", 0, timeout_s=2 * HEARTBEAT_S) for rank in self.ranks)
+        outcomes = await asyncio.gather(*checks, return_exceptions=True)
+        return next((outcome for outcome in outcomes if type(outcome) is ActorLost), None)
+
+    async def probe(self, ids: list[int]) -> list[float]:
+        sequence = Sequence([TokenPath(np.array(ids, np.int32), np.arange(1, len(ids), dtype=np.int32))])
+        return (await self.score([sequence], 1.0))[0]["logprobs"].tolist()
+
+    async def repeat(self, sequences: list[Sequence]) -> list[np.ndarray]:
+        """One micro-batch's log-probabilities from each rank. A lone rank computes them twice."""
+        shared = ray.put(sequences)
+        results = await self._all("repeat", shared)
+        return results if len(results) > 1 else results + await self._all("repeat", shared)
+
+    async def micro_batch_tokens(self) -> int:
+        return (await self._all("micro_batch_tokens"))[0]
 
     async def score(self, sequences: list[Sequence], temperature: float, reference: bool = False) -> list[Outputs]:
         """Each sequence's `logprobs`, `entropy` and a critic's `values`."""
@@ -73,15 +136,23 @@ class Learner:
             # Engines take the ranks in turn, so each may have to wait for all those before it.
             places, device = enumerate(await self._all("open"), 1), self._spec.device
             self._groups = [Membership(at, 0, 1 + engines, device, turn * timeout_s) for turn, at in places]
-        pairs = zip(self._ranks, self._groups, strict=True)
-        await together(rank.call("call", "broadcast", group, timeout_s=timeout_s) for rank, group in pairs)
+        pairs = zip(self.ranks, self._groups, strict=True)
+        await self._together(rank.call("call", "broadcast", group, timeout_s=timeout_s) for rank, group in pairs)
         return self._groups
 
     async def save(self, folder: Path) -> None:
-        await self._all("save", folder)
+        await self._write("save", folder)
 
     async def load(self, folder: Path) -> None:
         await self._all("load", folder)
 
     async def export(self, folder: Path) -> None:
-        await self._all("export", folder)
+        await self._write("export", folder)
+
+    async def _write(self, method: str, folder: Path) -> None:
+        try:
+            await self._all(method, folder)
+        except LearnerLost as error:  # Libraries wrap the system's error in their own, so only its text is left.
+            if any(os.strerror(code) in str(error) for code in FULL_DISK):
+                raise DiskFull(error) from error
+            raise

@@ -8,6 +8,11 @@ from rl.core.types import Draw
 from rl.data.mixture import Mixture
 
 
+def ledger_line(draw: Draw, dropped: str | None) -> dict[str, Any]:
+    """A line of the run's `ledger.jsonl`."""
+    return {**draw._asdict(), "outcome": "dropped" if dropped else "trained", "reason": dropped}
+
+
 class Ledger:
     """A draw stays open until a step records its outcome. Those open at a checkpoint come first on resuming."""
 
@@ -22,13 +27,12 @@ class Ledger:
         return draw
 
     def claim(self, draw: Draw) -> None:
-        """Marks a restored draw as taken up, because its graded group was saved too."""
+        """Marks a restored draw as taken up, because its group was saved too."""
         self._again.remove(draw)
 
     def close(self, draw: Draw, dropped: str | None = None) -> dict[str, Any]:
-        """The line for the run's `ledger.jsonl`."""
         del self._open[draw]
-        return {**draw._asdict(), "outcome": "dropped" if dropped else "trained", "reason": dropped}
+        return ledger_line(draw, dropped)
 
     def state(self) -> dict[str, Any]:
         return {"mixture": self._mixture.state(), "open": list(self._open)}

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rl.config.schema import Placed, Recipe
@@ -49,6 +49,11 @@ class Plan:
         for seat in self.seats:
             bundles.setdefault(seat.bundle, Counter()).update(seat.resources)
         return [dict(bundles[index]) for index in sorted(bundles)]
+
+    def engine(self, index: int) -> Seat:
+        """Beyond those that were planned, it is one like the first, outside the reservation."""
+        seats = self.of("engine")
+        return seats[index] if index < len(seats) else replace(seats[0], index=index)
 
     def of(self, role: Role) -> list[Seat]:
         return [seat for seat in self.seats if seat.role == role]

@@ -17,6 +17,7 @@ from rl.grading.rewards import FailureBudget
 from rl.orchestrator.activity import Activity
 from rl.orchestrator.engines import Engines
 from rl.orchestrator.ledger import Ledger
+from rl.orchestrator.remote import cancel
 from rl.orchestrator.scheduler import Scheduler
 from rl.orchestrator.workers import Workers
 from rl.rollout.runner import GroupRequest
@@ -38,6 +39,13 @@ class Harvest:
 
 
 class Rollouts:
+    _ready: dict[Draw, Group]
+    _dropped: list[tuple[Group, str]]
+    _batch: list[Draw] | None
+    _held_since: float | None
+    _awaited: int | None  # The version that some engines are still fetching.
+    _admitted: int | None
+
     def __init__(
         self,
         recipe: Recipe,
@@ -50,54 +58,50 @@ class Rollouts:
         """`steps_of` maps each version to the step behind it."""
         self._recipe, self._tasks, self._steps_of = recipe, tasks, steps_of
         self._engines, self._workers, self._activity = engines, workers, activity
-        algorithm, rollout = recipe.algorithm, recipe.rollout
-        self.scheduler: Scheduler[Draw] = Scheduler(algorithm.groups_per_step, rollout.max_staleness, recipe.steps)
-        floors = {name: env.curriculum.floor for name, env in recipe.envs.items() if env.curriculum}
-        self._curriculum = Curriculum(floors, recipe.seed)
-        self._ledger = Ledger(Mixture({env: split.ids for env, split in tasks.items()}, recipe.seed, self._curriculum))
+        rollout = recipe.rollout
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
-        window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
-        self._failures = FailureBudget(recipe.grading.max_failure_rate, window)
-        self._ready: dict[Draw, Group] = {}
-        self._dropped: list[tuple[Group, str]] = []
-        self._batch: list[Draw] | None = None
-        self._held_since: float | None = None
-        self._awaited: int | None = None  # The step that some engines are still fetching.
+        self._playing: set[asyncio.Task[None]] = set()
+        self.restore(None, 0, {})
         engines.on_update = self._admit_when_level
 
-    def _newest(self) -> tuple[int, list[str]]:
-        """The latest step that an engine holds, and the engines that hold it."""
-        steps = {engine: self._steps_of[version] for engine, version in self._engines.versions.items()}
-        policy_step = max(steps.values())
-        return policy_step, [engine for engine, step in steps.items() if step == policy_step]
+    def _newest(self) -> tuple[int, bool]:
+        """The latest version that an engine holds, and whether they all do."""
+        versions = self._engines.versions.values()
+        return max(versions), min(versions) == max(versions) and len(versions) == self._engines.count
 
     def _admit_when_level(self) -> None:
         """The first engine to load a version would get all of its work, so the others have a little time to follow."""
-        policy_step, current = self._newest()
-        if len(current) == len(self._engines.remotes):
-            self._admit()
-        elif self._awaited != policy_step:
-            self._awaited = policy_step
-            self._activity.spawn(self._admit_without_laggards(policy_step))
+        if not self._engines.versions:
+            return
+        version, level = self._newest()
+        if level or self._admitted == version:
+            self._admit(version)
+        elif self._awaited != version:
+            self._awaited = version
+            self._activity.spawn(self._admit_without_laggards(version))
 
-    async def _admit_without_laggards(self, policy_step: int) -> None:
+    async def _admit_without_laggards(self, version: int) -> None:
         await asyncio.sleep(max(_GRACE_S, self._engines.update_s))
-        if self._awaited == policy_step == self._newest()[0]:
+        if self._awaited == version:
             self._awaited = None
-            self._admit()
+            if self._engines.versions and version == self._newest()[0]:
+                self._admit(version)
 
-    def _admit(self) -> None:
-        policy_step, current = self._newest()
+    def _admit(self, version: int) -> None:
+        policy_step, self._admitted = self._steps_of[version], version
         weights = {name: env.weight.at(policy_step, self._recipe.steps) for name, env in self._recipe.envs.items()}
-        for _ in range(self.scheduler.room(policy_step)):
-            draw = self._ledger.draw(weights)
+        while self.scheduler.room(policy_step):
+            if (draw := self._ledger.draw(weights)) in self._passed_over:
+                self._dropped.append((Group(draw, []), self._passed_over[draw]))
+                continue
             self.scheduler.start(draw, policy_step)
-            self._activity.spawn(self._play(draw, current))
+            self._playing.add(task := self._activity.spawn(self._play(draw, version)))
+            task.add_done_callback(self._playing.discard)
 
-    async def _play(self, draw: Draw, engines: list[str]) -> None:
+    async def _play(self, draw: Draw, version: int) -> None:
         task, seed = self._tasks[draw.env][draw.task], derive_seed(self._recipe.seed, *draw)
         request = GroupRequest(draw.env, task, self._recipe.algorithm.group_size, self._sampling, seed)
-        group = Group(draw, await self._workers.run(request, engines))
+        group = Group(draw, await self._workers.run(request, version))
         self._failures.record(draw.env, group.attempts)
         if reason := self._reason_to_drop(group):
             self._dropped.append((group, reason))
@@ -120,9 +124,10 @@ class Rollouts:
     def _require_progress(self, reason: str) -> None:
         algorithm, rollout = self._recipe.algorithm, self._recipe.rollout
         ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
-        if algorithm.refill and len(self._dropped) > algorithm.refill.max_batches * ahead:
+        played = sum(bool(group.attempts) for group, _ in self._dropped)
+        if algorithm.refill and played > algorithm.refill.max_batches * ahead:
             raise RunError(
-                f"{len(self._dropped)} groups were dropped without filling one batch. The last had {reason}.\n"
+                f"{played} groups were dropped without filling one batch. The last had {reason}.\n"
                 "The tasks are too hard or too easy for this model. Change them, or raise algorithm.group_size "
                 "or algorithm.refill.max_batches."
             )
@@ -156,15 +161,40 @@ class Rollouts:
         return Harvest(groups, dropped, lines, self._workers.take_idle_s(), held_s)
 
     def state(self) -> dict[str, Any]:
-        return {"ledger": self._ledger.state(), "ready": [group_to_json(g) for g in self._ready.values()]}
+        return {
+            "ledger": self._ledger.state(),
+            "ready": [group_to_json(group) for group in self._ready.values()],
+            "dropped": [(group_to_json(group), reason) for group, reason in self._dropped],
+        }
 
-    def restore(self, state: dict[str, Any], step: int) -> None:
-        """Graded groups that still fit are kept. Every other open draw is played again."""
+    async def halt(self) -> None:
+        """Gives up the groups being played. `restore` must follow."""
+        await cancel(self._playing)
+
+    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
+        """Graded groups that still fit are kept. Every other open draw is played again. No state is the run's start."""
+        recipe, algorithm = self._recipe, self._recipe.algorithm
+        self.scheduler: Scheduler[Draw] = Scheduler(
+            algorithm.groups_per_step, recipe.rollout.max_staleness, recipe.steps, step
+        )
+        floors = {name: env.curriculum.floor for name, env in recipe.envs.items() if env.curriculum}
+        self._curriculum = Curriculum(floors, recipe.seed)
+        ids = {env: split.ids for env, split in self._tasks.items()}
+        self._ledger = Ledger(Mixture(ids, recipe.seed, self._curriculum))
+        window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
+        self._failures = FailureBudget(recipe.grading.max_failure_rate, window)
+        self._passed_over = passed_over
+        self._ready, self._dropped = {}, []
+        self._batch = self._held_since = self._awaited = self._admitted = None
+        if state is None:
+            return
         self._ledger.restore(state["ledger"])
-        self.scheduler.taken = step
+        for saved, reason in state["dropped"]:
+            self._dropped.append((group := group_from_json(saved, self._tasks), reason))
+            self._ledger.claim(group.draw)
         groups = [group_from_json(saved, self._tasks) for saved in state["ready"]]
         for group in sorted(groups, key=self.oldest_step):
-            if self.scheduler.room(oldest := self.oldest_step(group)):
+            if self.scheduler.room(oldest := self.oldest_step(group)) and group.draw not in passed_over:
                 self._ledger.claim(group.draw)
                 self._ready[group.draw] = group
                 self.scheduler.start(group.draw, oldest)

@@ -1,72 +1,109 @@
-"""Environment and grader workers: turning a task into a graded group."""
+"""Turning a task into a graded group, on whichever workers and engines are there."""
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from rl.config.schema import Recipe
-from rl.core.model import ModelFiles
-from rl.core.types import Attempt
+from rl.core.errors import RunError
+from rl.core.types import Attempt, Episode
+from rl.engine.pool import Route
 from rl.engine.router import Router
 from rl.grading.outages import Patience, Scores
+from rl.orchestrator.crew import Crew
 from rl.orchestrator.engines import Engines
-from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
-from rl.orchestrator.remote import together
-from rl.rollout.frozen import frozen_spec
+from rl.orchestrator.remote import cancel
+from rl.orchestrator.supervisor import Supervisor
 from rl.rollout.runner import GroupRequest
+
+T = TypeVar("T")
 
 # Episodes and graders have deadlines inside their workers. This much more, and the worker is stuck.
 _GRACE_S = 60
 _GROUPS_PER_GRADER = 256
 _PREFIX_CHARACTERS = 1024
+_TRIES = 3
+
+
+class _WorkerLost(Exception):
+    pass
 
 
 class Workers:
-    def __init__(self, fleet: Fleet, recipe: Recipe, engines: Engines, warn: Callable[[str], None]) -> None:
-        self._recipe = recipe
-        self._engines = engines
-        self._envs = {remote.name: remote for remote in fleet.spawn_all("env")}
-        self._graders = {remote.name: remote for remote in fleet.spawn_all("grader")}
-        self._frozen = dict(zip(recipe.local_models, fleet.spawn_all("frozen"), strict=True))
-        self._plan = fleet.plan
+    def __init__(self, supervisor: Supervisor, recipe: Recipe, engines: Engines, warn: Callable[[str], None]) -> None:
+        self.crew = Crew(supervisor, recipe, engines)
+        self._supervisor, self._recipe, self._engines = supervisor, recipe, engines
         self._patience = Patience(recipe.grading.outage_s, warn)
         self._router, self._engine_router = Router(), engines.router
         self._idle_s, self._counted = 0.0, time.monotonic()
-        self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * len(self._graders))
+        self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * recipe.grading.workers)
         self._queued_s = 0.0
+        self._suspect = asyncio.Lock()
 
-    async def start(self, model: ModelFiles, max_seq_len: int) -> None:
-        recipe = self._recipe
-        graders = {name: env.graders for name, env in recipe.envs.items()}
-        for_envs = (recipe.envs, model, recipe.rollout.chat_template_kwargs, max_seq_len)
-        for_graders = (graders, recipe.grading.processes)
-        plan, workers = self._plan, [*self._envs.values(), *self._graders.values()]
-        specs = {name: frozen_spec(c, plan.backend, plan.device, plan.dtype) for name, c in recipe.local_models.items()}
-        await together(
-            worker.call("declare", recipe.frozen, self._frozen, timeout_s=START_TIMEOUT_S) for worker in workers
-        )
-        await together(
-            [self._frozen[name].call("start", spec, timeout_s=START_TIMEOUT_S) for name, spec in specs.items()]
-            + [worker.call("start", *for_envs, timeout_s=START_TIMEOUT_S) for worker in self._envs.values()]
-            + [worker.call("start", *for_graders, timeout_s=START_TIMEOUT_S) for worker in self._graders.values()]
-        )
-        await together(w.call("connect", self._engines.remotes, timeout_s=_GRACE_S) for w in self._envs.values())
-
-    async def run(self, request: GroupRequest, engines: Iterable[str]) -> list[Attempt]:
-        """Plays and grades one group, on one of `engines`."""
-        timeout_s = self._recipe.envs[request.env].timeout_s + _GRACE_S
-        # The opening of a prompt is what groups have in common, such as a system prompt or a long document.
-        prefix = request.env, str(request.task.messages[:1])[:_PREFIX_CHARACTERS]
-        with (
-            self._assigned(self._engine_router, engines, request.episodes, prefix) as engine,
-            self._assigned(self._router, self._envs, request.episodes) as worker,
-        ):
-            attempts: list[Attempt] = await self._envs[worker].call("run_group", request, engine, timeout_s=timeout_s)
-        scores = await self._patience.graded(lambda: self._grade(request.env, attempts))
+    async def run(self, request: GroupRequest, version: int) -> list[Attempt]:
+        """Plays and grades one group, on `version` or later ones."""
+        exact = self._recipe.deterministic
+        try:
+            attempts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
+            scores = await self._patience.graded(
+                lambda: self._persist(lambda: self._grade(request.env, attempts), _any_fault)
+            )
+        except _WorkerLost as error:  # The task itself may be what kills them.
+            cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
+            return [Attempt(Episode(request.task), cause, True, lost=True) for _ in range(request.episodes)]
         for attempt, named in zip(attempts, scores, strict=True):
             attempt.scores = named
         return attempts
+
+    async def _persist(self, work: Callable[[], Awaitable[T]], is_spoilt: Callable[[T], bool]) -> T:
+        """Also repeats work that went wrong while an engine was away, which is no fault of the reply's."""
+        losses = 0
+        for _ in range(_TRIES - 1):
+            before = self._supervisor.engines_lost
+            try:
+                result = await work()
+            except _WorkerLost:  # The supervisor reports it.
+                losses += 1
+                continue
+            if not (is_spoilt(result) and await self._supervisor.engine_was_away(before)):
+                return result
+        return await (self._apart(work) if losses == _TRIES - 1 else work())
+
+    async def _apart(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Suspects begin their last tries one at a time, so that a group which kills workers takes no other with it."""
+        async with self._suspect:
+            task = asyncio.ensure_future(work())
+            try:
+                await asyncio.wait([task], timeout=_GRACE_S)
+            except asyncio.CancelledError:
+                await cancel([task])
+                raise
+        return await task
+
+    async def _call(self, role: str, episodes: int, method: str, *arguments: Any, timeout_s: float) -> Any:
+        with self._assigned(self._router, self.crew.ready[role], episodes) as name:
+            worker = self.crew.ready[role][name]
+            try:
+                return await worker.call(method, *arguments, timeout_s=timeout_s)
+            except RunError as error:
+                self.crew.dismiss(role, worker, error)
+                raise _WorkerLost(error) from error
+
+    async def _play(self, request: GroupRequest, version: int) -> list[Attempt]:
+        versions = self._engines.versions
+        await self._supervisor.activity.until(
+            lambda: self.crew.ready["env"] and self.crew.has_frozen and any(v >= version for v in versions.values())
+        )
+        newest = max(versions.values())
+        engines = (name for name, held in versions.items() if held == newest)
+        timeout_s = self._recipe.envs[request.env].timeout_s + _GRACE_S
+        # The opening of a prompt is what groups have in common, such as a system prompt or a long document.
+        prefix = request.env, str(request.task.messages[:1])[:_PREFIX_CHARACTERS]
+        with self._assigned(self._engine_router, engines, request.episodes, prefix) as engine:
+            route = Route(engine, version, request.seed)
+            return await self._call("env", request.episodes, "run_group", request, route, timeout_s=timeout_s)
 
     @contextmanager
     def _assigned(self, router: Router, names: Iterable[str], episodes: int, prefix: Hashable = None) -> Iterator[str]:
@@ -80,7 +117,7 @@ class Workers:
 
     def _count_idle(self) -> None:
         before, self._counted = self._counted, time.monotonic()
-        self._idle_s += (self._counted - before) * (1 - self._engine_router.busy / self._recipe.rollout.engines)
+        self._idle_s += (self._counted - before) * max(0.0, 1 - self._engine_router.busy / max(1, self._engines.count))
 
     def take_idle_s(self) -> float:
         """How long the average engine has had no group to play, since this was last asked."""
@@ -94,9 +131,18 @@ class Workers:
             grader.traits.timeout_s for grader in self._recipe.envs[env].graders.values()
         )
         async with self._grading:
+            await self._supervisor.activity.until(lambda: self.crew.ready["grader"] and self.crew.has_frozen)
             self._queued_s += worst_s
             try:
-                with self._assigned(self._router, self._graders, len(attempts)) as worker:
-                    return await self._graders[worker].call("grade", env, attempts, timeout_s=self._queued_s + _GRACE_S)
+                timeout_s = self._queued_s + _GRACE_S
+                return await self._call("grader", len(attempts), "grade", env, attempts, timeout_s=timeout_s)
             finally:
                 self._queued_s -= worst_s
+
+
+def _any_error(attempts: list[Attempt]) -> bool:
+    return any(attempt.error for attempt in attempts)
+
+
+def _any_fault(scores: Scores) -> bool:
+    return any(score.error for named in scores for score in named.values())

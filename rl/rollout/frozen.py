@@ -14,14 +14,14 @@ from rl.core.types import Message, Reply
 
 if TYPE_CHECKING:
     from rl.config.schema import FrozenConfig
-    from rl.engine.client import EngineLink
     from rl.engine.protocol import EngineSpec
+    from rl.rollout.policy import Generate
 
 
 class FrozenModel:
     """Connects at its first call, so that building a plugin loads nothing. Without `link`, it runs in this process."""
 
-    def __init__(self, config: FrozenConfig, link: Callable[[], EngineLink] | None = None) -> None:
+    def __init__(self, config: FrozenConfig, link: Callable[[], Generate] | None = None) -> None:
         self._config, self._link = config, link
         self._new_policy: Callable[[], Policy] | None = None
         self._connecting = asyncio.Lock()
@@ -50,10 +50,10 @@ class FrozenModel:
         if config.url:
             endpoint = Endpoint(config)
             return lambda: EndpointPolicy(endpoint, sampling)
-        link = self._link() if self._link else LocalEngine(frozen_spec(config, "transformers"))
-        spec, client = frozen_spec(config, "transformers"), EngineClient(link)
+        spec = frozen_spec(config, "transformers")
+        generate = self._link() if self._link else EngineClient(LocalEngine(spec)).generate
         renderer = Renderer(spec.model, config.chat_template_kwargs)
-        return lambda: RecordingPolicy(renderer, client.generate, sampling, spec.max_seq_len, next(seeds))
+        return lambda: RecordingPolicy(renderer, generate, sampling, spec.max_seq_len, next(seeds))
 
 
 def frozen_spec(config: FrozenConfig, backend: Any, device: str = "cpu", dtype: str = "float32") -> EngineSpec:
@@ -68,7 +68,7 @@ def frozen_spec(config: FrozenConfig, backend: Any, device: str = "cpu", dtype: 
 _declared: dict[str, FrozenModel] | None = None
 
 
-def declare(models: Mapping[str, FrozenConfig], links: Mapping[str, Callable[[], EngineLink]] | None = None) -> None:
+def declare(models: Mapping[str, FrozenConfig], links: Mapping[str, Callable[[], Generate]] | None = None) -> None:
     """Makes a recipe's models known in this process. `links` lead to the engines of the local ones."""
     global _declared
     _declared = {name: FrozenModel(config, (links or {}).get(name)) for name, config in models.items()}
@@ -79,7 +79,7 @@ def declared(models: Mapping[str, FrozenConfig], load: bool = True) -> Iterator[
     """For a command that runs plugins in its own process."""
     global _declared
 
-    def refuse() -> EngineLink:
+    def refuse() -> Generate:
         raise NotLoaded
 
     before = _declared

@@ -49,6 +49,10 @@ class EnvRunner:
         self._envs: dict[str, Env] = {name: config.plugin.build() for name, config in envs.items()}
         self._failing: Counter[str] = Counter()
 
+    def asks_once(self, env: str) -> bool:
+        """Whether each episode is one call, made at once, so that a group's requests always travel together."""
+        return getattr(type(self._envs[env]), "run", None) is Env.run
+
     async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Attempt]:
         env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
         attempts = await asyncio.gather(*(play(env, request.task, policy, timeout_s) for policy in policies))
@@ -76,7 +80,10 @@ async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Att
         attempt.episode.out_of_context = True
     except EngineLost:
         raise
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        # A cancellation that nobody asked of this episode comes from a task of the environment's own.
+        if isinstance(error, asyncio.CancelledError) and (own := asyncio.current_task()) and own.cancelling():
+            raise
         log.exception("%s: the environment failed", task.place)
         attempt.error = describe(error)
         if deadline.expired():

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
 # Changing these would apply a checkpoint to another model, or draw tasks twice.
 _FIXED = ("model", "seed", "learner.lora", "algorithm.critic")
 _FREE = ("learner.lora.export", *(f"algorithm.critic.{key}" for key in ("lr", "clip", "weight", "warmup")))
@@ -19,6 +22,17 @@ class Change(NamedTuple):
     def corrupts(self) -> bool:
         fixed, free = (any(f"{self.key}.".startswith(f"{key}.") for key in keys) for keys in (_FIXED, _FREE))
         return fixed and not free
+
+
+def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
+    """A stored recipe, with the keys that have been added since, which are no change."""
+    filled = dict(stored)
+    for key, field in section.model_fields.items():
+        if isinstance(stored.get(key), dict) and isinstance(field.annotation, type(BaseModel)):
+            filled[key] = with_defaults(stored[key], field.annotation)
+        elif key not in stored and not field.is_required():
+            filled[key] = to_jsonable_python(field.default)
+    return filled
 
 
 def changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[Change]:

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from rl.core.errors import UserError
+from rl.core.secrets import scrub
 from rl.runs.files import remove_folder, replace_folder, sync, write_atomically
 
 FORMAT = 1
@@ -39,6 +40,9 @@ class Checkpoints:
         ]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
+    def whole(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self.all() if not _damage(checkpoint.path)]
+
     def begin(self, step: int) -> Checkpoint:
         """An empty checkpoint for the learner to fill. Nothing reads it before `commit`."""
         partial = Checkpoint(self._folder / ".partial", step)
@@ -47,7 +51,9 @@ class Checkpoints:
         return partial
 
     def commit(self, partial: Checkpoint, state: dict[str, Any], keep: int) -> None:
-        write_atomically(partial.path / "state.json.gz", gzip.compress(json.dumps(state, default=str).encode(), 1))
+        write_atomically(
+            partial.path / "state.json.gz", gzip.compress(scrub(json.dumps(state, default=str)).encode(), 1)
+        )
         files = sorted(path for path in partial.path.rglob("*") if path.is_file())
         for path in (*files, partial.learner):
             sync(path)
@@ -56,7 +62,14 @@ class Checkpoints:
         sync(partial.path)
         replace_folder(partial.path, self._folder / f"step-{partial.step:06d}")
         for old in self.all()[keep:]:
-            remove_folder(old.path.rename(self._folder / ".partial"))
+            self.remove(old)
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        self.remove_partial()
+        remove_folder(checkpoint.path.rename(self._folder / ".partial"))
+
+    def remove_partial(self) -> None:
+        remove_folder(self._folder / ".partial")
 
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""

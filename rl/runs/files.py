@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl.core.errors import UserError
+from rl.core.secrets import scrub
 
 
 def sync(path: Path) -> None:
@@ -22,9 +23,12 @@ def sync(path: Path) -> None:
 
 def write_atomically(path: Path, data: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data.encode() if isinstance(data, str) else data)
-    sync(partial)
-    partial.replace(path)
+    try:
+        partial.write_bytes(data.encode() if isinstance(data, str) else data)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def replace_folder(partial: Path, path: Path) -> None:
@@ -49,7 +53,7 @@ def to_lines(rows: Iterable[dict[str, Any]]) -> str:
     def finite(row: dict[str, Any]) -> dict[str, Any]:
         return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
 
-    return "".join(json.dumps(finite(row), default=str) + "\n" for row in rows)
+    return scrub("".join(json.dumps(finite(row), default=str) + "\n" for row in rows))
 
 
 def append_lines(path: Path, rows: Iterable[dict[str, Any]], durable: bool = False) -> None:

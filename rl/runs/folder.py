@@ -12,12 +12,14 @@ from typing import Any
 import yaml
 
 from rl.core.errors import UserError
+from rl.core.secrets import scrub
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.files import append_lines, read_lines, to_lines, write_atomically, write_compressed
+from rl.runs.files import append_lines, read_lines, remove_folder, to_lines, write_atomically, write_compressed
 
 FORMAT = 1
 _LOGS = ("metrics", "evals", "ledger")
 _EPISODES = ("episodes", "eval_episodes")
+_RESERVE_BYTES = 1 << 16
 
 
 class RunFolder:
@@ -25,6 +27,8 @@ class RunFolder:
         self.path = path
         self.logs = path / "logs"
         self.model = path / "model"
+        self.partial_model = path / ".model.partial"
+        self.wanted_engines = path / ".engines"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @contextmanager
@@ -55,7 +59,32 @@ class RunFolder:
             lock.truncate(0)
             lock.write(f"process {os.getpid()} on {socket.gethostname()}")
             lock.flush()
-            yield
+            self.wanted_engines.unlink(missing_ok=True)
+            self._remove_partial()
+            (self.path / ".reserve").write_bytes(os.urandom(_RESERVE_BYTES))
+            try:
+                yield
+            finally:
+                (self.path / ".reserve").unlink(missing_ok=True)
+
+    def is_locked(self) -> bool:
+        if not (self.path / ".lock").exists():
+            return False
+        with (self.path / ".lock").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def make_room(self) -> None:
+        """On a full disk, frees enough to record why the run stopped."""
+        (self.path / ".reserve").unlink(missing_ok=True)
+        self._remove_partial()
+
+    def _remove_partial(self) -> None:
+        remove_folder(self.partial_model)
+        self.checkpoints.remove_partial()
 
     def info(self) -> dict[str, Any]:
         """The contents of `run.json`, which are empty for a new run."""
@@ -70,7 +99,7 @@ class RunFolder:
 
     def update_info(self, **changes: Any) -> None:
         info = self.info() | {"format": FORMAT} | changes
-        write_atomically(self.path / "run.json", json.dumps(info, indent=2) + "\n")
+        write_atomically(self.path / "run.json", scrub(json.dumps(info, indent=2)) + "\n")
 
     def recipe(self) -> dict[str, Any]:
         path = self.path / "config.yaml"
@@ -84,6 +113,12 @@ class RunFolder:
 
     def append(self, log: str, rows: list[dict[str, Any]], durable: bool = False) -> None:
         append_lines(self.path / f"{log}.jsonl", rows, durable)
+
+    def mend(self, log: str) -> list[dict[str, Any]]:
+        """The rows of a log that is never rewound, once a last line that was cut off is gone."""
+        rows = self.rows(log)
+        write_atomically(self.path / f"{log}.jsonl", to_lines(rows))
+        return rows
 
     def episodes_path(self, step: int, kind: str = "episodes") -> Path:
         return self.path / kind / f"step-{step:06d}.jsonl.gz"
@@ -117,9 +152,7 @@ class Versions(dict[int, int]):
     """The step behind each version. A number is on disk before it is used, so none is ever used twice."""
 
     def __init__(self, run: RunFolder) -> None:
-        rows = run.rows("versions")
-        super().__init__((row["version"], row["step"]) for row in rows)
-        write_atomically(run.path / "versions.jsonl", to_lines(rows))  # Drops a line that was cut off.
+        super().__init__((row["version"], row["step"]) for row in run.mend("versions"))
         self._run = run
 
     def new(self, step: int) -> int:

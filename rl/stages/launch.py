@@ -2,9 +2,12 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 
+from rl.core.events import Report
+from rl.core.heap import settle_heap
 from rl.engine.protocol import EngineSpec
 from rl.learner.rank import LearnerSpec
 from rl.orchestrator.activity import Activity
@@ -13,18 +16,82 @@ from rl.orchestrator.engines import Engines
 from rl.orchestrator.fleet import Fleet
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.placement import Plan
-from rl.orchestrator.remote import settle_heap, together
+from rl.orchestrator.remote import together
 from rl.orchestrator.rollouts import Rollouts
+from rl.orchestrator.supervisor import Supervisor
 from rl.orchestrator.workers import Workers
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder, Versions
 from rl.stages.evaluation import Evaluation, evaluate
+from rl.stages.journal import Journal
 from rl.stages.loop import Loop, Source, unless_stopped
 from rl.stages.prepared import Prepared
+from rl.stages.recovery import Recovery
 from rl.stages.reinforcement import RolloutSource
+from rl.stages.scaling import follow_requests
 from rl.stages.supervised import DemonstrationSource
+from rl.stages.watchers import Watchers
 from rl.telemetry.display import Display
 from rl.telemetry.prometheus import Exporter
+from rl.weights.probe import Probe
+
+
+@dataclass
+class Cast:
+    """A run's actors, with their resources reserved. None has been started."""
+
+    supervisor: Supervisor
+    learner: Learner
+    engines: Engines | None
+    workers: Workers | None
+    probe: Probe | None
+
+    async def start(self, prepared: Prepared, start_learner: Callable[[], Awaitable[object]], display: Display) -> None:
+        async def start(name: str, work: Callable[[], Awaitable[object]]) -> None:
+            await work()
+            display.phase(f"{name} ready")
+            display.status("Starting")
+
+        roles, workers = {"Learner": start_learner}, self.workers
+        if self.engines and workers:
+            roles["Engines"] = self.engines.start
+            roles["Workers"] = lambda: workers.crew.start(prepared.model, prepared.max_seq_len)
+        display.phase(f"Starting: {', '.join(roles).lower()}")
+        # vLLM sizes its cache by watching the GPU's memory, which must hold still.
+        if self.supervisor.fleet.plan.sharing:
+            await start("Learner", roles.pop("Learner"))
+        await together(start(*role) for role in roles.items())
+
+    async def abandon_groups(self) -> None:
+        if self.workers:
+            await self.workers.crew.abandon_groups()
+
+
+@asynccontextmanager
+async def assemble(
+    prepared: Prepared,
+    plan: Plan,
+    cluster: Cluster,
+    run: RunFolder,
+    report: Report,
+    display: Display,
+    stop: asyncio.Event,
+) -> AsyncIterator[Cast]:
+    recipe, fleet, activity = prepared.recipe, Fleet(plan, cluster, run.logs), Activity()
+    try:
+        await unless_stopped(fleet.reserve(), stop)
+        supervisor = Supervisor(fleet, recipe.supervision, activity, report)
+        cast = Cast(supervisor, Learner(supervisor, _learner_spec(prepared, plan)), None, None, None)
+        if plan.of("engine"):
+            if recipe.guard.weights != "off":
+                tokenizer = prepared.model.tokenizer()
+                cast.probe = Probe.of(tokenizer, prepared.max_seq_len, plan.dtype, recipe.guard.weights_tolerance)
+            cast.engines = Engines(supervisor, _engine_spec(prepared, plan), recipe, cast.probe)
+            cast.workers = Workers(supervisor, recipe, cast.engines, display.warn)
+        yield cast
+    finally:
+        await activity.close()
+        fleet.close()
 
 
 async def launch(
@@ -43,48 +110,47 @@ async def launch(
         url = cleanup.enter_context(exporter.serving(cluster.host, recipe.metrics.port))
         run.update_info(metrics_url=url)
         display.say(f"Metrics: {url}")
-        fleet, activity = Fleet(plan, cluster, run.logs), Activity()
-        cleanup.callback(fleet.close)
-        cleanup.push_async_callback(activity.close)
-        await unless_stopped(fleet.reserve(), stop)
-
-        learner = Learner(fleet, _learner_spec(prepared, plan))
-        engines = Engines(fleet, _engine_spec(prepared, plan), recipe.rollout, activity, display.warn)
-        workers, versions = Workers(fleet, recipe, engines, display.warn), Versions(run)
-        evaluators: list[Callable[[], Awaitable[Evaluation]]] = []
-        if prepared.held_out:
-            evaluators.append(lambda: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, engines.versions)))
-        source: Source
-        if data := prepared.demonstrations:
-            source = supervised = DemonstrationSource(recipe, data, learner, engines)
-            evaluators += [supervised.evaluate] * bool(data.held_out)
-        else:
-            rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)
-            source = RolloutSource(recipe, rollouts, learner, prepared.model)
-        sampling = engines if engines.remotes else None
-        loop = Loop(recipe, run, versions, source, learner, sampling, evaluators, display, exporter, stop)
-
-        async def start_learner() -> None:
-            if obstacle := await learner.start(run.path):
-                display.warn(f"The learner uses plain sequences instead of prefix trees, because {obstacle}.")
-            if checkpoint:
-                await loop.resume(checkpoint)
-            await learner.release_memory()
-
-        async def start(name: str, work: Callable[[], Awaitable[None]]) -> None:
-            await work()
-            display.phase(f"{name} ready")
-            display.status("Starting")
-
-        roles: dict[str, Callable[[], Awaitable[None]]] = {"Learner": start_learner}
-        if sampling:
-            roles |= {"Engines": engines.start, "Workers": lambda: workers.start(prepared.model, prepared.max_seq_len)}
-        display.phase(f"Starting: {', '.join(roles).lower()}")
-        if plan.sharing:  # vLLM sizes its cache by watching the GPU's memory, which must hold still meanwhile.
-            await unless_stopped(start("Learner", roles.pop("Learner")), stop)
-        await unless_stopped(together(start(*role) for role in roles.items()), stop)
+        journal, versions = Journal(run, display, exporter), Versions(run)
+        cast = await cleanup.enter_async_context(assemble(prepared, plan, cluster, run, journal, display, stop))
+        source, evaluators = _stage(prepared, cast, versions)
+        loop = Loop(
+            recipe,
+            run,
+            versions,
+            source,
+            cast.learner,
+            cast.engines,
+            evaluators,
+            display,
+            exporter,
+            stop,
+            cast.supervisor,
+            journal,
+            Watchers(recipe, plan.dtype, journal, exporter),
+            cast.probe,
+        )
+        recovery = Recovery(loop, cast.supervisor, cast.abandon_groups)
+        await loop.wait(cast.start(prepared, lambda: recovery.start(checkpoint), display))
         settle_heap()
-        await loop.train()
+        if cast.engines:
+            cast.supervisor.activity.spawn(follow_requests(run, cast.engines, journal))
+        await recovery.train()
+
+
+def _stage(
+    prepared: Prepared, cast: Cast, versions: Versions
+) -> tuple[Source, list[Callable[[int], Awaitable[Evaluation]]]]:
+    """Where batches come from, and how a version is evaluated."""
+    recipe, engines, workers = prepared.recipe, cast.engines, cast.workers
+    evaluators: list[Callable[[int], Awaitable[Evaluation]]] = []
+    if prepared.held_out and workers:
+        evaluators.append(lambda version: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, version)))
+    if data := prepared.demonstrations:
+        supervised = DemonstrationSource(recipe, data, cast.learner, engines)
+        return supervised, evaluators + [supervised.evaluate] * bool(data.held_out)
+    assert engines and workers
+    rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, cast.supervisor.activity)
+    return RolloutSource(recipe, rollouts, cast.learner, prepared.model), evaluators
 
 
 def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
@@ -98,6 +164,7 @@ def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
         reference=recipe.needs_reference,
         critic=recipe.critic is not None,
         critic_model=prepared.critic_model,
+        deterministic=recipe.deterministic,
     )
 
 
@@ -115,6 +182,7 @@ def _engine_spec(prepared: Prepared, plan: Plan) -> EngineSpec:
         gpu_share=sharing.engine_share if sharing else None,
         sleeps=sharing is not None and sharing.mode == "turns",
         vllm=recipe.rollout.vllm,
+        deterministic=recipe.deterministic,
     )
 
 

@@ -4,23 +4,31 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
+
+import torch
 
 from rl.config.schema import Recipe
-from rl.core.errors import RunError
+from rl.core.errors import DiskFull, RunError, UserError
 from rl.core.sequences import Sequence
+from rl.core.types import Draw, derive_seed
 from rl.learner.step import Objective
 from rl.orchestrator.engines import Engines
-from rl.orchestrator.learner import Learner
+from rl.orchestrator.learner import Learner, LearnerLost
+from rl.orchestrator.remote import first, in_thread
+from rl.orchestrator.supervisor import Supervisor
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.files import remove_folder, replace_folder
 from rl.runs.folder import RunFolder, Versions
 from rl.stages.evaluation import Evaluation
+from rl.stages.journal import Journal
+from rl.stages.watchers import Watchers
 from rl.telemetry.display import Display
 from rl.telemetry.prometheus import Exporter
+from rl.weights.probe import Probe
 
 T = TypeVar("T")
 
@@ -35,6 +43,12 @@ class Batch:
     episodes: list[dict[str, Any]] = field(default_factory=list)
     ledger: list[dict[str, Any]] = field(default_factory=list)
 
+    def drop(self, reason: str) -> None:
+        for line in self.ledger:
+            line.update(outcome="dropped", reason=line["reason"] or reason)
+        for episode in self.episodes:
+            episode["dropped"] = episode["dropped"] or reason
+
 
 class Source(Protocol):
     samples: bool
@@ -48,7 +62,11 @@ class Source(Protocol):
 
     def state(self) -> dict[str, Any]: ...
 
-    def restore(self, state: dict[str, Any], step: int) -> None: ...
+    async def halt(self) -> None:
+        """Gives up its work in progress, before a `restore`."""
+
+    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
+        """Goes back to a checkpoint's state, or to the start. Each draw of `passed_over` is dropped when it comes."""
 
 
 class Stopped(Exception):
@@ -57,15 +75,15 @@ class Stopped(Exception):
 
 async def unless_stopped(work: Awaitable[T], stop: asyncio.Event) -> T:
     """The result of `work`, which is cancelled if `stop` comes first."""
-    task, signal = asyncio.ensure_future(work), asyncio.create_task(stop.wait())
-    try:
-        await asyncio.wait([task, signal], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done() or (stop.is_set() and not task.exception()):
-            raise Stopped
-        return task.result()
-    finally:
-        task.cancel()
-        signal.cancel()
+
+    async def stopped() -> NoReturn:
+        await stop.wait()
+        raise Stopped
+
+    result = await first(work, stopped())
+    if stop.is_set():
+        raise Stopped
+    return result
 
 
 @asynccontextmanager
@@ -88,28 +106,49 @@ class Loop:
     source: Source
     learner: Learner
     engines: Engines | None
-    evaluators: list[Callable[[], Awaitable[Evaluation]]]
+    evaluators: list[Callable[[int], Awaitable[Evaluation]]]
     display: Display
     exporter: Exporter
     stop: asyncio.Event
+    supervisor: Supervisor
+    journal: Journal
+    watchers: Watchers
+    probe: Probe | None
     step: int = 0
 
     def __post_init__(self) -> None:
         self._saved = 0
-        self._earlier_s = 0.0
+        self._earlier_s: float | None = None
         self._between_steps = True
 
-    async def resume(self, checkpoint: Checkpoint) -> None:
-        state = checkpoint.state()
-        await self.learner.load(checkpoint.learner)
-        self.source.restore(state["source"], checkpoint.step)
-        self.step = self._saved = checkpoint.step
-        self._earlier_s = state["elapsed_s"]
+    async def wait(self, work: Awaitable[T]) -> T:
+        """`work` is cancelled by a signal, or by a failure that ends the run."""
+        return await unless_stopped(first(work, self.supervisor.activity.failure()), self.stop)
+
+    async def start(self, checkpoint: Checkpoint | None) -> None:
+        """Starts the learner, or starts it again, and puts everything where the checkpoint has it."""
+        self.display.status("Starting the learner")
+        obstacle = await self.learner.start(self.run.path)
+        if self.probe and self.probe.untrained is None:
+            self.probe.untrained = await self.learner.probe(self.probe.ids)
+        state: dict[str, Any] = {"source": None, "elapsed_s": 0.0}
+        if checkpoint:
+            state = await in_thread(checkpoint.state)
+            await self.learner.load(checkpoint.learner)
+        await self.learner.release_memory()
+        self._reach(checkpoint.step if checkpoint else 0)
+        self._saved, self._between_steps = self.step, True
+        self.source.restore(state["source"], self.step, self.journal.passed_over)
+        await in_thread(self.watchers.restore, self.run)
+        if self._earlier_s is None:
+            self._earlier_s = state["elapsed_s"]
+            if obstacle:
+                self.display.warn(f"The learner uses plain sequences instead of prefix trees, because {obstacle}.")
 
     async def train(self) -> None:
         """Trains to the last step. If it must end sooner, it saves what it can first."""
         try:
-            await self._publish()
+            await self._publish(has_changed=self.step > 0)
             if not any(row["step"] == self.step for row in self.run.rows("evals")):
                 await self._evaluate_if_due()
             while self.step < self.recipe.steps:
@@ -117,39 +156,54 @@ class Loop:
                 await self._evaluate_if_due()
                 if self._is_due(self.recipe.checkpoint.every):
                     await self._save()
-        except (Stopped, RunError):
-            if self._between_steps:
+        except (Stopped, RunError, UserError) as error:
+            if self._between_steps and not isinstance(error, LearnerLost | DiskFull):
                 await self._save_if_possible()
             raise
         await self._export()
+
+    def _reach(self, step: int) -> None:
+        self.step = self.journal.step = step
+        self.supervisor.furthest_step = max(self.supervisor.furthest_step, step)
 
     def _is_due(self, every: int) -> bool:
         return self.step in (0, self.recipe.steps) or (every > 0 and self.step % every == 0)
 
     @property
     def _elapsed_s(self) -> float:
-        return self._earlier_s + time.monotonic() - self.display.began
+        return (self._earlier_s or 0.0) + time.monotonic() - self.display.began
 
     async def _step(self) -> None:
         began = time.monotonic()
         self.display.status(f"Sampling for step {self.step + 1}")
-        await unless_stopped(self.source.wait(), self.stop)
+        await self.wait(self.source.wait())
         waited = time.monotonic()
         self.display.status(f"Training step {self.step + 1}")
-        self._between_steps = False
         rates = self._rates()
         async with learners_turn(self.learner, self.engines):
+            self._between_steps = False
+            torch.default_generator.manual_seed(derive_seed(self.recipe.seed, self.step))  # For plugins that draw.
             batch = await self.source.take(self.step)
-            results = [await self._update(update, batch.objective, rates) for update in batch.updates if update]
+            updates = [update for update in batch.updates if update]
+            if updates:
+                await self.watchers.compare_devices(self.step, self.learner, updates[0])
+            results = [await self.learner.update(update, batch.objective, rates) for update in updates]
         trained = time.monotonic()
-        self.step += 1
-        version = await self._publish()
-        if batch.episodes:
-            await asyncio.to_thread(self.run.write_episodes, self.step, batch.episodes)
-        self.run.append("ledger", [{"step": self.step, **line} for line in batch.ledger])
+        results = [result for result in results if math.isfinite(result["grad_norm"])]
+        if updates and not results:
+            batch.drop("the gradient was not finite")
+        self._reach(self.step + 1)
         row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **_learner_metrics(results)}
+        self.watchers.require_sound(row, batch.ledger)
+        version = await self._publish(has_changed=bool(results and rates["policy"]))
+        if batch.episodes:
+            await in_thread(self.run.write_episodes, self.step, batch.episodes)
+        self.run.append("ledger", [{"step": self.step, **line} for line in batch.ledger])
         reports = self.engines.take_reports() if self.engines else []
         row |= {
+            "elapsed_s": self._elapsed_s,
+            "skipped_updates": len(updates) - len(results),
+            "engines": len(self.engines.roster) if self.engines else 0,
             "lr": rates["policy"],
             "version": version,
             "step_s": time.monotonic() - began,
@@ -162,6 +216,8 @@ class Loop:
         self._between_steps = True
         self.exporter.step(row)
         self.display.step(row, self.recipe.steps)
+        self.watchers.step(row, batch.episodes)
+        self.watchers.skipped(self.step, len(updates), row["skipped_updates"])
 
     def _rates(self) -> dict[str, float]:
         policy, critic, steps = self.recipe.learner.lr, self.recipe.critic, self.recipe.steps
@@ -169,19 +225,12 @@ class Loop:
         rates = {"policy": policy.at(self.step - start, steps - start) if self.step >= start else 0.0}
         return rates | ({"critic": (critic.lr or policy).at(self.step, steps)} if critic else {})
 
-    async def _update(self, update: list[Sequence], objective: Objective, rates: dict[str, float]) -> dict[str, float]:
-        result = await self.learner.update(update, objective, rates)
-        if not math.isfinite(result["grad_norm"]):
-            raise RunError(
-                f"The gradient of step {self.step + 1} is not finite, so the step was neither published nor saved.\n"
-                "Lower learner.lr or check the loss. The same command resumes from the last checkpoint."
-            )
-        return result
-
-    async def _publish(self) -> int:
-        version = self.versions.new(self.step)
+    async def _publish(self, has_changed: bool) -> int:
+        self._version = version = self.versions.new(self.step)
         if self.engines and (self.source.samples or self._is_due(self.recipe.eval.every)):
-            await self.engines.offer(await self.learner.publish(version), self.learner)
+            checks = self._is_due(self.recipe.guard.weights_every) or (has_changed and self.engines.unverified)
+            expected = await self.learner.probe(self.probe.ids) if self.probe and checks else None
+            await self.engines.offer(await self.learner.publish(version), self.learner, expected, has_changed)
         return version
 
     async def _evaluate_if_due(self) -> None:
@@ -190,15 +239,16 @@ class Loop:
             return
         self.display.status(f"Evaluating step {self.step}")
         if self.engines:
-            await unless_stopped(self.engines.settled(), self.stop)
-        results = [await unless_stopped(evaluate(), self.stop) for evaluate in self.evaluators]
+            await self.wait(self.engines.settled())
+        results = [await self.wait(evaluate(self._version)) for evaluate in self.evaluators]
         rows = [{"step": self.step, **row, "elapsed_s": self._elapsed_s} for result in results for row in result.rows]
         if episodes := [episode for result in results for episode in result.episodes]:
-            self.run.write_episodes(self.step, episodes, "eval_episodes")
+            await in_thread(self.run.write_episodes, self.step, episodes, "eval_episodes")
         self.run.append("evals", rows)
         for row in rows:
             self.exporter.evaluation(row)
             self.display.evaluation(row)
+            self.watchers.evaluation(row, episodes)
 
     async def _save(self) -> None:
         if self.step == self._saved:
@@ -208,8 +258,8 @@ class Loop:
         partial = self.run.checkpoints.begin(self.step)
         self._between_steps = False  # A save that fails is not tried again.
         await self.learner.save(partial.learner)
-        self.run.sync()
-        await asyncio.to_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
+        await in_thread(self.run.sync)
+        await in_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
         self._saved, self._between_steps = self.step, True
 
     async def _save_if_possible(self) -> None:
@@ -220,7 +270,7 @@ class Loop:
 
     async def _export(self) -> None:
         self.display.status("Writing the model")
-        partial = self.run.path / ".model.partial"
+        partial = self.run.partial_model
         remove_folder(partial)
         await self.learner.export(partial)
         replace_folder(partial, self.run.model)

@@ -1,6 +1,7 @@
 """The RL stage: a source of batches from graded rollouts."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -51,8 +52,11 @@ class RolloutSource:
     def state(self) -> dict[str, Any]:
         return self._rollouts.state()
 
-    def restore(self, state: dict[str, Any], step: int) -> None:
-        self._rollouts.restore(state, step)
+    async def halt(self) -> None:
+        await self._rollouts.halt()
+
+    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
+        self._rollouts.restore(state, step, passed_over)
 
     async def take(self, step: int) -> Batch:
         algorithm, harvest, objective = self._algorithm, self._rollouts.harvest(), self._objective(step)
@@ -164,17 +168,25 @@ class RolloutSource:
         graded = [episode.attempt for episode in episodes]
         played = [a for group in (*harvest.groups, *(group for group, _ in harvest.dropped)) for a in group.attempts]
         staleness = [max(0, step - self._rollouts.oldest_step(group)) for group in harvest.groups]
+        by_env: dict[str, list[_Credited]] = {}
+        for episode in episodes:
+            by_env.setdefault(episode.draw.env, []).append(episode)
         envs = {
             env: {
-                "reward": fmean(episode.reward for episode in episodes if episode.draw.env == env),
-                **score_means(episode.attempt for episode in episodes if episode.draw.env == env),
+                "reward": fmean(episode.reward for episode in own),
+                "mean_tokens": fmean(episode.attempt.tokens for episode in own),
+                "truncated": fmean(episode.attempt.episode.truncated for episode in own),
+                **score_means(episode.attempt for episode in own),
             }
-            for env in dict.fromkeys(episode.draw.env for episode in episodes)
+            for env, own in by_env.items()
         }
+        tokens = sum(attempt.tokens for attempt in graded)
+        surprise = -sum(sum(call.logprobs) for attempt in graded for call in attempt.trained_calls)
         return {
             "reward": fmean(episode.reward for episode in episodes),
             "episodes": len(graded),
-            "completion_tokens": sum(attempt.tokens for attempt in graded),
+            "completion_tokens": tokens,
+            "sampled_entropy": surprise / tokens if tokens else None,
             "staleness_max": max(staleness),
             "staleness_mean": fmean(staleness),
             "inflight_episodes": sum(len(attempt.versions) > 1 for attempt in graded),

@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
+from rl.core.secrets import scrub
 from rl.telemetry import balance
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Display:
 
     def say(self, text: str = "", style: str | None = None) -> None:
         log.info(text)
-        self._console.print(Text(text, style or ""))
+        self._console.print(Text(scrub(text), style or ""))
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")

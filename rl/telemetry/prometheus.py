@@ -31,12 +31,19 @@ _COUNTERS = {
     "episodes": ("rl_episodes", "Episodes with a reward."),
     "failed_episodes": ("rl_failed_episodes", "Episodes left out because the infrastructure failed."),
     "inflight_episodes": ("rl_inflight_episodes", "Episodes with tokens of several versions."),
+    "skipped_updates": ("rl_skipped_updates", "Updates discarded for a gradient that was not finite."),
     "completion_tokens": ("rl_completion_tokens", "Sampled tokens in batches."),
     "wait_s": ("rl_learner_wait_seconds", "Time that the learner waited for a batch."),
     "engine_idle_s": ("rl_engine_idle_seconds", "Time that the average engine had no group to play."),
     "held_s": ("rl_learner_held_seconds", "Time that a ready batch waited for a slow group."),
     "weight_bytes": ("rl_weight_bytes", "Bytes of weights that engines received."),
     "weight_pause_s": ("rl_weight_pause_seconds", "Time that engines paused to swap weights."),
+}
+_EVENTS = {
+    "rollback": ("rl_rollbacks", "Returns to a checkpoint after a spike or a collapse."),
+    "weight_mismatch": ("rl_weight_mismatches", "Probes on which an engine disagreed with the learner."),
+    "bad_chunk": ("rl_damaged_transfers", "Updates in which a chunk of weights failed its digest."),
+    "device": ("rl_device_mismatches", "Micro-batches on which learner ranks disagreed."),
 }
 
 
@@ -48,6 +55,11 @@ class Exporter:
         self._reward = Gauge("rl_reward", "Mean reward of the last step.", ["env"], registry=registry)
         self._score = Gauge("rl_grader_score", "Mean score of the last step.", ["env", "grader"], registry=registry)
         self._eval = Gauge("rl_eval_score", "Latest held-out score.", ["env"], registry=registry)
+        self._restarts = Counter("rl_restarts", "Actors that were replaced.", ["role"], registry=registry)
+        self._events = {kind: Counter(*named, registry=registry) for kind, named in _EVENTS.items()}
+        self._alarms = Gauge("rl_alarm", "1 while a monitor sees its sign.", ["kind"], registry=registry)
+        for role in ("learner", "engine", "env", "grader", "frozen"):
+            self._restarts.labels(role)
 
     @contextmanager
     def serving(self, host: str, port: int) -> Iterator[str]:
@@ -77,3 +89,13 @@ class Exporter:
 
     def evaluation(self, row: dict[str, Any]) -> None:
         self._eval.labels(row["env"]).set(row["score"])
+
+    def event(self, event: dict[str, Any]) -> None:
+        if event["kind"] == "restart":
+            self._restarts.labels(event["actor"].partition("-")[0]).inc()
+        elif event["kind"] in self._events:
+            self._events[event["kind"]].inc()
+
+    def alarms(self, active: dict[str, bool]) -> None:
+        for kind, is_active in active.items():
+            self._alarms.labels(kind).set(is_active)

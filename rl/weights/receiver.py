@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import zmq
 
-from rl.core.errors import RunError, Superseded
+from rl.core.errors import NoWeights, RunError, Superseded
 from rl.weights import delta
 from rl.weights.layout import SharedBuffer
 from rl.weights.release import Chunk, Relay, Release, digest, signature
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _WINDOW = 8  # Chunks asked for at once, which bounds the memory in transit.
 _TRIES = 3
 _ASK_AGAIN_S = 0.01
+_LOOK_UP_S = 0.2
 
 
 class Receiver(ChunkServer):
@@ -30,7 +31,9 @@ class Receiver(ChunkServer):
         self._deltas: dict[tuple[bytes, bytes], bytes] = {}
         self._release: Release | None = None
         self.buffer: SharedBuffer | None = None
-        self.bytes_received = 0
+        self.bytes_received = self.bad_chunks = 0
+        self.abandoned = -1
+        """Fetching this version or an earlier one raises `Superseded`. Any thread may set it."""
         super().__init__(host, secret, self._relay)
 
     def _relay(self, wanted: bytes, held: bytes) -> Answer:
@@ -38,8 +41,10 @@ class Receiver(ChunkServer):
             return DELTA, coded
         return (ABSENT, b"") if (data := self._by_digest.get(wanted)) is None else (FULL, data)
 
-    def begin(self, release: Release) -> None:
-        if release is self._release:
+    def begin(self, release: Release, afresh: bool = False) -> None:
+        if afresh:
+            self._held = {}
+        elif release is self._release:
             return
         if self.buffer is None or self.buffer.size != release.layout.size:
             self.buffer, self._held = SharedBuffer(release.layout.size), {}
@@ -47,7 +52,7 @@ class Receiver(ChunkServer):
         sizes = {chunk.offset: chunk.size for part in release.parts for chunk in part.chunks}
         self._held = {offset: chunk for offset, chunk in self._held.items() if sizes.get(offset) == chunk.size}
         self._by_digest = {chunk.digest: self._memory(chunk) for chunk in self._held.values()}
-        self._release, self._deltas, self.bytes_received = release, {}, 0
+        self._release, self._deltas, self.bytes_received, self.bad_chunks = release, {}, 0, 0
 
     def fetch(self, release: Release, relay: Relay | None = None) -> int:
         """Brings `buffer` to `release`, every chunk verified. Returns the bytes that had to travel.
@@ -74,9 +79,11 @@ class Receiver(ChunkServer):
                 data = delta.decode(self._memory(chunk), coded, self._release.layout.slots[0].dtype.itemsize)
             except ValueError as error:
                 log.warning("The chunk at byte %d is unusable: %s", chunk.offset, error)
+                self.bad_chunks += 1
                 return False
         if digest(data) != chunk.digest:
             log.warning("The chunk at byte %d failed its digest.", chunk.offset)
+            self.bad_chunks += 1
             return False
         if old:
             self._by_digest.pop(old.digest, None)
@@ -89,6 +96,15 @@ class Receiver(ChunkServer):
     def _memory(self, chunk: Chunk) -> memoryview:
         assert self.buffer
         return memoryview(self.buffer.memory)[chunk.offset : chunk.offset + chunk.size]
+
+    def _answers_by(self, socket: zmq.Socket[bytes], deadline: float) -> bool:
+        assert self._release
+        while (left_s := deadline - time.monotonic()) > 0:
+            if self._release.version <= self.abandoned:
+                raise Superseded
+            if socket.poll(int(1000 * min(left_s, _LOOK_UP_S))):
+                return True
+        return False
 
     def _pull(self, address: str, chunks: Iterable[Chunk], timeout_s: float, is_relay: bool) -> None:
         wanted = deque((chunk, 1) for chunk in chunks if self._held.get(chunk.offset) != chunk)
@@ -106,8 +122,8 @@ class Receiver(ChunkServer):
                     names = [chunk.digest, old.digest if (old := self._held.get(chunk.offset)) and tries == 1 else b""]
                     socket.send_multipart([*names, signature(self._secret, b"".join(names))])
                     asked.append((chunk, tries))
-                if (left_s := deadline - time.monotonic()) < 0 or not socket.poll(int(left_s * 1000)):
-                    raise RunError(
+                if not self._answers_by(socket, deadline):
+                    raise NoWeights(
                         f"No weights arrived from {address} for {timeout_s:g} s. "
                         "Engines must be able to reach the learner's node, and each other's, on any TCP port."
                     )

@@ -1,0 +1,1 @@
+"""Judging from a run's figures whether it is going wrong. No I/O."""
