@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 SPEED = ("versus_trl", "learner", "sampling", "overlap", "deltas", "actors", "simulation", "scaling")
-OTHERS = ("learning", "staleness", "soak", "graders", "code_grader", "million_rows")
+OTHERS = ("learning", "staleness", "soak", "report", "intervals", "graders", "code_grader", "million_rows")
 
 if unknown := set(sys.argv[1:]) - {*SPEED, *OTHERS}:
     sys.exit(f"There is no benchmark named {unknown.pop()}. Choose from: {', '.join((*SPEED, *OTHERS))}.")

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import rl
 
 from .columns import is_blank, own_answer, own_prompt, plain, present
 from .prompts import columns_of, fill
+from .skills import read_skills
 
 
 @dataclass
@@ -19,9 +21,11 @@ class Dataset(rl.Env):
     eval: rl.DataSource | None = None
     prompt: str | None = None
     system: str | None = None
+    skills: list[Path] | Path | None = None
 
     def __post_init__(self) -> None:
         self._needed = {key: columns_of(getattr(self, key) or "") for key in ("prompt", "system")}
+        self._skills = read_skills(self.skills if isinstance(self.skills, list) else filter(None, [self.skills]))
 
     def tasks(self, split: str) -> Iterator[rl.Task]:
         source = self.train if split == "train" else self.eval
@@ -49,6 +53,9 @@ class Dataset(rl.Env):
             raise rl.UserError(f"{place}: the prompt is empty.\nFill it in, or remove the row.")
         if self.system is not None:
             messages.insert(0, {"role": "system", "content": self._filled("system", place, data)})
+        if self._skills:
+            opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([*opening, self._skills])})
         data["answer"] = answer
         if answer is None:  # Left blank, it would reward an empty reply.
             del data["answer"]

@@ -7,6 +7,7 @@ from rl import testing
 from rl.core.api import Env, Policy, Tokens, grader, loss
 from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
 from rl.core.plugins import DataSource, Function, load_function
+from rl.core.text import read_text
 from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
 from rl.data.rows import read_rows
 from rl.rollout.frozen import frozen_model
@@ -37,5 +38,6 @@ __all__ = [
     "load_function",
     "loss",
     "read_rows",
+    "read_text",
     "testing",
 ]

@@ -132,20 +132,25 @@ def free_port():
 
 
 @contextmanager
-def ray_head(*options):
+def ray_head(*options, **variables):
     """A head on loopback, with a home of its own. Gives the variables that its clients need."""
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home:
         port, dashboard = free_port(), free_port()
         env = {**os.environ, "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))}
-        env |= loopback_environment(Path(home)) | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+        env |= loopback_environment(Path(home)) | {"PATH": f"{BIN}:{os.environ['PATH']}"} | variables
         command = [
             *(BIN / "ray", "start", "--head", "--block", "--node-ip-address=127.0.0.1", f"--port={port}"),
             *(
                 f"--dashboard-port={dashboard}",
-                "--dashboard-agent-listen-port=0",
                 f"--ray-client-server-port={free_port()}",
             ),
-            *(f"--temp-dir={home}", "--object-store-memory=200000000", "--disable-usage-stats", *options),
+            *(
+                f"--temp-dir={home}",
+                "--disable-usage-stats",
+                "--object-store-memory=200000000",
+                "--dashboard-agent-listen-port=0",
+                *options,
+            ),
         ]
         with Started(command, home, env) as head:
             head.until(lambda: "Ray runtime started" in head.output)
@@ -153,3 +158,26 @@ def ray_head(*options):
                 "RAY_ADDRESS": f"127.0.0.1:{port}",
                 "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
             }
+
+
+# `ray start` refuses to add a node to a cluster that is held to loopback.
+_JOIN = """
+import json, os, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = {"dashboard_agent_listen_port": 0, "min_worker_port": 0, "max_worker_port": 0}
+place = {"gcs_address": os.environ["RAY_ADDRESS"], "node_ip_address": "127.0.0.1"}
+place["temp_dir"] = os.environ["HOME"] + "/2"  # So that it unpacks a job's files for itself.
+node = Node(RayParams(num_cpus=1, resources=json.loads(sys.argv[1]), object_store_memory=200_000_000, **ports, **place))
+print("Joined", flush=True)
+signal.pause()
+"""
+
+
+@contextmanager
+def ray_node(env, resources):
+    """One more node for the head that gave `env`."""
+    with Started([sys.executable, "-c", _JOIN, json.dumps(resources)], env["HOME"], env) as node:
+        node.until(lambda: "Joined" in node.output)
+        yield

@@ -3,30 +3,31 @@
 import ipaddress
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
 import urllib.request
-from pathlib import Path
 from statistics import fmean
 
 import psutil
+import torch
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file
 
+from rl.runs.folder import RunFolder
+from rl.stages.extraction import extract
 from tests.helpers import ROOT, rl_command, write
 from tests.runs import (
-    BIN,
     Started,
     assert_accounted,
     episodes_of,
     events,
-    ray_head,
     rows,
     start_training,
     strike,
     train,
-    wait_for,
 )
 from tests.test_engine import needs_vllm
 
@@ -134,39 +135,6 @@ def test_a_broken_vllm_is_an_error_and_not_a_fallback(project):
     assert not rows(project / "run", "metrics")
 
 
-def test_a_ray_job_trains_with_a_plugin_from_its_working_folder_and_leaves_nothing_when_stopped(project):
-    with ray_head("--num-cpus=2") as env:
-        job, run = [BIN / "ray", "job"], Path(env["HOME"]) / "inflight" / "run"
-        submit = [
-            *job,
-            "submit",
-            "--submission-id=one",
-            "--working-dir=.",
-            "--",
-            "rl",
-            "train",
-            "recipe.yaml",
-            "steps=9999",
-        ]
-        with Started(submit, project, env) as following:
-            following.until(lambda: len(rows(run, "metrics")) >= 10)
-            actors = [psutil.Process(event["pid"]) for event in events(run, "start")]
-            actors += [child for actor in actors for child in actor.children(recursive=True)]
-            subprocess.run([*job, "stop", "one"], env=env, capture_output=True, timeout=120, check=True)
-            following.process.wait(120)
-            wait_for(lambda: not any(map(_is_alive, actors)), timeout_s=60)
-        assert f"Run folder: {run}" in following.output and "Joining Ray" in following.output
-        rewards = [row["reward"] for row in rows(run, "metrics")]
-        assert fmean(rewards[-3:]) > fmean(rewards[:3])
-
-
-def _is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_the_wheel_trains_outside_the_checkout_beside_a_users_envs_folder(project, tiny, tmp_path_factory):
     """The new environment borrows this one's libraries, but not its copy of Inflight."""
     scratch = tmp_path_factory.mktemp("wheel")
@@ -202,14 +170,33 @@ def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
         "algorithm={use: ppo, group_size: 2, groups_per_step: 16, minibatches: 2, kl: 0.001, critic: {warmup: 2}}"
     )
     (scratch := project / "tmp").mkdir()
-    overrides = ["learner.lora=true", "share_gpu=turns", "rollout.backend=vllm", "steps=40"]
+    overrides = [
+        "learner.lora=true",
+        "share_gpu=turns",
+        "rollout.backend=vllm",
+        "steps=40",
+        "checkpoint.evaluated=true",
+    ]
     train(project, algorithm, *overrides, env=os.environ | {"TMPDIR": str(scratch)})
     assert not list(scratch.glob("rl-adapter-*")) and not events(project / "run", "weight_mismatch")
     metrics = rows(project / "run", "metrics")
     assert [row["lr"] for row in metrics[:3]] == [0, 0, 3e-3] and metrics[1]["kl"] < 1e-6 < metrics[-1]["kl"]
     assert {row["updates"] for row in metrics} == {2} and "value_loss" in metrics[0]
     assert fmean(row["reward"] for row in metrics[-3:]) > fmean(row["reward"] for row in metrics[:3]) + 0.1
-    assert (project / "run/model/adapter_model.safetensors").is_file()
+
+    # The adapter is the same from the run's end, its evaluation and its checkpoint, and merges alike.
+    run, adapter = RunFolder(project / "run"), "adapter_model.safetensors"
+    expected = load_file(run.model / adapter)
+    torch.testing.assert_close(load_file(run.evaluated(40) / adapter), expected)
+    extract(run, 40, project / "merged", merged=True)
+    for folder in (run.model, run.evaluated(40)):
+        shutil.rmtree(folder)
+    extract(run, 40, project / "adapter")
+    extract(run, 40, project / "merged again", merged=True)
+    torch.testing.assert_close(load_file(project / "adapter" / adapter), expected)
+    torch.testing.assert_close(
+        *(load_file(project / name / "model.safetensors") for name in ("merged", "merged again"))
+    )
 
 
 def test_dapo_refills_groups_without_signal_and_explains_when_none_has_any(project):

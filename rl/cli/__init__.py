@@ -12,7 +12,7 @@ from importlib import metadata
 from rl.core.errors import RunError, UserError
 from rl.core.secrets import scrub
 
-_COMMANDS = ("train", "check", "scale", "eval", "grade", "new", "list")
+_COMMANDS = ("train", "check", "submit", "scale", "report", "eval", "select", "grade", "new", "list")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,22 +1,25 @@
-"""Score a recipe's model, or an OpenAI-compatible endpoint, on the held-out tasks, without training."""
+"""Score models, a run's steps, variants of a recipe or an endpoint on the held-out tasks, and compare them."""
 
 import argparse
-from pathlib import Path
 
 from rl.cli import add_recipe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--url", help="such as http://127.0.0.1:8000/v1; `model` is then the name there")
-    parser.add_argument("--key-variable", metavar="NAME", default="OPENAI_API_KEY", help="holds the endpoint's key")
-    parser.add_argument("--episodes", metavar="FILE", type=Path, help="write every episode here, as JSON Lines")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each environment")
+    add = parser.add_argument
+    add("--model", action="append", default=[], help="a hub name, a folder, RUN or RUN@STEP; repeat it to compare")
+    add("--variant", action="append", default=[], nargs="+", metavar=("NAME", "key=value"), help="also with these keys")
+    add("--url", help="an OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1; models are then its names")
+    add("--key-variable", metavar="NAME", default="OPENAI_API_KEY", help="holds the endpoint's key")
+    add("--episodes", metavar="FILE", help="write every episode here, as JSON Lines")
+    add("--json", action="store_true", help="print a line of JSON for each model, variant and environment")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.load import load_recipe
-    from rl.stages.trial import evaluate_once
+    from rl.config.places import output
+    from rl.stages.comparison import Trial, compare, subjects
 
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
-    evaluate_once(recipe, arguments.url, arguments.key_variable, arguments.episodes, arguments.json)
+    trial = Trial(arguments.recipe, arguments.url, arguments.key_variable)
+    everyone = subjects(trial, arguments.overrides, arguments.model, arguments.variant)
+    compare(trial, everyone, output(arguments.episodes) if arguments.episodes else None, arguments.json)

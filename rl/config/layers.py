@@ -22,7 +22,7 @@ Keys = tuple[str, ...]
 # in for the dollar sign until `interpolate` has picked out the real references.
 _DOLLAR = "\ue000"
 _REFERENCE = re.compile(_DOLLAR + r"\{(oc\.env:[^{}]+|[\w.]+)\}")
-_VERBATIM_KEYS = {"prompt", "system", "pattern", "rubric"}
+VERBATIM_KEYS = {"prompt", "system", "pattern", "rubric"}
 # These go to other libraries unchecked, and some accept only the built-in types of number.
 _PASSED_THROUGH = {"vllm", "deepspeed"}
 
@@ -34,6 +34,7 @@ class Layers:
     values: dict[str, Any] = field(default_factory=dict)
     folders: dict[Keys, Path] = field(default_factory=dict)
     removed: set[Keys] = field(default_factory=set)
+    files: list[Path] = field(default_factory=list)
 
     def add(self, values: dict[str, Any], folder: Path) -> None:
         self._merge(self.values, values, (), folder)
@@ -64,6 +65,7 @@ class Layers:
             circle = " -> ".join(step.name for step in (*trail, path))
             raise UserError(f"{path}: recipes extend each other in a circle: {circle}.\nRemove one `extends`.")
         values = _parse(read_text(path), str(path))
+        self.files.append(path)
         if parent := values.pop("extends", None):
             if not isinstance(parent, str):
                 raise UserError(f"{path}: `extends` is {parent!r}.\nGive one recipe's path or shipped name.")
@@ -81,7 +83,7 @@ class Layers:
         except (yaml.YAMLError, OmegaConfBaseException):
             values = None
         quoted = text[:1] in ("'", '"')
-        if key.rpartition(".")[2] in _VERBATIM_KEYS and not quoted and text != "null":
+        if key.rpartition(".")[2] in VERBATIM_KEYS and not quoted and text != "null":
             values = _nested(key, text)  # `prompt={question}` is text, although YAML reads a mapping.
         if not isinstance(values, dict):
             raise UserError(f"{override!r}: the value is not valid YAML.\nQuote it, as in key='\"a: b\"'.")
@@ -95,7 +97,7 @@ class Layers:
             return "${" + match[1] + "}" if match[1] in known or ":" in match[1] else match[0]
 
         def references(key: str, text: str) -> str:
-            return text if key in _VERBATIM_KEYS else _REFERENCE.sub(reveal, text)
+            return text if key in VERBATIM_KEYS else _REFERENCE.sub(reveal, text)
 
         try:
             resolved = OmegaConf.to_container(OmegaConf.create(_map(self.values, references)), resolve=True)
@@ -198,7 +200,7 @@ def _map(value: Any, change: Any, key: str = "") -> Any:
     if isinstance(value, Typed) and isinstance(value, int | float):
         return value + 0
     if isinstance(value, dict):
-        return {k: _map(v, change, key if key in _VERBATIM_KEYS else k) for k, v in value.items()}
+        return {k: _map(v, change, key if key in VERBATIM_KEYS else k) for k, v in value.items()}
     if isinstance(value, list):
         return [_map(item, change, key) for item in value]
     return change(key, value) if isinstance(value, str) else value

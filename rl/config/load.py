@@ -1,6 +1,5 @@
 """From a recipe's name and overrides to a validated `Recipe`."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any, TypeVar
 import pydantic
 
 from rl.config.layers import Keys, Layers, find_recipe
+from rl.config.operations import JobConfig
+from rl.config.places import lasting, portable
 from rl.config.schema import GraderConfig, Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.core.errors import UserError
@@ -20,15 +21,33 @@ S = TypeVar("S", bound=Section)
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".gz"}
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def read_layers(name: str, overrides: Sequence[str]) -> Layers:
     path = find_recipe(name, Path.cwd())
     layers = Layers()
     layers.add({"run_dir": f"runs/{path.stem}", "algorithm": {}}, Path.cwd())
     layers.add_file(path)
     for override in overrides:
         layers.add_override(override)
+    return layers
+
+
+def read_job(values: dict[str, Any]) -> JobConfig:
+    """A recipe's `job`, without loading any plugin. Its secrets are hidden from here on."""
+    job = validate(_WithJob, {"job": values.get("job", {})}).job
+    if missing := [name for name in job.secrets if not os.environ.get(name)]:
+        raise UserError(f"job.secrets: the variable {missing[0]} is not set.\nExport it, or remove it from the list.")
+    hide([*secrets_in(values), *(os.environ[name] for name in job.secrets)])
+    return job
+
+
+class _WithJob(Section):
+    job: JobConfig
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    layers = read_layers(name, overrides)
     values = layers.interpolated()
-    hide(secrets_in(values))
+    read_job(values)
     values["algorithm"] = _over_preset(values.get("algorithm", {}), layers)
     recipe = validate(Recipe, values)
     recipe.model = _anchor_model(recipe.model, layers.folders["model",])
@@ -40,7 +59,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         for key, field in type(stage).model_fields.items():
             if (kind := path_kind(field.rebuild_annotation())) and (value := getattr(stage, key)):
                 setattr(stage, key, _anchor_path(value, layers.folders["stages", name, key], kind == "data"))
-    recipe.run_dir = str(_lasting(Path(recipe.run_dir).expanduser()))
+    recipe.run_dir = str(lasting(recipe.run_dir))
+    if recipe.metrics.targets:
+        recipe.metrics.targets = str(lasting(recipe.metrics.targets))
     for keys, use in recipe.uses().items():
         anchor(use, keys, layers)
     if ("values" in recipe.algorithm.advantage.plugin.inputs()) != bool(recipe.algorithm.critic):
@@ -63,8 +84,8 @@ def load_grader(use: str, overrides: Sequence[str] = ()) -> GraderConfig:
 
 
 def _anchor_model(name: str, folder: Path) -> str:
-    found = (path for path in (folder / Path(name).expanduser(), Path(name)) if path.is_dir())
-    return next(map(_portable, found), name)
+    found = (path for path in (folder / Path(name).expanduser(), Path(name), lasting(name)) if path.is_dir())
+    return next(map(portable, found), name)
 
 
 def validate(section: type[S], values: dict[str, Any]) -> S:
@@ -115,7 +136,7 @@ def _over_preset(algorithm: Any, layers: Layers) -> Any:
 def anchor(use: Use, keys: Keys, layers: Layers) -> None:
     """Makes a plugin's paths independent of the file that gave them, and checks its options."""
     folder = layers.folders.get((*keys, "use"), Path.cwd())
-    use.use, use._key, use._folder = _anchor_use(use.use, folder), ".".join(keys), _portable(folder)
+    use.use, use._key, use._folder = _anchor_use(use.use, folder), ".".join(keys), portable(folder)
     if not callable(use.plugin.load()):
         raise UserError(f"{use._key}.use: {use.use} is not a function or a class.\nName one that is.")
     options = use.model_extra or {}
@@ -131,7 +152,7 @@ def anchor(use: Use, keys: Keys, layers: Layers) -> None:
 
 def _anchor_use(use: str, folder: Path) -> str:
     source, _, name = use.rpartition(":")
-    return f"{_portable(folder / Path(source).expanduser())}:{name}" if source.endswith(".py") else use
+    return f"{portable(folder / Path(source).expanduser())}:{name}" if source.endswith(".py") else use
 
 
 def _anchor_path(value: Any, folder: Path, may_be_hub_name: bool) -> Any:
@@ -146,25 +167,4 @@ def _anchor_path(value: Any, folder: Path, may_be_hub_name: bool) -> Any:
         and path.suffix.lower() not in _DATA_SUFFIXES
     ):
         return value
-    return _portable(path)
-
-
-def _job_config() -> dict[str, Any] | None:
-    config = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
-    return json.loads(config) if config else None
-
-
-def _portable(path: Path) -> str:
-    """A path that means the same in every actor.
-
-    A Ray job's working folder is unpacked anew on each node, so paths inside it stay relative.
-    """
-    path = Path(os.path.abspath(path))
-    uploaded = (_job_config() or {}).get("runtime_env", {}).get("working_dir")
-    return str(path.relative_to(Path.cwd()) if uploaded and path.is_relative_to(Path.cwd()) else path)
-
-
-def _lasting(run_dir: Path) -> Path:
-    """Ray deletes a job's working folder, so there a relative `run_dir` starts elsewhere."""
-    default = Path.cwd() if _job_config() is None else Path.home() / "inflight"
-    return Path(os.path.abspath(Path(os.environ.get("RL_HOME") or default) / run_dir))
+    return portable(path)

@@ -14,20 +14,13 @@ from pydantic import (
     model_validator,
 )
 
+from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
-from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Use
+from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
 from rl.core.api import GraderTraits, traits_of
 from rl.core.errors import nearest
 from rl.core.plugins import RESERVED, DataSource
-
-Strings = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
-# An optional section: `true` takes its defaults, and `false` turns it off.
-Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
-
 
 _OFFLOAD_STAGES = {"none": 0, "optimizer": 1, "all": 3}
 
@@ -243,10 +236,7 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
     keep: PositiveInt = 2
-
-
-class MetricsConfig(Section):
-    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    evaluated: bool = False
 
 
 class SftConfig(Section):
@@ -284,6 +274,7 @@ class Recipe(Section):
     supervision: SupervisionConfig = SupervisionConfig()
     guard: GuardConfig = GuardConfig()
     metrics: MetricsConfig = MetricsConfig()
+    job: JobConfig = JobConfig()
 
     @model_validator(mode="after")
     def _repeatable(self) -> Self:

@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
+    Field,
     NonNegativeInt,
     PositiveInt,
     PrivateAttr,
@@ -28,6 +30,13 @@ _ELSEWHERE = {
     **dict.fromkeys(("max_completion_length", "max_tokens"), "rollout.max_new_tokens"),
 }
 UNSUPPORTED = "Inflight does not support this. Remove it; the README lists the limits."
+
+Strings = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+# An optional section: `true` takes its defaults, and `false` turns it off.
+Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 
 class BadKey(ValueError):

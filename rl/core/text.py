@@ -38,6 +38,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise UserError(f"{path} cannot be read: {error.strerror}.\nCorrect the path.") from error
 
 
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
+def read_text(path: str | Path) -> str:
+    """A text file in UTF-8, UTF-16 or UTF-32, with any line endings."""
+    with open_text(Path(path)) as file:
         return file.read()

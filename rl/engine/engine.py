@@ -63,6 +63,7 @@ class Engine:
         self._delivery = threading.Condition()
         self._failure: str | None = None
         self._busy_since: float | None = None
+        self._cache_use = 0.0
         self._scores: Future[list[float]] | None = None
         started = self._on_thread(self._start_backend)
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
@@ -93,11 +94,12 @@ class Engine:
 
         self._on_thread(drop)
 
-    def check(self, stuck_s: float) -> None:
-        """Raises if the engine has failed, or has spent this long on one step."""
+    def check(self, stuck_s: float) -> dict[str, float]:
+        """How full it is. Raises if the engine has failed, or has spent this long on one step."""
         self._require_healthy()
         if (since := self._busy_since) and time.monotonic() - since > stuck_s:
             raise RunError(f"The engine has been in one step for over {stuck_s:g} s (supervision.stuck_s).")
+        return {"requests": len(self._running), "cache": self._cache_use if self._running else 0.0}
 
     def score(self, ids: list[int]) -> list[float]:
         return self._on_thread(lambda: self._score(ids)).result(_SWAP_TIMEOUT_S).result(_SWAP_TIMEOUT_S)
@@ -232,6 +234,7 @@ class Engine:
 
     def _step(self) -> None:
         tokens = self._backend.step()
+        self._cache_use = self._backend.cache_use()
         with self._delivery:
             finished = [token.request for token in tokens if self._record(token)]
         self._remove(finished)

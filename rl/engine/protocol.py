@@ -97,6 +97,9 @@ class Backend(Protocol):
     def step(self) -> list[Token]:
         """Advances the batch, by at most one token a request. Log-probabilities include temperature."""
 
+    def cache_use(self) -> float:
+        """The share of its room for KV caches that running requests hold."""
+
     def remove(self, requests: Iterable[str]) -> None:
         """Forgets requests, finished or not."""
 

@@ -94,6 +94,9 @@ class TransformersBackend:
         chosen, self._waiting = self._waiting[:admitted], self._waiting[admitted:]
         return chosen
 
+    def cache_use(self) -> float:
+        return min(1.0, sum(cohort.mask.numel() for cohort in self._cohorts) / _MAX_TOKENS)
+
     def _prefill(self, sequences: list[_Sequence]) -> Tensor:
         """Computes each distinct context once, then copies its cache to the sequences that share it."""
         distinct: dict[tuple[int, ...], int] = {}

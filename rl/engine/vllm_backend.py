@@ -138,6 +138,9 @@ class VllmBackend:
                 tokens.append(Token(request, token, logprobs[token].logprob))
         return tokens
 
+    def cache_use(self) -> float:
+        return self._llm.engine_core.engine_core.scheduler.get_kv_cache_usage()
+
     def remove(self, requests: Iterable[str]) -> None:
         self._llm.abort_request([self._aliases.pop(request) for request in requests])
 

@@ -63,8 +63,9 @@ class _Shell:
     def place(self) -> dict[str, Any]:
         return {"pid": os.getpid(), "host": self._host}
 
-    def check(self, stuck_s: float) -> None:
+    def check(self, stuck_s: float) -> dict[str, float]:
         """Answering is the sign of life."""
+        return {}
 
     def peak_memory(self) -> dict[str, float]:
         torch = sys.modules.get("torch")
@@ -80,8 +81,8 @@ class EngineActor(_Shell):
         settle_heap()
         return self._engine.relay_address()
 
-    def check(self, stuck_s: float) -> None:
-        self._engine.check(stuck_s)
+    def check(self, stuck_s: float) -> dict[str, float]:
+        return self._engine.check(stuck_s)
 
     def score(self, ids: list[int]) -> list[float]:
         return self._engine.score(ids)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -150,6 +151,15 @@ class Engines:
         self._asleep = asleep
         self._activity.notify()
 
+    def states(self) -> dict[str, dict[str, float]]:
+        """The figures of each engine in service."""
+        return {
+            name: {"version": engine.version, **(self._supervisor.pulses.get(name) or {})}
+            | ({"gap": self.probe_gaps[name][0]} if name in self.probe_gaps else {})
+            for name, engine in self._up.items()
+            if engine.alias
+        }
+
     def take_reports(self) -> list[UpdateReport]:
         reports, self._reports = self._reports, []
         return reports
@@ -196,7 +206,11 @@ class Engines:
         offer.fetchers.append(engine.address)
         probe = self._probe.ids if self._probe and offer.expected else None
         how = self._recipe.rollout.kv_cache == "recompute", relay, offer.groups.pop(name, []), probe, engine.suspect
+        began = time.monotonic()
         report: UpdateReport = await engine.remote.call("update", offer.release, *how, timeout_s=_UPDATE_TIMEOUT_S)
+        arrived, who = began + report.transfer_s, f"{name}, version {report.version}"
+        self._supervisor.timeline.add("transfer", who, began, arrived)
+        self._supervisor.timeline.add("loading", who, arrived, time.monotonic())
         if report.broadcast_fault:
             self._stop_broadcasts(f"it failed: {report.broadcast_fault}")
         if report.bad_chunks:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,10 @@ _CLASSES = {
 
 
 class Fleet:
-    def __init__(self, plan: Plan, cluster: Cluster, logs: Path) -> None:
+    def __init__(self, plan: Plan, cluster: Cluster, logs: Path, passed_on: Sequence[str] = ()) -> None:
+        """`passed_on` names the variables of this process that actors need too."""
         self.plan = plan
+        self._passed_on = passed_on
         self._cluster = cluster
         self._logs = logs
         self._secret = secrets.token_bytes(32)
@@ -75,7 +78,7 @@ class Fleet:
         ray.kill(remote.handle)
 
     def _environment(self, seat: Seat) -> dict[str, str]:
-        variables = {
+        variables = {name: os.environ[name] for name in self._passed_on} | {
             "OMP_NUM_THREADS": str(seat.threads),
             "MKL_NUM_THREADS": str(seat.threads),
             "TOKENIZERS_PARALLELISM": "false",

@@ -58,12 +58,12 @@ class Remote:
         except TimeoutError as error:
             raise ActorSilent(f"{self.name} gave no answer for {timeout_s:g} s.\nIts log is {self.log}") from error
 
-    async def require_alive(self, stuck_s: float) -> None:
+    async def require_alive(self, stuck_s: float) -> Any:
         try:
-            await self.call("check", stuck_s, timeout_s=stuck_s / 2)
+            return await self.call("check", stuck_s, timeout_s=stuck_s / 2)
         except ActorSilent:  # It may have been this process that was held up.
             try:
-                await self.call("check", stuck_s, timeout_s=stuck_s / 2)
+                return await self.call("check", stuck_s, timeout_s=stuck_s / 2)
             except ActorSilent as error:
                 raise ActorSilent(
                     f"{self.name} gave no sign of life for {stuck_s:g} s (supervision.stuck_s).\nIts log is {self.log}"

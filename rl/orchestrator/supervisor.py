@@ -14,6 +14,7 @@ from rl.orchestrator.activity import Activity
 from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
 from rl.orchestrator.placement import Seat
 from rl.orchestrator.remote import ActorLost, Remote, first
+from rl.telemetry.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ Duty = Callable[[Remote], Awaitable[None]]
 class Supervisor:
     def __init__(self, fleet: Fleet, config: SupervisionConfig, activity: Activity, report: Report) -> None:
         self.fleet, self.config, self.activity, self.report = fleet, config, activity, report
+        self.timeline = Timeline()
+        self.pulses: dict[str, Any] = {}
+        """What each actor said at its last heartbeat."""
         self.furthest_step = 0
         self.engines_lost = 0
         self._faults: dict[str, list[tuple[int, str]]] = defaultdict(list)
@@ -71,7 +75,7 @@ class Supervisor:
             await asyncio.sleep(HEARTBEAT_S)
             self._asked[remote.name] = time.monotonic()
             try:
-                await remote.require_alive(self.config.stuck_s)
+                self.pulses[remote.name] = await remote.require_alive(self.config.stuck_s)
             finally:
                 if time.monotonic() - self._asked.pop(remote.name) > HEARTBEAT_S:
                     self.activity.notify()

@@ -34,6 +34,9 @@ class _WorkerLost(Exception):
 class Workers:
     def __init__(self, supervisor: Supervisor, recipe: Recipe, engines: Engines, warn: Callable[[str], None]) -> None:
         self.crew = Crew(supervisor, recipe, engines)
+        self.on_graded: Callable[[str, Scores], None] = lambda env, scores: None
+        self.grading = 0
+        """How many groups are with graders, or wait for one."""
         self._supervisor, self._recipe, self._engines = supervisor, recipe, engines
         self._patience = Patience(recipe.grading.outage_s, warn)
         self._router, self._engine_router = Router(), engines.router
@@ -47,15 +50,26 @@ class Workers:
         exact = self._recipe.deterministic
         try:
             attempts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
-            scores = await self._patience.graded(
-                lambda: self._persist(lambda: self._grade(request.env, attempts), _any_fault)
-            )
+            scores = await self._scores(request.env, attempts)
         except _WorkerLost as error:  # The task itself may be what kills them.
             cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
             return [Attempt(Episode(request.task), cause, True, lost=True) for _ in range(request.episodes)]
         for attempt, named in zip(attempts, scores, strict=True):
             attempt.scores = named
         return attempts
+
+    async def _scores(self, env: str, attempts: list[Attempt]) -> Scores:
+        async def once() -> Scores:
+            scores = await self._persist(lambda: self._grade(env, attempts), _any_fault)
+            self.on_graded(env, [named for attempt, named in zip(attempts, scores, strict=True) if not attempt.error])
+            return scores
+
+        self.grading += 1
+        try:
+            with self._supervisor.timeline.span("grading", env):
+                return await self._patience.graded(once)
+        finally:
+            self.grading -= 1
 
     async def _persist(self, work: Callable[[], Awaitable[T]], is_spoilt: Callable[[T], bool]) -> T:
         """Also repeats work that went wrong while an engine was away, which is no fault of the reply's."""
@@ -101,7 +115,10 @@ class Workers:
         timeout_s = self._recipe.envs[request.env].timeout_s + _GRACE_S
         # The opening of a prompt is what groups have in common, such as a system prompt or a long document.
         prefix = request.env, str(request.task.messages[:1])[:_PREFIX_CHARACTERS]
-        with self._assigned(self._engine_router, engines, request.episodes, prefix) as engine:
+        with (
+            self._assigned(self._engine_router, engines, request.episodes, prefix) as engine,
+            self._supervisor.timeline.span("sampling", f"{request.env} on {engine.partition('/')[0]}"),
+        ):
             route = Route(engine, version, request.seed)
             return await self._call("env", request.episodes, "run_group", request, route, timeout_s=timeout_s)
 

@@ -25,6 +25,9 @@ class Checkpoint:
     def learner(self) -> Path:
         return self.path / "learner"
 
+    def damage(self) -> str | None:
+        return _damage(self.path)
+
     def state(self) -> dict[str, Any]:
         return json.loads(gzip.decompress((self.path / "state.json.gz").read_bytes()))
 
@@ -41,7 +44,7 @@ class Checkpoints:
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
     def whole(self) -> list[Checkpoint]:
-        return [checkpoint for checkpoint in self.all() if not _damage(checkpoint.path)]
+        return [checkpoint for checkpoint in self.all() if not checkpoint.damage()]
 
     def begin(self, step: int) -> Checkpoint:
         """An empty checkpoint for the learner to fill. Nothing reads it before `commit`."""
@@ -75,7 +78,7 @@ class Checkpoints:
         """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""
         damaged: dict[Path, str] = {}
         for checkpoint in self.all():
-            if fault := _damage(checkpoint.path):
+            if fault := checkpoint.damage():
                 damaged[checkpoint.path] = fault
                 continue
             for path, why in damaged.items():

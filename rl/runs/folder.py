@@ -12,12 +12,13 @@ from typing import Any
 import yaml
 
 from rl.core.errors import UserError
+from rl.core.model import ModelFiles
 from rl.core.secrets import scrub
 from rl.runs.checkpoints import Checkpoints
 from rl.runs.files import append_lines, read_lines, remove_folder, to_lines, write_atomically, write_compressed
 
 FORMAT = 1
-_LOGS = ("metrics", "evals", "ledger")
+_LOGS = ("metrics", "evals", "ledger", "timeline")
 _EPISODES = ("episodes", "eval_episodes")
 _RESERVE_BYTES = 1 << 16
 
@@ -31,10 +32,21 @@ class RunFolder:
         self.wanted_engines = path / ".engines"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        """One that exists, for reading."""
+        if not (path / "run.json").is_file():
+            inside = sorted(str(found.parent) for found in path.glob("*/run.json"))
+            hint = f"Did you mean {' or '.join(inside[:5])}?" if inside else "`rl train` prints the folder of a run."
+            raise UserError(f"{path} is not a run's folder, because it has no run.json.\n{hint}")
+        run = cls(path)
+        run.info()  # It refuses a newer format.
+        return run
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder if need be, and keeps other runs out until this process ends."""
-        ours = ["model", "checkpoints", "config.yaml", *_EPISODES, *(f"{name}.jsonl" for name in _LOGS)]
+        ours = ["model", "checkpoints", "evaluated", "config.yaml", *_EPISODES, *(f"{name}.jsonl" for name in _LOGS)]
         if not (self.path / "run.json").exists() and (found := [n for n in ours if (self.path / n).exists()]):
             raise UserError(
                 f"run_dir: {self.path} is not a run, and its {found[0]} would be overwritten.\n"
@@ -105,6 +117,9 @@ class RunFolder:
         path = self.path / "config.yaml"
         return yaml.safe_load(path.read_text()) if path.exists() else {}
 
+    def base_model(self) -> ModelFiles:
+        return ModelFiles(self.recipe()["model"], self.info().get("model_revision"))
+
     def write_recipe(self, recipe: dict[str, Any]) -> None:
         write_atomically(self.path / "config.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
 
@@ -119,6 +134,14 @@ class RunFolder:
         rows = self.rows(log)
         write_atomically(self.path / f"{log}.jsonl", to_lines(rows))
         return rows
+
+    def evaluated(self, step: int) -> Path:
+        """Where `checkpoint.evaluated` keeps a step's model."""
+        return self.path / "evaluated" / f"step-{step:06d}"
+
+    def evaluated_steps(self) -> dict[int, Path]:
+        paths = (self.path / "evaluated").glob("step-*")
+        return {int(path.name[5:]): path for path in paths if path.name[5:].isdigit()}
 
     def episodes_path(self, step: int, kind: str = "episodes") -> Path:
         return self.path / kind / f"step-{step:06d}.jsonl.gz"
@@ -141,6 +164,9 @@ class RunFolder:
                 target.mkdir(parents=True, exist_ok=True)
                 write_atomically(target / f"{log}.jsonl", to_lines(undone))
             write_atomically(self.path / f"{log}.jsonl", to_lines(row for row in rows if row["step"] <= step))
+        for number, path in self.evaluated_steps().items():
+            if number > step:
+                remove_folder(path)
         for kind in _EPISODES:
             for path in (self.path / kind).glob("step-*.jsonl.gz"):
                 if int(path.name.split(".")[0][5:]) > step:

@@ -14,7 +14,7 @@ from rl.grading.rewards import reward_of
 from rl.orchestrator.remote import together
 from rl.rollout.runner import GroupRequest
 from rl.runs.records import episode_record
-from rl.telemetry.statistics import interval, pass_at
+from rl.telemetry.statistics import interval, pass_at, student_interval
 from rl.telemetry.summary import score_means
 
 _EPISODES_PER_ENGINE = 256
@@ -87,10 +87,13 @@ def _summarise(
     }
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else ():
         passes = [(len(values), sum(value >= recipe.eval.pass_score for value in values)) for values in by_task]
-        row[f"pass@{k}"] = fmean(pass_at(k, *counts) for counts in passes)
+        chances = [pass_at(k, *counts) for counts in passes]
+        row |= {f"pass@{k}": fmean(chances), f"pass@{k}_ci": interval(chances)}
+    lengths = [fmean(attempt.tokens for attempt in group) for group in groups]
     return row | {
         "failed": len(failures),
-        "mean_tokens": fmean(attempt.tokens for attempt in attempts),
+        "mean_tokens": fmean(lengths),
+        "mean_tokens_ci": student_interval(lengths) if len(lengths) > 1 else None,
         "truncated": fmean(attempt.episode.truncated for attempt in attempts),
         **score_means(attempts),
     }

@@ -25,6 +25,7 @@ from rl.runs.folder import RunFolder, Versions
 from rl.stages.evaluation import Evaluation, evaluate
 from rl.stages.journal import Journal
 from rl.stages.loop import Loop, Source, unless_stopped
+from rl.stages.monitoring import follow_sampling, monitored
 from rl.stages.prepared import Prepared
 from rl.stages.recovery import Recovery
 from rl.stages.reinforcement import RolloutSource
@@ -77,7 +78,8 @@ async def assemble(
     display: Display,
     stop: asyncio.Event,
 ) -> AsyncIterator[Cast]:
-    recipe, fleet, activity = prepared.recipe, Fleet(plan, cluster, run.logs), Activity()
+    recipe, activity = prepared.recipe, Activity()
+    fleet = Fleet(plan, cluster, run.logs, recipe.job.secrets)
     try:
         await unless_stopped(fleet.reserve(), stop)
         supervisor = Supervisor(fleet, recipe.supervision, activity, report)
@@ -106,13 +108,10 @@ async def launch(
     async with AsyncExitStack() as cleanup:
         stop = cleanup.enter_context(_stop_on_signals(display))
         display.shared = bool(plan.sharing) or (plan.device == "cpu" and len(cluster.nodes) == 1)
-        exporter = Exporter()
-        url = cleanup.enter_context(exporter.serving(cluster.host, recipe.metrics.port))
-        run.update_info(metrics_url=url)
-        display.say(f"Metrics: {url}")
+        exporter, outlets = cleanup.enter_context(monitored(recipe, run, cluster.host, display))
         journal, versions = Journal(run, display, exporter), Versions(run)
         cast = await cleanup.enter_async_context(assemble(prepared, plan, cluster, run, journal, display, stop))
-        source, evaluators = _stage(prepared, cast, versions)
+        source, evaluators = _stage(prepared, cast, versions, exporter)
         loop = Loop(
             recipe,
             run,
@@ -122,7 +121,7 @@ async def launch(
             cast.engines,
             evaluators,
             display,
-            exporter,
+            outlets,
             stop,
             cast.supervisor,
             journal,
@@ -135,21 +134,26 @@ async def launch(
         if cast.engines:
             cast.supervisor.activity.spawn(follow_requests(run, cast.engines, journal))
         await recovery.train()
+        await exporter.last_scrape()
 
 
 def _stage(
-    prepared: Prepared, cast: Cast, versions: Versions
+    prepared: Prepared, cast: Cast, versions: Versions, exporter: Exporter
 ) -> tuple[Source, list[Callable[[int], Awaitable[Evaluation]]]]:
     """Where batches come from, and how a version is evaluated."""
     recipe, engines, workers = prepared.recipe, cast.engines, cast.workers
     evaluators: list[Callable[[int], Awaitable[Evaluation]]] = []
     if prepared.held_out and workers:
         evaluators.append(lambda version: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, version)))
+    rollouts, activity = None, cast.supervisor.activity
+    if engines and workers:
+        if not prepared.demonstrations:
+            rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)
+        activity.spawn(follow_sampling(exporter, engines, workers, rollouts))
     if data := prepared.demonstrations:
         supervised = DemonstrationSource(recipe, data, cast.learner, engines)
         return supervised, evaluators + [supervised.evaluate] * bool(data.held_out)
-    assert engines and workers
-    rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, cast.supervisor.activity)
+    assert rollouts
     return RolloutSource(recipe, rollouts, cast.learner, prepared.model), evaluators
 
 

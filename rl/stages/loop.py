@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -27,7 +28,7 @@ from rl.stages.evaluation import Evaluation
 from rl.stages.journal import Journal
 from rl.stages.watchers import Watchers
 from rl.telemetry.display import Display
-from rl.telemetry.prometheus import Exporter
+from rl.telemetry.outlet import Outlet
 from rl.weights.probe import Probe
 
 T = TypeVar("T")
@@ -108,7 +109,7 @@ class Loop:
     engines: Engines | None
     evaluators: list[Callable[[int], Awaitable[Evaluation]]]
     display: Display
-    exporter: Exporter
+    outlets: list[Outlet]
     stop: asyncio.Event
     supervisor: Supervisor
     journal: Journal
@@ -117,6 +118,7 @@ class Loop:
     step: int = 0
 
     def __post_init__(self) -> None:
+        self._timeline = self.supervisor.timeline
         self._saved = 0
         self._earlier_s: float | None = None
         self._between_steps = True
@@ -140,6 +142,8 @@ class Loop:
         self._saved, self._between_steps = self.step, True
         self.source.restore(state["source"], self.step, self.journal.passed_over)
         await in_thread(self.watchers.restore, self.run)
+        for outlet in self.outlets:
+            outlet.restore(self.step, self.run.rows("evals"))
         if self._earlier_s is None:
             self._earlier_s = state["elapsed_s"]
             if obstacle:
@@ -160,7 +164,8 @@ class Loop:
             if self._between_steps and not isinstance(error, LearnerLost | DiskFull):
                 await self._save_if_possible()
             raise
-        await self._export()
+        self._write_timeline()
+        await self._export(self.run.model)
 
     def _reach(self, step: int) -> None:
         self.step = self.journal.step = step
@@ -189,13 +194,15 @@ class Loop:
                 await self.watchers.compare_devices(self.step, self.learner, updates[0])
             results = [await self.learner.update(update, batch.objective, rates) for update in updates]
         trained = time.monotonic()
+        self._timeline.add("training", f"step {self.step + 1}", waited, trained)
         results = [result for result in results if math.isfinite(result["grad_norm"])]
         if updates and not results:
             batch.drop("the gradient was not finite")
         self._reach(self.step + 1)
         row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **_learner_metrics(results)}
         self.watchers.require_sound(row, batch.ledger)
-        version = await self._publish(has_changed=bool(results and rates["policy"]))
+        with self._timeline.span("publishing", f"step {self.step}"):
+            version = await self._publish(has_changed=bool(results and rates["policy"]))
         if batch.episodes:
             await in_thread(self.run.write_episodes, self.step, batch.episodes)
         self.run.append("ledger", [{"step": self.step, **line} for line in batch.ledger])
@@ -214,10 +221,15 @@ class Loop:
         }
         self.run.append("metrics", [row])
         self._between_steps = True
-        self.exporter.step(row)
+        self._write_timeline()
+        for outlet in self.outlets:
+            outlet.step(row)
         self.display.step(row, self.recipe.steps)
         self.watchers.step(row, batch.episodes)
         self.watchers.skipped(self.step, len(updates), row["skipped_updates"])
+
+    def _write_timeline(self) -> None:
+        self.run.append("timeline", [{"step": self.step, "spans": self._timeline.take(self._elapsed_s)}])
 
     def _rates(self) -> dict[str, float]:
         policy, critic, steps = self.recipe.learner.lr, self.recipe.critic, self.recipe.steps
@@ -240,13 +252,18 @@ class Loop:
         self.display.status(f"Evaluating step {self.step}")
         if self.engines:
             await self.wait(self.engines.settled())
-        results = [await self.wait(evaluate(self._version)) for evaluate in self.evaluators]
+        with self._timeline.span("evaluating", f"step {self.step}"):
+            results = [await self.wait(evaluate(self._version)) for evaluate in self.evaluators]
+        self._write_timeline()
+        if self.recipe.checkpoint.evaluated and self.step:
+            await self._export(self.run.evaluated(self.step))
         rows = [{"step": self.step, **row, "elapsed_s": self._elapsed_s} for result in results for row in result.rows]
         if episodes := [episode for result in results for episode in result.episodes]:
             await in_thread(self.run.write_episodes, self.step, episodes, "eval_episodes")
         self.run.append("evals", rows)
         for row in rows:
-            self.exporter.evaluation(row)
+            for outlet in self.outlets:
+                outlet.evaluation(row)
             self.display.evaluation(row)
             self.watchers.evaluation(row, episodes)
 
@@ -257,9 +274,10 @@ class Loop:
         state = {"source": self.source.state(), "elapsed_s": self._elapsed_s}
         partial = self.run.checkpoints.begin(self.step)
         self._between_steps = False  # A save that fails is not tried again.
-        await self.learner.save(partial.learner)
-        await in_thread(self.run.sync)
-        await in_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
+        with self._timeline.span("saving", f"step {self.step}"):
+            await self.learner.save(partial.learner)
+            await in_thread(self.run.sync)
+            await in_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
         self._saved, self._between_steps = self.step, True
 
     async def _save_if_possible(self) -> None:
@@ -268,12 +286,13 @@ class Loop:
         except RunError as error:
             self.display.warn(f"Step {self.step} could not be saved: {error}")
 
-    async def _export(self) -> None:
+    async def _export(self, folder: Path) -> None:
         self.display.status("Writing the model")
         partial = self.run.partial_model
         remove_folder(partial)
         await self.learner.export(partial)
-        replace_folder(partial, self.run.model)
+        folder.parent.mkdir(exist_ok=True)
+        replace_folder(partial, folder)
 
 
 def _learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from rl.rollout.rendering import Renderer
 from rl.stages.prepared import Prepared
 from rl.stages.read_demonstrations import read_demonstrations
 from rl.stages.read_envs import read_envs
+from rl.telemetry.sinks import require_installed
 from rl.weights.naming import skeleton
 
 _DEFAULT_MAX_SEQ_LEN = 4096
@@ -27,6 +28,8 @@ _BUG = re.compile(r"NameError|ModuleNotFoundError|AttributeError: '(Episode|Task
 
 
 def prepare(recipe: Recipe, training: bool = True) -> Prepared:
+    if training:
+        require_installed(recipe.metrics)
     model = ModelFiles.find(recipe.model)
     max_seq_len = _max_seq_len(recipe, model)
     renderer = Renderer(model, recipe.rollout.chat_template_kwargs)

@@ -31,14 +31,14 @@ _PACKAGES = ("inflight-rl", "torch", "transformers", "ray", "deepspeed", "vllm",
 
 
 def check(recipe: Recipe, display: Display, rewards: bool = False, hardware: bool = False) -> None:
-    prepared = _prepare(recipe)
+    prepared = prepare_without_models(recipe)
     if hardware:
         _fetch_models(prepared, display)
     with connect() if cluster_address() or hardware else nullcontext(this_machine()) as cluster:
         _show_memory(prepared, cluster, display)
         plan = _plan(prepared, cluster, display)
         _show_plan(plan, display)
-        _show_data(prepared, display)
+        show_data(prepared, display)
         if hardware:
             from rl.stages.cluster_check import check_cluster
 
@@ -55,11 +55,11 @@ def train(recipe: Recipe, display: Display) -> None:
     with display.live():
         display.phase("Checking the recipe, the data and the graders")
         # Before the folder exists, so that a recipe that is refused leaves nothing behind.
-        prepared = _prepare(recipe)
+        prepared = prepare_without_models(recipe)
         resolved = without_secrets(recipe.model_dump(mode="json"))
         if _is_finished(run, resolved, display):
             return
-        _show_data(prepared, display)
+        show_data(prepared, display)
         if not cluster_address():
             make_plan(recipe, this_machine())
         with _explaining_full_disk(run), run.locked(), _logging_to(run.logs / "driver.log"):
@@ -91,7 +91,7 @@ def _fetch_models(prepared: Prepared, display: Display) -> None:
         files.folder()
 
 
-def _prepare(recipe: Recipe) -> Prepared:
+def prepare_without_models(recipe: Recipe) -> Prepared:
     for config in recipe.local_models.values():
         ModelFiles.find(config.model)
     with declared(recipe.frozen, load=False):
@@ -184,7 +184,7 @@ def _starting_point(
     return checkpoint
 
 
-def _show_data(prepared: Prepared, display: Display) -> None:
+def show_data(prepared: Prepared, display: Display) -> None:
     for note in prepared.notes:
         display.say(note)
     for warning in prepared.warnings:

@@ -1,6 +1,5 @@
 """The SFT stage: a source of batches from demonstrations."""
 
-import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -16,7 +15,7 @@ from rl.orchestrator.ledger import ledger_line
 from rl.stages.evaluation import Evaluation
 from rl.stages.loop import Batch, learners_turn
 from rl.stages.prepared import Demonstrations
-from rl.telemetry.statistics import interval
+from rl.telemetry.statistics import student_interval
 
 
 class DemonstrationSource:
@@ -60,6 +59,6 @@ class DemonstrationSource:
             means = [
                 float(outputs["logprobs"].mean()) for outputs in await self._learner.score(self._data.held_out, 1.0)
             ]
-        low, high = interval(means) if len(means) > 1 else (math.nan, math.nan)
+        low, high = student_interval(means)
         row = {"env": self._data.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
         return Evaluation([row | {"samples": 1, "failed": 0, "loss": -fmean(means)}], [])

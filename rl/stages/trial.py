@@ -1,4 +1,4 @@
-"""`rl eval`: the evaluation that a run would make, in this process and without Ray."""
+"""The evaluation that a run would make, in this process and without Ray."""
 
 import asyncio
 import dataclasses
@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, redirect_stdout
-from pathlib import Path
 
 from rl.config.load import validate
 from rl.config.schema import FrozenConfig, Recipe
@@ -23,38 +22,20 @@ from rl.rollout.endpoint import Endpoint, EndpointPolicy
 from rl.rollout.frozen import declared
 from rl.rollout.rendering import Renderer
 from rl.rollout.runner import EnvRunner, GroupRequest, recording
-from rl.runs.files import to_lines
 from rl.stages.evaluation import Evaluation, evaluate
 from rl.stages.preflight import prepare
 from rl.stages.read_envs import held_out_tasks
-from rl.stages.result import short
-from rl.telemetry.display import Display, score_text
+from rl.telemetry.display import Display
 
 Play = Callable[[GroupRequest], Awaitable[list[Attempt]]]
 
 
-def evaluate_once(recipe: Recipe, url: str | None, key_variable: str, episodes: Path | None, as_json: bool) -> None:
+def evaluate_once(recipe: Recipe, url: str | None, key_variable: str) -> Evaluation:
     display = Display()
-    if episodes and not os.access(episodes.parent, os.W_OK):
-        raise UserError(f"--episodes: the folder {episodes.parent} cannot be written.\nChoose another.")
     # Only results go to standard output.
     with declared(recipe.frozen), redirect_stdout(sys.stderr), ExitStack() as cleanup:
         held_out, play = _endpoint(recipe, url, key_variable) if url else _local(recipe, display, cleanup)
-        result = asyncio.run(_evaluate(recipe, held_out, play, display))
-    if episodes:
-        episodes.write_text(to_lines(result.episodes))
-    if as_json:
-        print(to_lines(result.rows), end="")
-        return
-    for row in result.rows:
-        display.say(f"{row['env']}: {score_text(row)}", "bold")
-        display.say("  " + ", ".join(f"{name} {mean:.3f}" for name, mean in (row["graders"] | row["parts"]).items()))
-        display.say(f"  {row['truncated']:.0%} of replies were cut off")
-        graded = [e for e in result.episodes if e["env"] == row["env"] and e["reward"] is not None and e["calls"]]
-        for label, pick in (("best", max), ("worst", min)) if graded else ():
-            episode = pick(graded, key=lambda episode: episode["reward"])
-            asked = short(episode["calls"][0]["messages"][-1]["content"])
-            display.say(f"  {label:<6}{asked}\n        {short(episode['completion'])}  (reward {episode['reward']:g})")
+        return asyncio.run(_evaluate(recipe, held_out, play, display))
 
 
 async def _evaluate(recipe: Recipe, held_out: dict[str, list[Task]], play: Play, display: Display) -> Evaluation:

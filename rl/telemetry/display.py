@@ -37,6 +37,11 @@ def score_text(row: dict[str, Any]) -> str:
     return f"{row['score']:.3f} ({spread}{row['n']} tasks{several}{failed})"
 
 
+def difference_text(found: dict[str, Any]) -> str:
+    verdict = "better" if found["ci_low"] > 0 else "worse" if found["ci_high"] < 0 else "no clear difference"
+    return f"{found['mean']:+.3f} ({found['ci_low']:+.3f} to {found['ci_high']:+.3f}, p = {found['p']:.2g}), {verdict}"
+
+
 class Display:
     def __init__(self) -> None:
         self.began = time.monotonic() - max(0.0, time.time() - psutil.Process().create_time())

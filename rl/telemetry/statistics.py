@@ -2,31 +2,91 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from scipy.special import ndtri, stdtrit
+from scipy.special import ndtri, stdtr, stdtrit
+
+LEVEL = 0.95
 
 
-def interval(scores: Sequence[float], level: float = 0.95) -> tuple[float, float]:
-    """A confidence interval for the mean of per-task scores.
-
-    Wilson's for scores of 0 and 1, where Student's would collapse near either end; otherwise Student's.
-    """
-    n, mean, tail = len(scores), statistics.fmean(scores), (1 + level) / 2
+def interval(scores: Sequence[float]) -> tuple[float, float]:
+    """A confidence interval for the mean of per-task rewards. Student's falls short where one outcome is rare."""
+    n, mean, low, high = len(scores), statistics.fmean(scores), min(scores), max(scores)
+    tosses = float(ndtri((1 + LEVEL) / 2)) ** 2 / n
     if set(scores) <= {0.0, 1.0}:
-        z2 = float(ndtri(tail)) ** 2
-        centre = (mean + z2 / (2 * n)) / (1 + z2 / n)
-        half = math.sqrt(z2 * (mean * (1 - mean) / n + z2 / (4 * n * n))) / (1 + z2 / n)
-        return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
-    if n < 2:
+        return _wilson(mean, tosses)
+    if high - low < 1e-9:  # The outcome that was not seen is taken to be one point away.
+        half = _wilson(0, tosses)[1]
+        return (max(0.0, mean - half), min(1.0, mean + half)) if 0 <= mean <= 1 else (mean - half, mean + half)
+    if len(set(scores)) == 2:
+        ends = _wilson((mean - low) / (high - low), tosses)
+        return low + ends[0] * (high - low), low + ends[1] * (high - low)
+    ends = student_interval(scores)
+    return _wilson(mean, (ends[1] - mean) ** 2 / (mean * (1 - mean))) if low >= 0 and high <= 1 else ends
+
+
+def student_interval(values: Sequence[float]) -> tuple[float, float]:
+    if (n := len(values)) < 2:
         return math.nan, math.nan
-    half = float(stdtrit(n - 1, tail)) * statistics.stdev(scores) / math.sqrt(n)
-    if min(scores) >= 0 and max(scores) <= 1:
-        return max(0.0, mean - half), min(1.0, mean + half)
-    return mean - half, mean + half
+    mean, error = statistics.fmean(values), statistics.stdev(values) / math.sqrt(n)
+    return Difference(mean, error, n).interval()
+
+
+def _wilson(mean: float, spread: float) -> tuple[float, float]:
+    """The values p for which (mean - p)² is at most `spread` times p (1 - p)."""
+    centre = (mean + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * (mean * (1 - mean) + spread / 4)) / (1 + spread)
+    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that at least one of `k` samples passes, estimated without bias from `samples` of them."""
     k = min(k, samples)
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+class Difference(NamedTuple):
+    """`comparisons` is how many are being made at once. Intervals and p-values then hold for all (Bonferroni)."""
+
+    mean: float
+    error: float
+    tasks: int
+
+    def interval(self, comparisons: int = 1) -> tuple[float, float]:
+        half = float(stdtrit(max(1, self.tasks - 1), 1 - (1 - LEVEL) / 2 / comparisons)) * self.error
+        return self.mean - half, self.mean + half
+
+    def p(self, comparisons: int = 1) -> float:
+        distance = abs(self.mean) / self.error if self.error else math.inf if self.mean else 0.0
+        return min(1.0, 2 * comparisons * float(stdtr(max(1, self.tasks - 1), -distance)))
+
+    def is_clear(self, comparisons: int = 1) -> bool:
+        return self.p(comparisons) < 1 - LEVEL
+
+    def to_json(self, comparisons: int = 1) -> dict[str, float]:
+        low, high = self.interval(comparisons)
+        return {"mean": self.mean, "ci_low": low, "ci_high": high, "p": self.p(comparisons), "n": self.tasks}
+
+
+def paired(ours: Mapping[str, float], theirs: Mapping[str, float]) -> Difference | None:
+    """Our mean score less theirs, on the tasks that both have.
+
+    Two made-up tasks, one won by each side, count in the error. Otherwise a few tasks that happen to agree
+    would give an interval of no width.
+    """
+    shared = ours.keys() & theirs.keys()
+    if len(shared) < 2:
+        return None
+    differences = [ours[task] - theirs[task] for task in shared]
+    scores = [side[task] for side in (ours, theirs) for task in shared]
+    reach = max(map(abs, differences)) or max(scores) - min(scores) or 1.0
+    error = statistics.stdev([*differences, reach, -reach]) / math.sqrt(len(shared))
+    return Difference(statistics.fmean(differences), error, len(shared))
+
+
+def weighted(parts: Iterable[tuple[float, Difference]]) -> Difference:
+    """The weighted sum of differences on separate tasks."""
+    terms = list(parts)
+    mean, error = sum(w * part.mean for w, part in terms), math.hypot(*(w * part.error for w, part in terms))
+    return Difference(mean, error, min(part.tasks for _, part in terms))

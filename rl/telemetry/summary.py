@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
+from typing import Any
 
 from rl.core.types import Attempt
 
@@ -20,3 +21,12 @@ def score_means(attempts: Iterable[Attempt]) -> dict[str, dict[str, float]]:
         "graders": {name: fmean(values) for name, values in graders.items()},
         "parts": {name: fmean(values) for name, values in parts.items()},
     }
+
+
+def task_scores(episodes: Iterable[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """Each task's mean reward, by environment, from stored episodes."""
+    rewards: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for episode in episodes:
+        if episode["reward"] is not None:
+            rewards[episode["env"]][episode["task"]].append(episode["reward"])
+    return {env: {task: fmean(values) for task, values in tasks.items()} for env, tasks in rewards.items()}

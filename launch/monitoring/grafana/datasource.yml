@@ -1,0 +1,9 @@
+apiVersion: 1
+datasources:
+  - name: Inflight
+    uid: inflight
+    type: prometheus
+    access: proxy
+    url: http://127.0.0.1:9090
+    isDefault: true
+    jsonData: {timeInterval: 10s}

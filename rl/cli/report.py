@@ -1,0 +1,21 @@
+"""Write one HTML page about runs, live or finished: curves, a comparison, a timeline and the episodes."""
+
+import argparse
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", metavar="RUN", nargs="+", help="a run's folder; several are compared")
+    parser.add_argument("--to", metavar="FILE", help="default: report.html, in the run's folder if there is only one")
+    parser.add_argument("--max-mb", type=float, default=100, metavar="N", help="room for episodes; default: 100")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rl.config.places import output
+    from rl.report.document import write_report
+    from rl.runs.folder import RunFolder
+    from rl.telemetry.display import Display
+
+    runs, display = [RunFolder.open(output(folder)) for folder in arguments.folders], Display()
+    path = output(arguments.to or (runs[0].path / "report.html" if len(runs) == 1 else "report.html"))
+    write_report(runs, path, arguments.max_mb, display.warn)
+    display.say(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")

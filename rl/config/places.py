@@ -1,0 +1,38 @@
+"""Where paths lead. Ray unpacks a job's working folder anew on each node, and deletes it afterwards."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rl.core.errors import UserError
+
+
+def _job_config() -> dict[str, Any] | None:
+    config = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    return json.loads(config) if config else None
+
+
+def _is_temporary(path: Path) -> bool:
+    uploaded = (_job_config() or {}).get("runtime_env", {}).get("working_dir")
+    return bool(uploaded) and path.is_relative_to(Path.cwd())
+
+
+def portable(path: Path) -> str:
+    """A path that means the same in every actor."""
+    path = Path(os.path.abspath(path))
+    return str(path.relative_to(Path.cwd()) if _is_temporary(path) else path)
+
+
+def lasting(path: str | Path) -> Path:
+    """Where a run, or anything else that is written, belongs."""
+    start = Path.cwd() if _job_config() is None else Path.home() / "inflight"
+    found = Path(os.path.abspath(start / Path(os.environ.get("RL_HOME", "")).expanduser() / Path(path).expanduser()))
+    if _is_temporary(found):
+        raise UserError(f"{found} is in the job's working folder, which Ray deletes.\nGive a path outside it.")
+    return found
+
+
+def output(path: str | Path) -> Path:
+    """A file or folder named on the command line. Outside a job it is where the shell has it."""
+    return Path(path).absolute() if _job_config() is None else lasting(path)

@@ -1,0 +1,19 @@
+"""The bulky parts of the page, which a browser unpacks only when they are looked at."""
+
+import base64
+import json
+import zlib
+from typing import Any
+
+
+def pack(value: Any) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":"), allow_nan=False).encode())).decode()
+
+
+class Blobs(list[str]):
+    def add(self, packed: str) -> int:
+        self.append(packed)
+        return len(self) - 1
+
+    def html(self) -> str:
+        return "\n".join(f'<script type="text/plain" id="blob-{n}">{blob}</script>' for n, blob in enumerate(self))

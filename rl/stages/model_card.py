@@ -1,0 +1,113 @@
+"""A selection in words: its table and verdict, and the model card that holds them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rl.health.monitors import KINDS
+from rl.runs.folder import RunFolder
+from rl.telemetry.choice import Candidate, Choice, Goal
+from rl.telemetry.display import difference_text, score_text
+
+Table = list[list[str]]
+
+
+def selection_table(candidates: list[Candidate], goal: Goal, choice: Choice) -> Table:
+    envs = list(candidates[-1].rows)
+    table = [["step", "objective", *envs, "tokens", "the chosen step's lead"]]
+    for candidate in candidates:
+        scores = [f"{candidate.rows[env]['score']:.3f}" if env in candidate.rows else "" for env in envs]
+        if lead := choice.leads.get(candidate.step):
+            remark = difference_text(lead.to_json(choice.comparisons))
+        elif why := choice.excluded.get(candidate.step):
+            remark = f"left out: {why}"
+        else:
+            remark = "chosen" if candidate is choice.leader else ""
+        table.append([str(candidate.step), f"{goal.value(candidate):.3f}", *scores, f"{candidate.tokens:.1f}", remark])
+    return table
+
+
+def verdict(choice: Choice) -> str:
+    assert choice.leader
+    step, others = choice.leader.step, [str(step) for step in choice.level_with if step]
+    if others:
+        text = f"Step {step} scores highest, but cannot be told apart from step{'s' * (len(others) > 1)} "
+        text += f"{', '.join(others)}. More held-out tasks might separate them."
+    elif choice.leads.keys() - {0}:
+        text = f"Step {step} is the winner: it clearly beats every other step within the limits."
+    else:
+        text = f"Step {step} is the only one to choose from."
+    if 0 in choice.level_with:
+        start = choice.leads[0]
+        worse = start.mean < 0 and start.is_clear(choice.comparisons)
+        text += f" It is {'clearly worse' if worse else 'not clearly better'} than the untrained model."
+    return text
+
+
+def model_card(run: RunFolder, candidates: list[Candidate], goal: Goal, choice: Choice, is_adapter: bool) -> str:
+    """In the hub's format. It names files without their folders, since a card is for publishing."""
+    assert choice.leader
+    recipe, info, leader = run.recipe(), run.info(), choice.leader
+    base, start = _bare(recipe["model"]), candidates[0].rows if candidates[0].step == 0 else {}
+    head = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    head |= {"base_model": base} if info.get("model_revision") else {}
+    sft = next((stage for stage in recipe["stages"].values() if stage["use"] == "sft"), None)
+    method = "supervised fine-tuning" if sft else _bare(recipe["algorithm"]["use"])
+    scores = [
+        [env, score_text(start[env]) if env in start else "", score_text(row)] for env, row in leader.rows.items()
+    ]
+    limits = [f"{env} may fall by {limit:g}" for env, limit in goal.max_regression.items()]
+    limits += [f"an episode may take {goal.max_tokens:g} tokens"] if goal.max_tokens is not None else []
+    objective = " + ".join(f"{weight:.3g} {env}" for env, weight in goal.weights.items())
+    sections = [
+        f"---\n{yaml.safe_dump({**head, 'tags': ['inflight']})}---",
+        f"# {run.path.name}, step {leader.step}",
+        f"{'A LoRA adapter for ' * is_adapter}{base}, trained with Inflight for {leader.step} steps of {method}.",
+        "## Held-out scores",
+        _markdown([["Environment", "Before", "This model"], *scores]),
+        "The same tasks chose this step, so these scores are somewhat optimistic.",
+        "## Selection",
+        f"The objective was {objective}. Limits: {'; '.join(limits) or 'none'}. {verdict(choice)}",
+        _markdown(selection_table(candidates, goal, choice)),
+        "## Training",
+        _markdown([["Setting", "Value"], *_settings(recipe, info, sft)]),
+        "## Warnings during training",
+        _warnings([event for event in run.rows("events") if event["step"] <= leader.step]),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] | None) -> Table:
+    algorithm, rows = recipe["algorithm"], []
+    for name, env in recipe["envs"].items():
+        data = f" on {_bare(env['train'])}" if env.get("train") else ""
+        graders = ", ".join(_bare(grader["use"]) for grader in env["graders"].values())
+        rows.append([f"Environment {name}", f"{_bare(env['use'])}{data}, graded by {graders}"])
+    batch = f"{algorithm['groups_per_step']} groups of {algorithm['group_size']}"
+    return [
+        *rows,
+        ["Batch", f"{sft['batch_size']} rows of {_bare(sft['train'])}" if sft else batch],
+        ["Learning rate", str(recipe["learner"]["lr"])],
+        ["Seed and precision", f"{recipe['seed']}, {info.get('dtype')}"],
+        ["Base revision", info.get("model_revision") or "a local folder"],
+        ["Packages", ", ".join(f"{name} {version}" for name, version in info.get("packages", {}).items())],
+    ]
+
+
+def _warnings(events: list[dict[str, Any]]) -> str:
+    counts = Counter(event["kind"] for event in events if event["kind"] in (*KINDS, "rollback", "weight_mismatch"))
+    return "\n".join(f"- `{kind}`: {count}" for kind, count in counts.items()) or "None was raised up to this step."
+
+
+def _bare(name: str) -> str:
+    return Path(name).name if name.startswith("/") else name
+
+
+def _markdown(table: Table) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+    return "\n".join([line(table[0]), line("---" for _ in table[0]), *map(line, table[1:])])
