@@ -133,3 +133,13 @@ def test_the_first_signal_after_tied_steps_is_no_spike():
     lines = list(run(40, grad_norm=lambda step: 1 if step > 20 else 1e-4))
     assert findings(lines)
     assert not findings((row | {"tied_groups": 4 * (row["step"] <= 20)}, episodes) for row, episodes in lines)
+
+
+def test_a_fall_in_one_environment_while_another_gains_is_a_trade():
+    def mixed(other):
+        for (row, episodes), (more, _) in zip(
+            run(60, reward=ramp(0.7, 0, 40, 41)), run(60, 1, reward=other), strict=True
+        ):
+            yield row | {"envs": row["envs"] | {"other": more["envs"]["arithmetic"]}}, episodes
+
+    assert findings(mixed(ramp(0.2, 0.9, 30, 45)))[0].is_trade and not findings(mixed(lambda _: 0))[0].is_trade

@@ -60,7 +60,7 @@ def run(tmp_path, tiny):
         ("--max-regression 0.05", 3, "cannot be told apart from step 2."),
         ("--max-regression chat=0.05 --max-tokens 20", 2, "Step 2 is the winner"),
         ("--max-regression 0 --max-tokens 20", 1, "the only one"),
-        ("--objective chat", 1, "not clearly better than the untrained"),
+        ("--objective chat", 3, "not clearly better than the untrained"),
     ],
 )
 def test_select_keeps_to_its_limits_and_says_how_sure_it_is(run, capsys, flags, step, said):
@@ -82,7 +82,7 @@ def test_select_keeps_to_its_limits_and_says_how_sure_it_is(run, capsys, flags, 
         ("--objective math", 2, "Did you mean maths?"),
         ("--max-regression chat=5%", 2, "not a number"),
         ("--to ..", 2, "not from an earlier selection"),
-        ("--max-tokens 1", 1, "No step is both kept and within the limits"),
+        ("--max-tokens 1", 1, "No trained step is both kept and within the limits"),
     ],
 )
 def test_select_explains_what_it_cannot_do(run, capsys, monkeypatch, flags, status, said):

@@ -117,6 +117,8 @@ def find_recipe(name: str, folder: Path) -> Path:
     path = folder / Path(name).expanduser()
     if path.is_file():
         return path.resolve()
+    if (path / "run.json").is_file() and name not in shipped_recipes():
+        raise UserError(f"{name} is a run, and not a recipe.\nName its recipe, as in: rl eval RECIPE --model {name}")
     shipped = shipped_recipes()
     if name not in shipped:
         local = [path.name for path in folder.glob("*.y*ml")]

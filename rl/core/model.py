@@ -43,11 +43,11 @@ class ModelFiles:
     def _download(self, weights: bool) -> Path:
         from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-        cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        if self.revision and isinstance(cached, str) and (not weights or _has_weights(Path(cached).parent)):
-            return Path(cached).parent
         patterns = _SMALL_FILES + ["*.safetensors"] * weights
         try:
+            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+            if self.revision and isinstance(cached, str) and (not weights or _has_weights(Path(cached).parent)):
+                return Path(cached).parent
             folder = Path(
                 snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"])
             )

@@ -24,6 +24,8 @@ class Incident(NamedTuple):
     text: str
     since: int
     """The first step that is to blame."""
+    is_trade: bool = False
+    """Whether another environment gained meanwhile, so that going back would only repeat it."""
 
 
 class Guard:
@@ -67,7 +69,9 @@ class Guard:
             usual = fmean(before)
             if rise(before, now) < -_SURE and fmean(now) < usual - max(abs(usual) / 2, _LEAST_FALL):
                 text = f"The reward of {env} fell from {usual:.3g} to {fmean(now):.3g} by step {series[-1][0]}"
-                return Incident("collapse", text, self._onset(series, usual - noise(before)))
+                gained = self._gaining(2)
+                text += f", while that of {gained} rose" * bool(gained)
+                return Incident("collapse", text, self._onset(series, usual - noise(before)), bool(gained))
         return None
 
     def _entropy_collapse(self) -> Incident | None:
@@ -75,11 +79,15 @@ class Guard:
         before, now = _split(series := self._figures["sampled_entropy"])
         if len(before) < _FEWEST or (usual := fmean(before[-_FEWEST:])) < _LEAST_ENTROPY:
             return None
-        rewards = [_split(rewards) for rewards in self._rewards.values()]
-        if fmean(now) > _ENTROPY_LEFT * usual or any(earlier and rise(earlier, late) > 1 for earlier, late in rewards):
+        if fmean(now) > _ENTROPY_LEFT * usual or self._gaining(1):
             return None
         text = f"Entropy fell from {usual:.3g} to {fmean(now):.3g} by step {series[-1][0]}, with no gain in reward"
         return Incident("collapse", text, self._onset(series, usual / 2))
+
+    def _gaining(self, errors: float) -> str | None:
+        """An environment whose reward has lately risen by this many standard errors."""
+        halves = {env: _split(series) for env, series in self._rewards.items()}
+        return next((env for env, (before, now) in halves.items() if before and rise(before, now) > errors), None)
 
     def _onset(self, series: Series, level: float) -> int:
         """The step whose update sampled the first of the low figures at the series' end."""

@@ -203,6 +203,8 @@ class Engines:
     async def _update(self, engine: _Engine, offer: _Offer) -> UpdateReport:
         name = engine.remote.name
         relay = None if engine.suspect else relay_for(offer.fetchers, _RELAY_PATIENCE_S)
+        if relay and not any(other.address == relay.address for other in self._up.values()):
+            relay = None
         offer.fetchers.append(engine.address)
         probe = self._probe.ids if self._probe and offer.expected else None
         how = self._recipe.rollout.kv_cache == "recompute", relay, offer.groups.pop(name, []), probe, engine.suspect

@@ -1,7 +1,7 @@
 """What the page says about runs, apart from their episodes."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from statistics import fmean
 
 from rl.report.blobs import Blobs, pack
@@ -32,7 +32,7 @@ def describe_run(run: RunFolder, blobs: Blobs) -> Row:
         "hardware": ", ".join(filter(None, (info.get(key) for key in ("backend", "device", "dtype")))),
         "steps": recipe.get("steps"),
         "step": metrics[-1]["step"] if metrics else 0,
-        "elapsed": metrics[-1]["elapsed_s"] if metrics else 0,
+        "elapsed": max((row["elapsed_s"] for row in (*metrics, *run.rows("evals"))), default=0),
         "curves": _curves(metrics),
         "evals": [{"env": row["env"], **numbers(row)} for row in run.rows("evals")],
         "events": [_event(event) for event in events[-_EVENTS:]],
@@ -50,9 +50,12 @@ def _event(event: Row) -> Row:
 def _curves(metrics: list[Row]) -> dict[str, list[list[float]]]:
     """Each figure's points, as step, seconds and value. Those of a long run are means of neighbours."""
     curves: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+    recent: deque[Row] = deque(maxlen=balance.WINDOW)  # A step may find its batch ready, and take no time.
     for row in metrics:
         values, step_s = numbers(row), max(row["step_s"], 1e-6)
-        values["tokens_per_s"] = values.get("completion_tokens", values["trained_tokens"]) / step_s
+        recent.append(row)
+        tokens = sum(line.get("completion_tokens", line["trained_tokens"]) for line in recent)
+        values["tokens_per_s"] = tokens / max(sum(line["step_s"] for line in recent), 1e-6)
         for key in values.keys() & {"wait_s", "engine_idle_s"}:
             values[f"{key}_share"] = min(1.0, values[key] / step_s)
         for key, value in values.items():

@@ -166,7 +166,8 @@ class RunFolder:
             write_atomically(self.path / f"{log}.jsonl", to_lines(row for row in rows if row["step"] <= step))
         for number, path in self.evaluated_steps().items():
             if number > step:
-                remove_folder(path)
+                (target / "evaluated").mkdir(parents=True, exist_ok=True)
+                path.rename(target / "evaluated" / path.name)
         for kind in _EPISODES:
             for path in (self.path / kind).glob("step-*.jsonl.gz"):
                 if int(path.name.split(".")[0][5:]) > step:

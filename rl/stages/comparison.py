@@ -16,6 +16,7 @@ from rl.config.load import load_recipe
 from rl.config.places import output
 from rl.core.errors import RunError, UserError
 from rl.core.model import ModelFiles
+from rl.rollout.frozen import declared
 from rl.runs.files import to_lines
 from rl.runs.folder import RunFolder
 from rl.stages.evaluation import Evaluation
@@ -59,6 +60,9 @@ def subjects(trial: Trial, overrides: Sequence[str], models: list[str], variants
             label = ", ".join(filter(None, (model.name, name))) or "recipe"
             found.append(Subject(label, (*overrides, *model.overrides, *changes), model.step_of))
             recipe = load_recipe(trial.recipe, found[-1].overrides)
+            with declared(recipe.frozen, load=False):
+                for env in recipe.envs.values():
+                    env.plugin.build()
             if not trial.url and not model.step_of:
                 ModelFiles.find(recipe.model)
     if len({subject.name for subject in found}) < len(found):
@@ -68,6 +72,8 @@ def subjects(trial: Trial, overrides: Sequence[str], models: list[str], variants
 
 def _model(name: str, trial: Trial) -> Subject:
     folder, _, number = name.rpartition("@")
+    if folder and not number.isdigit() and (output(folder) / "run.json").is_file():
+        raise UserError(f"--model {name}: after @ comes a step's number.\n`rl select {folder}` finds the best.")
     folder, step = (folder, int(number)) if folder and number.isdigit() else (name, None)
     if trial.url or (step is None and not (output(folder) / "run.json").is_file()):
         return Subject(name, (_use(name),))

@@ -16,6 +16,7 @@ from rl.rollout.runner import GroupRequest
 from rl.runs.records import episode_record
 from rl.telemetry.statistics import interval, pass_at, student_interval
 from rl.telemetry.summary import score_means
+from rl.telemetry.timeline import Timeline
 
 _EPISODES_PER_ENGINE = 256
 
@@ -42,6 +43,7 @@ async def evaluate(
     slots = asyncio.Semaphore(max(1, _EPISODES_PER_ENGINE * recipe.rollout.engines // samples))
 
     async def attempts(env: str, task: Task) -> list[Attempt]:
+        Timeline.is_drawn.set(False)
         async with slots:
             # The same seeds at every step, so that differences come from the weights.
             return await play(

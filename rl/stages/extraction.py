@@ -28,7 +28,8 @@ def require_kept(run: RunFolder, step: int | None) -> int:
         steps = f"steps {', '.join(map(str, kept))}" if kept else "no step"
         raise UserError(
             f"{run.path} has kept the weights of {steps}.\n"
-            "Choose one of those. With checkpoint.evaluated=true, a run keeps every step that it evaluates."
+            "Choose one of those, or 0 for the untrained model. "
+            "With checkpoint.evaluated=true, a run keeps every step that it evaluates."
         )
     return max(kept) if step is None else step
 

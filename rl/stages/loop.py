@@ -219,6 +219,8 @@ class Loop:
             "weight_bytes": sum(report.bytes for report in reports),
             "weight_pause_s": sum(report.pause_s for report in reports),
         }
+        if "engine_idle_s" in row:  # They also idle during the start and a save, which are part of no step.
+            row["engine_idle_s"] = min(row["engine_idle_s"], row["step_s"])
         self.run.append("metrics", [row])
         self._between_steps = True
         self._write_timeline()

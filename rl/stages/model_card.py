@@ -1,6 +1,5 @@
 """A selection in words: its table and verdict, and the model card that holds them."""
 
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,16 @@ from rl.telemetry.display import difference_text, score_text
 
 Table = list[list[str]]
 
+_WARNINGS = 20
+
 
 def selection_table(candidates: list[Candidate], goal: Goal, choice: Choice) -> Table:
     envs = list(candidates[-1].rows)
-    table = [["step", "objective", *envs, "tokens", "the chosen step's lead"]]
+    table = [["step", "objective", *envs, "tokens", "against the chosen step"]]
     for candidate in candidates:
         scores = [f"{candidate.rows[env]['score']:.3f}" if env in candidate.rows else "" for env in envs]
         if lead := choice.leads.get(candidate.step):
-            remark = difference_text(lead.to_json(choice.comparisons))
+            remark = difference_text(lead._replace(mean=0 - lead.mean).to_json(choice.comparisons))
         elif why := choice.excluded.get(candidate.step):
             remark = f"left out: {why}"
         else:
@@ -34,7 +35,9 @@ def verdict(choice: Choice) -> str:
     assert choice.leader
     step, others = choice.leader.step, [str(step) for step in choice.level_with if step]
     if others:
-        text = f"Step {step} scores highest, but cannot be told apart from step{'s' * (len(others) > 1)} "
+        text = (
+            f"No step scores higher than step {step}, but it cannot be told apart from step{'s' * (len(others) > 1)} "
+        )
         text += f"{', '.join(others)}. More held-out tasks might separate them."
     elif choice.leads.keys() - {0}:
         text = f"Step {step} is the winner: it clearly beats every other step within the limits."
@@ -57,25 +60,26 @@ def model_card(run: RunFolder, candidates: list[Candidate], goal: Goal, choice: 
     sft = next((stage for stage in recipe["stages"].values() if stage["use"] == "sft"), None)
     method = "supervised fine-tuning" if sft else _bare(recipe["algorithm"]["use"])
     scores = [
-        [env, score_text(start[env]) if env in start else "", score_text(row)] for env, row in leader.rows.items()
+        [env, score_text(start[env]) if env in start else "", score_text(row), _cut_off(row)]
+        for env, row in leader.rows.items()
     ]
     limits = [f"{env} may fall by {limit:g}" for env, limit in goal.max_regression.items()]
     limits += [f"an episode may take {goal.max_tokens:g} tokens"] if goal.max_tokens is not None else []
-    objective = " + ".join(f"{weight:.3g} {env}" for env, weight in goal.weights.items())
+    objective = " and ".join(f"{env} ({weight:.0%})" for env, weight in goal.weights.items())
     sections = [
         f"---\n{yaml.safe_dump({**head, 'tags': ['inflight']})}---",
         f"# {run.path.name}, step {leader.step}",
         f"{'A LoRA adapter for ' * is_adapter}{base}, trained with Inflight for {leader.step} steps of {method}.",
         "## Held-out scores",
-        _markdown([["Environment", "Before", "This model"], *scores]),
+        _markdown([["Environment", "Before", "This model", "Replies cut off"], *scores]),
         "The same tasks chose this step, so these scores are somewhat optimistic.",
         "## Selection",
-        f"The objective was {objective}. Limits: {'; '.join(limits) or 'none'}. {verdict(choice)}",
+        f"The objective was the held-out score of {objective}. Limits: {'; '.join(limits) or 'none'}. {verdict(choice)}",
         _markdown(selection_table(candidates, goal, choice)),
         "## Training",
         _markdown([["Setting", "Value"], *_settings(recipe, info, sft)]),
         "## Warnings during training",
-        _warnings([event for event in run.rows("events") if event["step"] <= leader.step]),
+        _warnings(run.rows("events")),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -98,8 +102,18 @@ def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] 
 
 
 def _warnings(events: list[dict[str, Any]]) -> str:
-    counts = Counter(event["kind"] for event in events if event["kind"] in (*KINDS, "rollback", "weight_mismatch"))
-    return "\n".join(f"- `{kind}`: {count}" for kind, count in counts.items()) or "None was raised up to this step."
+    """All of the run's, since a rollback's step says nothing about which steps came after it."""
+    raised = [
+        event for event in events if event["kind"] in (*KINDS, "rollback", "collapse", "spike", "weight_mismatch")
+    ]
+    lines = [f"- Step {event['step']}: {event['text'].partition(' For example: ')[0]}" for event in raised]
+    return (
+        "\n".join(lines[:_WARNINGS] + [f"- And {len(lines) - _WARNINGS} more."] * (len(lines) > _WARNINGS)) or "None."
+    )
+
+
+def _cut_off(row: dict[str, Any]) -> str:
+    return f"{row['truncated']:.0%}" if "truncated" in row else ""
 
 
 def _bare(name: str) -> str:

@@ -57,7 +57,7 @@ class Recovery:
         await self.abandon_groups()
 
     async def _roll_back(self, damage: Damaged) -> Checkpoint | None:
-        loop, (kind, text, since) = self.loop, damage.incident
+        loop, (kind, text, since, _) = self.loop, damage.incident
         saved, config = await in_thread(loop.run.checkpoints.whole), loop.recipe.guard
         spoilt = [checkpoint for checkpoint in saved if checkpoint.step >= since]
         # With no earlier one left, the oldest is still better than the start of a long run.
@@ -69,7 +69,8 @@ class Recovery:
         ledger = await in_thread(loop.run.rows, "ledger")
         draws = trained_draws([line for line in ledger if line["step"] >= since]) + damage.draws
         self.rollbacks += 1
-        text += f". Going back to {_name(checkpoint)}, and passing over {len(draws)} tasks."
+        text += f". Going back to {_name(checkpoint)}, and passing over {len(draws)} tasks. "
+        text += f"With guard.{kind}=warn a run goes on instead."
         loop.journal("rollback", text, cause=kind, to=checkpoint.step if checkpoint else 0, passed_over=draws)
         if self.rollbacks > config.max_rollbacks:
             raise RunError(

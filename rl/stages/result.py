@@ -1,6 +1,7 @@
 """What a finished run shows: before and after, a sample reply, and where the model is."""
 
 import textwrap
+from collections import Counter
 from typing import Any
 
 from rl.runs.files import read_lines
@@ -24,6 +25,9 @@ def show_result(run: RunFolder, display: Display) -> None:
     if metrics and not evals and "reward" in metrics[0]:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
+    if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in ("start", "scale")):
+        counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
+        display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
     display.say(f"Model: {run.model}", "green")
 
 

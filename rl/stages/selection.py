@@ -37,9 +37,8 @@ def select(
     for row in table:
         display.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else None)
     if not choice.leader:
-        raise RunError(
-            "No step is both kept and within the limits.\nLoosen those, or train with checkpoint.evaluated=true."
-        )
+        remedy = "Loosen those." if any(c.is_kept for c in candidates) else "Train with checkpoint.evaluated=true."
+        raise RunError(f"No trained step is both kept and within the limits.\n{remedy}")
     display.say(f"\n{verdict(choice)}")
     lost = [c for c in candidates if c.step and not c.is_kept and goal.value(c) > goal.value(choice.leader)]
     if lost:

@@ -61,7 +61,7 @@ class Watchers:
 
     def require_sound(self, row: Row, ledger: list[Row]) -> None:
         if incident := self._guard.inspect(row):
-            if getattr(self._config, incident.kind) == "act":
+            if getattr(self._config, incident.kind) == "act" and not incident.is_trade:
                 since = max(incident.since, (self._resumed_at or 0) + 1)
                 raise Damaged(incident._replace(since=since), trained_draws(ledger))
             self._report(incident.kind, f"{incident.text}.")

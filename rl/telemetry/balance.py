@@ -10,9 +10,8 @@ _MUCH = 0.3
 def advice(rows: Sequence[dict[str, Any]], shared: bool) -> tuple[str, str]:
     """A verdict on these lines of metrics, and its explanation. `shared` is whether both use the same processors."""
     total = sum(row["step_s"] for row in rows)
-    # Engines also idle between steps, as during a save, which says nothing about the balance.
     keys = ("wait_s", "held_s", "engine_idle_s")
-    waiting, held, idle = (sum(min(row[key], row["step_s"]) for row in rows) / total for key in keys)
+    waiting, held, idle = (sum(row[key] for row in rows) / total for key in keys)
     if held > _MUCH:
         verdict, change = "stale", "Slow episodes hold back batches that are ready: raise rollout.max_staleness."
     elif waiting > _MUCH and idle > _MUCH and max(row["groups_ready"] + row["groups_running"] for row in rows) == 0:

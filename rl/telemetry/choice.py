@@ -28,6 +28,10 @@ class Candidate:
         return Difference(ours["score"] - theirs["score"], math.hypot(*widths) / 2 / _Z, min(ours["n"], theirs["n"]))
 
     @property
+    def overall(self) -> float:
+        return fmean(row["score"] for row in self.rows.values())
+
+    @property
     def tokens(self) -> float:
         return fmean([row["mean_tokens"] for row in self.rows.values() if "mean_tokens" in row] or [0])
 
@@ -78,6 +82,8 @@ def choose(candidates: Sequence[Candidate], goal: Goal) -> Choice:
     start = next((candidate for candidate in candidates if candidate.step == 0), None)
     excluded = {c.step: why for c in candidates if c is not start and (why := goal.obstacle(c, start))}
     rivals = [candidate for candidate in candidates if candidate.step not in excluded]
-    leader = max((c for c in rivals if c is not start), key=lambda c: (goal.value(c), -c.tokens), default=None)
+    leader = max(
+        (c for c in rivals if c is not start), key=lambda c: (goal.value(c), c.overall, -c.tokens), default=None
+    )
     leads = {rival.step: goal.lead(leader, rival) for rival in rivals if leader and rival is not leader}
     return Choice(leader, excluded, leads)

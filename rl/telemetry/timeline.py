@@ -4,6 +4,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 _HELD = 10_000  # Of one kind, between two takings.
@@ -13,6 +14,9 @@ Span = tuple[str, float, float]
 
 
 class Timeline:
+    is_drawn = ContextVar("is_drawn", default=True)
+    """False within a task whose many spans would hide the others."""
+
     def __init__(self) -> None:
         self._spans: dict[str, deque[Span]] = defaultdict(lambda: deque(maxlen=_HELD))
 
@@ -24,7 +28,8 @@ class Timeline:
     def span(self, kind: str, who: str = "") -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.add(kind, who, began, time.monotonic())
+        if self.is_drawn.get():
+            self.add(kind, who, began, time.monotonic())
 
     def take(self, elapsed_s: float) -> list[list[Any]]:
         """The spans that ended since the last call, on the run's clock, which now reads `elapsed_s`."""

@@ -53,7 +53,7 @@ function drawChart(card, series, height) {
   };
   card.append(
     shape("svg", { height, role: "img", "aria-label": card.firstChild.textContent, onmousemove, onmouseleave: (event) => tip(event) },
-      ticks(low, high, 4).map((value) => [
+      ticks(low, high, height / 30).map((value) => [
         shape("line", { class: "grid", x1: left, x2: width, y1: y(value), y2: y(value) }),
         shape("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, number(value, 4)),
       ]),
@@ -102,7 +102,7 @@ const CHARTS = {
     "Log-probability gap, nats": curve("logprob_gap"),
     "Share of tokens clipped": curve("clipped"),
     "Staleness, steps": named({ oldest: "staleness_max", mean: "staleness_mean" }),
-    "Groups without signal": named({ tied: "tied_groups", dropped: "dropped_groups" }),
+    "Groups tied or dropped": named({ tied: "tied_groups", dropped: "dropped_groups" }),
     "Faulty episodes": named({ "left out": "failed_episodes", "broke a grader": "reply_faults" }),
     "Learning rate": curve("lr"),
   },
