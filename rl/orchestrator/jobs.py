@@ -25,8 +25,8 @@ class JobServer:
             os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
             from ray.job_submission import JobSubmissionClient
 
-            for module in ("dashboard_sdk", "job.sdk"):
-                logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.WARNING)
+            for module in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env"):
+                logging.getLogger(f"ray.{module}").setLevel(logging.WARNING)
             self._client = JobSubmissionClient(address)
 
     @contextmanager

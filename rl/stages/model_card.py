@@ -74,7 +74,7 @@ def model_card(run: RunFolder, candidates: list[Candidate], goal: Goal, choice: 
         _markdown([["Environment", "Before", "This model", "Replies cut off"], *scores]),
         "The same tasks chose this step, so these scores are somewhat optimistic.",
         "## Selection",
-        f"The objective was the held-out score of {objective}. Limits: {'; '.join(limits) or 'none'}. {verdict(choice)}",
+        f"The objective was the score of {objective}. Limits: {'; '.join(limits) or 'none'}. {verdict(choice)}",
         _markdown(selection_table(candidates, goal, choice)),
         "## Training",
         _markdown([["Setting", "Value"], *_settings(recipe, info, sft)]),
@@ -102,7 +102,7 @@ def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] 
 
 
 def _warnings(events: list[dict[str, Any]]) -> str:
-    """All of the run's, since a rollback's step says nothing about which steps came after it."""
+    """All of the run's, since steps are trained again after a rollback."""
     raised = [
         event for event in events if event["kind"] in (*KINDS, "rollback", "collapse", "spike", "weight_mismatch")
     ]
