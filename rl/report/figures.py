@@ -54,7 +54,7 @@ def _curves(metrics: list[Row]) -> dict[str, list[list[float]]]:
     for row in metrics:
         values, step_s = numbers(row), max(row["step_s"], 1e-6)
         recent.append(row)
-        tokens = sum(line.get("completion_tokens", line["trained_tokens"]) for line in recent)
+        tokens = sum(line.get("completion_tokens") or line["trained_tokens"] for line in recent)
         values["tokens_per_s"] = tokens / max(sum(line["step_s"] for line in recent), 1e-6)
         for key in values.keys() & {"wait_s", "engine_idle_s"}:
             values[f"{key}_share"] = min(1.0, values[key] / step_s)
