@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup quickstart test lint
+.PHONY: setup quickstart test test-long lint
 
 setup: $(READY)
 
@@ -18,7 +18,10 @@ quickstart: $(READY)
 
 test: .venv/.foreign
 	@$(BIN)/python -m compileall -q rl envs graders tests
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not long" $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m long $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

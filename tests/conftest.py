@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 for name in ("RAY_ADDRESS", "RL_HOME"):
     os.environ.pop(name, None)
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Or the test beside a cluster would starve its actors.
 
 
 @pytest.fixture(scope="session")

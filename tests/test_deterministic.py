@@ -3,6 +3,7 @@
 import json
 import time
 
+import pytest
 import torch
 import transformers
 
@@ -52,6 +53,12 @@ def assert_learns_and_agrees(project):
 
 
 @needs_vllm
+def test_a_run_on_vllm_learns(project):
+    assert_learns_and_agrees(project)
+
+
+@needs_vllm
+@pytest.mark.long
 def test_a_run_on_vllm_learns_and_ends_with_the_same_weights_if_it_is_interrupted(project):
     assert_learns_and_agrees(project)
     run, overrides = project / "broken", [*OVERRIDES, "run_dir=broken"]

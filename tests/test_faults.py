@@ -21,6 +21,7 @@ from tests.runs import BIN, Started, assert_accounted, episodes_of, events, rows
 SAMPLING_SIDE = ("engine-0", "env-0", "grader-0")
 
 
+@pytest.mark.long
 def test_every_actor_is_killed_in_every_phase_and_nothing_is_lost(project):
     phases = ("sampling", "training", "transfer", "save")
     # The first case keeps the worker, so that its generations can go on from their tokens.
@@ -52,6 +53,7 @@ def test_every_actor_is_killed_in_every_phase_and_nothing_is_lost(project):
     assert undone and not undone & {version for call in calls for version in call["versions"]}
 
 
+@pytest.mark.long
 def test_planted_faults_are_caught_and_one_that_repeats_ends_the_run(project):
     """On two ranks, of which each fault strikes one. `letters` is the audit grader, which `digits` is gamed against."""
     key = "sk-planted-0123456789abcdef"
@@ -114,6 +116,7 @@ sys.exit(run.wait())
 """
 
 
+@pytest.mark.long
 def test_the_node_with_engine_and_learner_is_lost_and_another_takes_its_place(project):
     overrides = ["steps=30", "checkpoint.every=4", "rollout.resources.far=1", "learner={lr: 1e-5, resources: {far: 1}}"]
     with (
@@ -149,6 +152,7 @@ def test_a_stored_run_opens(stored):
     assert run.checkpoints.latest(pytest.fail).state()["source"]["ledger"]["open"]
 
 
+@pytest.mark.long
 def test_a_stored_run_resumes_stops_cleanly_on_a_full_disk_and_finishes_once_there_is_room(project, stored):
     (project / "run").mkdir()
     if subprocess.run(
@@ -187,6 +191,7 @@ def test_the_cluster_check_tries_an_update_in_flight(project):
     assert not list(project.glob("cluster-check-*")) and not (project / "run").exists()
 
 
+@pytest.mark.long
 def test_a_task_that_kills_its_worker_is_dropped_alone(project):
     write(
         project / "poison.py",

@@ -12,6 +12,7 @@ import urllib.request
 from statistics import fmean
 
 import psutil
+import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
@@ -36,6 +37,7 @@ def _engines_in_service(run):
     return rows(run, "metrics")[-1]["engines"]
 
 
+@pytest.mark.long
 def test_an_asynchronous_run_outlives_a_stuck_engine_scales_stops_on_a_signal_and_resumes(project):
     """Two engines, and a grader that fails now and then."""
     write(
@@ -165,6 +167,7 @@ def test_the_wheel_trains_outside_the_checkout_beside_a_users_envs_folder(projec
 
 
 @needs_vllm
+@pytest.mark.long
 def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
     algorithm = (
         "algorithm={use: ppo, group_size: 2, groups_per_step: 16, minibatches: 2, kl: 0.001, critic: {warmup: 2}}"
@@ -199,6 +202,7 @@ def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
     )
 
 
+@pytest.mark.long
 def test_dapo_refills_groups_without_signal_and_explains_when_none_has_any(project):
     write(
         project / "picky.py",
