@@ -9,6 +9,7 @@ import pytest
 
 from rl.core.errors import UserError
 from rl.runs.checkpoints import Checkpoints
+from rl.runs.folder import RunFolder
 
 
 def save(checkpoints, step, keep):
@@ -62,3 +63,18 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(tmp_path,
     damage(tmp_path / "step-000001" / name)
     with pytest.raises(UserError, match="Every checkpoint"):
         checkpoints.latest(warnings.append)
+
+
+def test_a_rewind_moves_later_episodes_and_models_and_leaves_a_users_copies(tmp_path):
+    run = RunFolder(tmp_path)
+    for step in (1, 2):
+        run.write_episodes(step, [])
+        run.evaluated(step).mkdir(parents=True)
+    (tmp_path / "evaluated/step-000002-best").mkdir()
+    run.rewind(1)
+    undone = RunFolder(tmp_path / "discarded/001")
+    assert [(list(r.episode_steps("episodes")), list(r.evaluated_steps())) for r in (run, undone)] == [
+        ([1], [1]),
+        ([2], [2]),
+    ]
+    assert (tmp_path / "evaluated/step-000002-best").is_dir()

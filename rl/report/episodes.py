@@ -28,10 +28,9 @@ class Episodes:
 
     def gather(self, budget: float) -> Record:
         """Within `budget` bytes. Where not all fit, each step keeps some whole groups, first those with faults."""
-        found = (path for kind in ("episodes", "eval_episodes") for path in (self._run.path / kind).glob("step-*.gz"))
-        paths = sorted(found, key=lambda path: (path.name, path.parent.name))
+        paths = sorted(item for kind in ("episodes", "eval_episodes") for item in self._run.episode_steps(kind).items())
         chunks, total, allowance = [], 0, 0.0
-        for path in paths:
+        for step, path in paths:
             groups = [
                 list(g) for _, g in itertools.groupby(read_lines(path), lambda e: (e["env"], e["task"], e["epoch"]))
             ]
@@ -45,7 +44,7 @@ class Episodes:
             if shown:
                 allowance -= len(packed)
                 index = [[g["env"], [[e["reward"], e["flags"], e["tokens"]] for e in g["episodes"]]] for g in shown]
-                head = {"step": int(path.name.split(".")[0][5:]), "heldOut": path.parent.name != "episodes"}
+                head = {"step": step, "heldOut": path.parent.name != "episodes"}
                 chunks.append(head | {"blob": self._blobs.add(packed), "groups": index})
         return {"chunks": chunks, "total": total}
 

@@ -20,7 +20,7 @@ _WINDOW_STEPS, _WINDOWS = 8, 100
 
 
 def describe_run(run: RunFolder, blobs: Blobs) -> Row:
-    info, recipe, metrics = run.info(), run.recipe(), run.rows("metrics")
+    info, recipe, metrics, evals = run.info(), run.recipe(), run.rows("metrics"), run.rows("evals")
     status = info.get("status", "starting")
     events = [event for event in run.rows("events") if event["kind"] != "start"]
     steady = [row for row in metrics[1:][-50:] if "held_s" in row]
@@ -32,9 +32,9 @@ def describe_run(run: RunFolder, blobs: Blobs) -> Row:
         "hardware": ", ".join(filter(None, (info.get(key) for key in ("backend", "device", "dtype")))),
         "steps": recipe.get("steps"),
         "step": metrics[-1]["step"] if metrics else 0,
-        "elapsed": max((row["elapsed_s"] for row in (*metrics, *run.rows("evals"))), default=0),
+        "elapsed": max((row["elapsed_s"] for row in (*metrics, *evals)), default=0),
         "curves": _curves(metrics),
-        "evals": [{"env": row["env"], **numbers(row)} for row in run.rows("evals")],
+        "evals": [{"env": row["env"], **numbers(row)} for row in evals],
         "events": [_event(event) for event in events[-_EVENTS:]],
         "eventCount": len(events),
         "advice": balance.advice(steady, bool(shared))[1] if steady else None,

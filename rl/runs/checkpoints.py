@@ -11,7 +11,7 @@ import xxhash
 
 from rl.core.errors import UserError
 from rl.core.secrets import scrub
-from rl.runs.files import remove_folder, replace_folder, sync, write_atomically
+from rl.runs.files import by_step, remove_folder, replace_folder, sync, write_atomically
 
 FORMAT = 1
 
@@ -38,10 +38,7 @@ class Checkpoints:
 
     def all(self) -> list[Checkpoint]:
         """Newest first."""
-        found = [
-            Checkpoint(path, int(path.name[5:])) for path in self._folder.glob("step-*") if path.name[5:].isdigit()
-        ]
-        return sorted(found, key=lambda checkpoint: -checkpoint.step)
+        return [Checkpoint(path, step) for step, path in sorted(by_step(self._folder).items(), reverse=True)]
 
     def whole(self) -> list[Checkpoint]:
         return [checkpoint for checkpoint in self.all() if not checkpoint.damage()]

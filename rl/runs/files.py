@@ -42,6 +42,12 @@ def replace_folder(partial: Path, path: Path) -> None:
     remove_folder(old)
 
 
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """The folder's entries that are named `step-NUMBER` and this suffix."""
+    numbers = ((path.name.removeprefix("step-").removesuffix(suffix), path) for path in folder.glob(f"step-*{suffix}"))
+    return {int(number): path for number, path in numbers if number.isdigit()}
+
+
 def remove_folder(path: Path) -> None:
     if path.exists():
         shutil.rmtree(path)

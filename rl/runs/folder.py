@@ -15,7 +15,7 @@ from rl.core.errors import UserError
 from rl.core.model import ModelFiles
 from rl.core.secrets import scrub
 from rl.runs.checkpoints import Checkpoints
-from rl.runs.files import append_lines, read_lines, remove_folder, to_lines, write_atomically, write_compressed
+from rl.runs.files import append_lines, by_step, read_lines, remove_folder, to_lines, write_atomically, write_compressed
 
 FORMAT = 1
 _LOGS = ("metrics", "evals", "ledger", "timeline")
@@ -140,8 +140,10 @@ class RunFolder:
         return self.path / "evaluated" / f"step-{step:06d}"
 
     def evaluated_steps(self) -> dict[int, Path]:
-        paths = (self.path / "evaluated").glob("step-*")
-        return {int(path.name[5:]): path for path in paths if path.name[5:].isdigit()}
+        return by_step(self.path / "evaluated")
+
+    def episode_steps(self, kind: str) -> dict[int, Path]:
+        return by_step(self.path / kind, ".jsonl.gz")
 
     def episodes_path(self, step: int, kind: str = "episodes") -> Path:
         return self.path / kind / f"step-{step:06d}.jsonl.gz"
@@ -164,15 +166,10 @@ class RunFolder:
                 target.mkdir(parents=True, exist_ok=True)
                 write_atomically(target / f"{log}.jsonl", to_lines(undone))
             write_atomically(self.path / f"{log}.jsonl", to_lines(row for row in rows if row["step"] <= step))
-        for number, path in self.evaluated_steps().items():
-            if number > step:
-                (target / "evaluated").mkdir(parents=True, exist_ok=True)
-                path.rename(target / "evaluated" / path.name)
-        for kind in _EPISODES:
-            for path in (self.path / kind).glob("step-*.jsonl.gz"):
-                if int(path.name.split(".")[0][5:]) > step:
-                    (target / kind).mkdir(parents=True, exist_ok=True)
-                    path.rename(target / kind / path.name)
+        for entries in (self.evaluated_steps(), *map(self.episode_steps, _EPISODES)):
+            for path in (path for number, path in entries.items() if number > step):
+                (target / path.parent.name).mkdir(parents=True, exist_ok=True)
+                path.rename(target / path.parent.name / path.name)
 
 
 class Versions(dict[int, int]):

@@ -142,8 +142,9 @@ class Loop:
         self._saved, self._between_steps = self.step, True
         self.source.restore(state["source"], self.step, self.journal.passed_over)
         await in_thread(self.watchers.restore, self.run)
+        evaluations = self.run.rows("evals")
         for outlet in self.outlets:
-            outlet.restore(self.step, self.run.rows("evals"))
+            outlet.restore(self.step, evaluations)
         if self._earlier_s is None:
             self._earlier_s = state["elapsed_s"]
             if obstacle:
