@@ -6,7 +6,7 @@ python -m benchmarks [NAME ...]
 import subprocess
 import sys
 
-SPEED = ("versus_trl", "learner", "sampling", "overlap", "deltas", "actors", "simulation", "scaling")
+SPEED = ("versus_trl", "learner", "sampling", "overlap", "deltas", "actors", "simulation", "scaling", "slow_tools")
 OTHERS = ("learning", "staleness", "soak", "report", "intervals", "graders", "code_grader", "million_rows")
 
 if unknown := set(sys.argv[1:]) - {*SPEED, *OTHERS}:

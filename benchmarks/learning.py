@@ -12,7 +12,7 @@ from rl.runs.files import read_lines
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ("quickstart", "short", "ppo", "lora"):
+    for name in sys.argv[1:] or ("quickstart", "short", "ppo", "lora", "agent"):
         workload = ROOT / "benchmarks" / "workloads" / f"{name}.yaml"
         if workload.exists():
             write_workloads()

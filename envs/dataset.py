@@ -10,7 +10,7 @@ import rl
 
 from .columns import is_blank, own_answer, own_prompt, plain, present
 from .prompts import columns_of, fill
-from .skills import read_skills
+from .skills import read_skills, with_system
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Dataset(rl.Env):
 
     def __post_init__(self) -> None:
         self._needed = {key: columns_of(getattr(self, key) or "") for key in ("prompt", "system")}
-        self._skills = read_skills(self.skills if isinstance(self.skills, list) else filter(None, [self.skills]))
+        self._skills = read_skills(self.skills)
 
     def tasks(self, split: str) -> Iterator[rl.Task]:
         source = self.train if split == "train" else self.eval
@@ -53,9 +53,7 @@ class Dataset(rl.Env):
             raise rl.UserError(f"{place}: the prompt is empty.\nFill it in, or remove the row.")
         if self.system is not None:
             messages.insert(0, {"role": "system", "content": self._filled("system", place, data)})
-        if self._skills:
-            opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            messages.insert(0, {"role": "system", "content": "\n\n".join([*opening, self._skills])})
+        messages = with_system(messages, self._skills)
         data["answer"] = answer
         if answer is None:  # Left blank, it would reward an empty reply.
             del data["answer"]

@@ -2,15 +2,17 @@
 
 import asyncio
 import copy
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rl.core.api import Env, traits_of
+from rl.core.tool_calls import ToolCall
 from rl.core.types import Call, Episode, Message, Reply, Score, Task
 from rl.grading.verdict import read_scores
 
-__all__ = ["ScriptedPolicy", "grade", "play"]
+__all__ = ["ScriptedPolicy", "grade", "play", "tool_call"]
 
 Script = str | Iterable[str | Reply] | Callable[[list[Message]], str | Reply]
 
@@ -28,15 +30,23 @@ class ScriptedPolicy:
         *,
         tools: list[dict[str, Any]] | None = None,
         max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
         train: bool = True,
     ) -> Reply:
         script = self._script
         said = script if isinstance(script, str) else script(messages) if callable(script) else next(script, None)
         if said is None:
             raise AssertionError(f"The script has {len(self.calls)} replies, but the environment asked for another.")
-        reply = Reply(said) if isinstance(said, str) else said
+        if isinstance(said, str):  # With no tokenizer, four characters count as a token.
+            said = Reply(said, context_tokens=len(str(messages)) // 4, sampled_tokens=len(said) // 4 + 1)
+        reply = dataclasses.replace(said, tools=tools)
         self.calls.append(Call(**vars(reply), messages=copy.deepcopy(list(messages)), train=train))
         return reply
+
+
+def tool_call(name: str, /, **arguments: Any) -> str:
+    """The text of a call, for a script. Several joined together are parallel calls."""
+    return ToolCall(name, arguments).text
 
 
 def play(env: Env, task: Task, script: Script) -> Episode:

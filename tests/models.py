@@ -13,6 +13,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
+WITH_TOOLS = TEMPLATE.replace("{% for m in", "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in").replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.name }} {{ c.function.arguments | tojson }}"
+    "{% endfor %}",
+)
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,

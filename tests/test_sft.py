@@ -10,11 +10,6 @@ from tests import models
 from tests.helpers import write, write_rows
 from tests.runs import rows, train
 
-WITH_TOOLS = models.TEMPLATE.replace(
-    "{{ m.content }}",
-    "{{ m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.name }} {{ c.function.arguments | tojson }}"
-    "{% endfor %}",
-)
 CHAT = [
     {"role": "system", "content": "think"},
     {"role": "user", "content": "What is 2 + 3?"},
@@ -30,10 +25,15 @@ def learned(renderer, row):
 
 
 def test_only_the_assistants_tokens_are_targets_tool_calls_included(tmp_path):
-    renderer = Renderer(ModelFiles(str(models.save(tmp_path, template=WITH_TOOLS))))
+    renderer = Renderer(ModelFiles(str(models.save(tmp_path, template=models.WITH_TOOLS))))
     assert learned(renderer, {"messages": CHAT}) == ['<call>add {"a": 2}<|end|>It is 5.<|end|>']
     assert learned(renderer, {"prompt": CHAT[:4], "completion": CHAT[4:]}) == ["It is 5.<|end|>"]
     assert learned(renderer, {"prompt": "hello", "completion": 7}) == ["7<|end|>"]
+
+
+def test_a_template_without_tools_learns_calls_as_a_rollout_would_parse_them(tiny):
+    (text,) = learned(Renderer(ModelFiles(str(tiny))), {"messages": CHAT})
+    assert text == '<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call><|end|>It is 5.<|end|>'
 
 
 def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
@@ -44,7 +44,6 @@ def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": CHAT}, "leaves tool calls out"),
         ({"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}, "would not be learned: 'Add.'"),
         ({"messages": CHAT[:2]}, "no reply"),
         ({"text": "hello"}, "but this has: text"),

@@ -1,6 +1,7 @@
 """From a recipe's name and overrides to a validated `Recipe`."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from rl.config.places import lasting, portable
 from rl.config.schema import GraderConfig, Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.core.errors import UserError
-from rl.core.plugins import Plugin, path_kind
+from rl.core.plugins import Plugin, path_kind, split_command
 from rl.core.secrets import hide, secrets_in
 
 S = TypeVar("S", bound=Section)
@@ -58,7 +59,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     for name, stage in recipe.stages.items():
         for key, field in type(stage).model_fields.items():
             if (kind := path_kind(field.rebuild_annotation())) and (value := getattr(stage, key)):
-                setattr(stage, key, _anchor_path(value, layers.folders["stages", name, key], kind == "data"))
+                setattr(stage, key, _anchor_value(value, layers.folders["stages", name, key], kind))
     recipe.run_dir = str(lasting(recipe.run_dir))
     if recipe.metrics.targets:
         recipe.metrics.targets = str(lasting(recipe.metrics.targets))
@@ -141,10 +142,8 @@ def anchor(use: Use, keys: Keys, layers: Layers) -> None:
         raise UserError(f"{use._key}.use: {use.use} is not a function or a class.\nName one that is.")
     options = use.model_extra or {}
     for name, parameter in use.plugin.parameters().items():
-        if name in options and (kind := path_kind(parameter.annotation)) == "function":
-            options[name] = _anchor_use(str(options[name]), layers.folders[*keys, name])
-        elif name in options and kind:
-            options[name] = _anchor_path(options[name], layers.folders[*keys, name], kind == "data")
+        if name in options and (kind := path_kind(parameter.annotation)):
+            options[name] = _anchor_value(options[name], layers.folders[*keys, name], kind)
     for name, value in use.plugin.checked_options().items():
         if isinstance(value, str):  # So that the stored recipe has 007, and not 7.
             options[name] = str(value)
@@ -155,11 +154,17 @@ def _anchor_use(use: str, folder: Path) -> str:
     return f"{portable(folder / Path(source).expanduser())}:{name}" if source.endswith(".py") else use
 
 
-def _anchor_path(value: Any, folder: Path, may_be_hub_name: bool) -> Any:
+def _anchor_value(value: Any, folder: Path, kind: str) -> Any:
     if isinstance(value, list):
-        return [_anchor_path(item, folder, may_be_hub_name) for item in value]
+        return [_anchor_value(item, folder, kind) for item in value]
     if not isinstance(value, str):
         return value
+    if kind == "command":
+        return shlex.join(portable(folder / w) if os.path.isfile(folder / w) else w for w in split_command(value))
+    return _anchor_use(value, folder) if kind == "function" else _anchor_path(value, folder, kind == "data")
+
+
+def _anchor_path(value: str, folder: Path, may_be_hub_name: bool) -> str:
     path = folder / Path(value).expanduser()
     if (
         may_be_hub_name

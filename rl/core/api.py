@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
@@ -23,13 +23,20 @@ class Policy(Protocol):
         *,
         tools: list[dict[str, Any]] | None = None,
         max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
         train: bool = True,
     ) -> Reply:
         """Samples one reply. Stateless, and safe to call concurrently.
 
-        `tools` are JSON schemas for the chat template. A call with `train=False` gets no gradient.
+        `tools` are JSON schemas for the chat template, and `stop` adds to the recipe's stop strings.
+        A call with `train=False` gets no gradient.
         """
         ...
+
+
+def within_limit(policy: Policy, wanted: int | None) -> int | None:
+    """A `max_new_tokens` that may lower the recipe's limit on a reply, but never raises it."""
+    return min(filter(None, (wanted, getattr(policy, "max_new_tokens", None))), default=None)
 
 
 class Env:
@@ -46,6 +53,11 @@ class Env:
         """Plays one episode, and may return JSON for graders. By default it asks for one reply."""
         await policy.chat(task.messages)
         return None
+
+
+def asks_once(env: type) -> bool:
+    """Whether each episode is one call, made at once, with nothing returned."""
+    return getattr(env, "run", None) is Env.run
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import shlex
 import sys
 import typing
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set o
 DataSource = Annotated[str, _DATA_SOURCE]
 _FUNCTION = "file.py:name, relative to the recipe, or package.module:name"
 Function = Annotated[str, _FUNCTION]
+_COMMAND = "a command line, in which files are relative to the recipe"
+Command = Annotated[str, _COMMAND]
 
 
 @functools.cache
@@ -125,11 +128,20 @@ def load_function(name: str) -> Any:
     return Plugin("grader", name).load()
 
 
+def split_command(command: str) -> list[str]:
+    try:
+        if words := shlex.split(command):
+            return words
+        raise ValueError("it is empty")
+    except ValueError as error:
+        raise UserError(f"{command!r} is not a command line: {error}.\nWrite it as for a shell.") from error
+
+
 # Keys beside `use` that belong to the system. The schema fills this in.
 RESERVED: dict[str, tuple[str, ...]] = {}
 
 
-def path_kind(annotation: Any) -> Literal["path", "data", "function"] | None:
+def path_kind(annotation: Any) -> Literal["path", "data", "function", "command"] | None:
     """Whether an option of this type names a file, and so is relative to the recipe."""
     if annotation is Path:
         return "path"
@@ -137,6 +149,8 @@ def path_kind(annotation: Any) -> Literal["path", "data", "function"] | None:
         return "data"
     if annotation == _FUNCTION:
         return "function"
+    if annotation == _COMMAND:
+        return "command"
     return next(filter(None, map(path_kind, typing.get_args(annotation))), None)
 
 

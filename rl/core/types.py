@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import xxhash
 
 from rl.core.errors import MissingColumn
+from rl.core.tool_calls import ToolCall, parse
 
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
@@ -51,6 +52,10 @@ class Reply:
     finish_reason: FinishReason = "stop"
     opened_reasoning: bool = False
     """Whether the chat template had already opened the reasoning when the reply began."""
+    tools: list[dict[str, Any]] | None = None
+    """The schemas that were offered. Without any, no text counts as a call."""
+    context_tokens: int = 0
+    sampled_tokens: int = 0
 
     def _split(self) -> tuple[str, str]:
         reasoning, closed, answer = self.text.rpartition(END_THINK)
@@ -75,9 +80,18 @@ class Reply:
         return self.finish_reason == "length"
 
     @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls outside its reasoning, also those that are malformed."""
+        return parse(self.completion, self.tools)[1] if self.tools else []
+
+    @property
     def message(self) -> Message:
-        """The message to append when the conversation goes on."""
-        return {"role": "assistant", "content": self.text}
+        """The message to append when the conversation goes on. Tool calls are in OpenAI's form."""
+        content, calls = parse(self.completion, self.tools) if self.tools else ("", [])
+        if not (whole := [call.to_json() for call in calls if not call.error]):
+            return {"role": "assistant", "content": self.text}
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": content, "tool_calls": whole, **reasoning}
 
 
 @dataclass(kw_only=True)
@@ -146,8 +160,9 @@ class Episode:
 
     @property
     def completion(self) -> str:
-        """The last reply without its reasoning."""
-        return self._last.completion
+        """The last reply without its reasoning, unless the environment returned a `completion` of its own."""
+        own = self.info.get("completion")
+        return own if isinstance(own, str) else self._last.completion
 
     @property
     def reasoning(self) -> str:

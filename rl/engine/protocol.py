@@ -21,6 +21,11 @@ class Sampling:
     top_k: int = 0
     stop: tuple[str, ...] = ()
 
+    def narrowed(self, max_new_tokens: int, stop: Iterable[str]) -> "Sampling":
+        """With one call's own limit, and its further stop strings."""
+        extra = [stop] if isinstance(stop, str) else stop
+        return Sampling(max_new_tokens, self.temperature, self.top_p, self.top_k, (*self.stop, *filter(None, extra)))
+
 
 @dataclass(frozen=True)
 class Request:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import ray
 
 from rl.core.errors import EngineLost, NoWeights, RunError, Superseded, UserError, describe
+from rl.core.threads import own_thread, to_the_end
 from rl.engine.protocol import Output, Request
 
 T = TypeVar("T")
@@ -116,9 +117,4 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
     """A thread cannot be cancelled, so a cancellation waits for it, and no file is written behind anyone's back."""
-    future = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        await future
-        raise
+    return await to_the_end(own_thread(lambda: work(*arguments)))

@@ -10,6 +10,7 @@ from typing import Any
 
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles
+from rl.core.types import Reply
 from rl.report.blobs import Blobs, pack
 from rl.runs.files import read_lines
 from rl.runs.folder import RunFolder
@@ -69,7 +70,7 @@ class Episodes:
                 turns.append({"role": "note", "text": f"A new context, which keeps the first {shared} messages"})
             turns += map(_message, call["messages"][shared:])
             turns.append({"role": "reply" if call["train"] else "reply, not trained", "parts": self._by_version(call)})
-            seen = [*call["messages"], {"role": "assistant", "content": call["text"]}]
+            seen = [*call["messages"], Reply(call["text"], "stop", call["opened_reasoning"], call.get("tools")).message]
         scores = record["scores"].items()
         flags = (
             record["truncated"],

@@ -8,6 +8,7 @@ from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
 from rl.core.types import END_THINK, THINK, Call, Message
 from rl.rollout.rendering import Rendered, Renderer
+from rl.rollout.tool_messages import native
 
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
 
@@ -50,20 +51,7 @@ def _decoded(value: Any) -> Any:
 def _messages(value: Any, role: str) -> list[Message]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
-    return [_for_template(message) for message in value]
-
-
-def _for_template(message: Message) -> Message:
-    """OpenAI's format has null content beside tool calls, and arguments as JSON text. Templates want neither."""
-    message = message | {"content": message.get("content") or ""}
-    if not message.get("tool_calls"):
-        return message
-    functions = [call.get("function", call) for call in message["tool_calls"]]
-    calls = [
-        {"type": "function", **call, "function": function | {"arguments": _decoded(function.get("arguments") or {})}}
-        for call, function in zip(message["tool_calls"], functions, strict=True)
-    ]
-    return message | {"tool_calls": calls}
+    return list(map(native, value))
 
 
 def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], renderer: Renderer) -> list[Call]:
@@ -89,11 +77,6 @@ def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], r
 
 def _require_rendered(message: Message, reply: str) -> None:
     """Templates drop what they do not know, and some drop reasoning, without a word."""
-    if any(call["function"]["name"] not in reply for call in message.get("tool_calls") or ()):
-        raise UserError(
-            "the model's chat template leaves tool calls out, so they would not be learned.\n"
-            "Use a model whose template has tools, or write the calls into `content`."
-        )
     content = message["content"] if isinstance(message["content"], str) else ""
     parts = [*content.replace(THINK, "").split(END_THINK), message.get("reasoning_content") or ""]
     if lost := next((part.strip() for part in parts if part.strip() not in reply), None):

@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
-import dataclasses
+import json
 import random
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import httpx
@@ -48,12 +49,15 @@ class Endpoint:
             response = await self._persist({key: value for key, value in body.items() if value is not None})
         try:
             choice = response.json()["choices"][0]
-            text = choice["message"].get("content") or ""
+            calls = map(_call_text, choice["message"].get("tool_calls") or ())
+            text = "\n".join(filter(None, [choice["message"].get("content"), *calls]))
+            usage = response.json().get("usage") or {}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InfrastructureError(f"{self._name} sent no chat completion: {self._excerpt(response)}") from error
         if reasoning := choice["message"].get("reasoning_content") or choice["message"].get("reasoning"):
             text = f"{THINK}{reasoning}{END_THINK}{text}"
-        return Reply(text, "length" if choice.get("finish_reason") == "length" else "stop")
+        counts = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+        return Reply(text, "length" if choice.get("finish_reason") == "length" else "stop", False, tools, *counts)
 
     async def _persist(self, body: dict[str, Any]) -> httpx.Response:
         wait_s, answered, only_this = 0.0, None, False
@@ -98,11 +102,16 @@ class Endpoint:
             await asyncio.sleep(start - time.monotonic())
 
 
+def _call_text(call: dict[str, Any]) -> str:
+    """As the model wrote it, so that arguments which are not JSON stay a malformed call."""
+    return f"<tool_call>\n{json.dumps({key: call['function'].get(key) for key in ('name', 'arguments')})}\n</tool_call>"
+
+
 class EndpointPolicy:
     """The `Policy` of one episode. An endpoint gives text without tokens, so its calls cannot be trained."""
 
     def __init__(self, endpoint: Endpoint, sampling: Sampling) -> None:
-        self._endpoint, self._sampling = endpoint, sampling
+        self._endpoint, self._sampling, self.max_new_tokens = endpoint, sampling, sampling.max_new_tokens
         self.calls: list[Call] = []
 
     async def chat(
@@ -111,10 +120,11 @@ class EndpointPolicy:
         *,
         tools: list[dict[str, Any]] | None = None,
         max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
         train: bool = True,
     ) -> Reply:
         messages = copy.deepcopy(list(messages))
-        sampling = dataclasses.replace(self._sampling, max_new_tokens=max_new_tokens or self._sampling.max_new_tokens)
+        sampling = self._sampling.narrowed(max_new_tokens or self.max_new_tokens, stop)
         reply = await self._endpoint.reply(messages, tools, sampling)
         self.calls.append(Call(**vars(reply), messages=messages, train=train))
         return reply

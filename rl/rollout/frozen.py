@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ class FrozenModel:
     """Connects at its first call, so that building a plugin loads nothing. Without `link`, it runs in this process."""
 
     def __init__(self, config: FrozenConfig, link: Callable[[], Generate] | None = None) -> None:
-        self._config, self._link = config, link
+        self._config, self._link, self.max_new_tokens = config, link, config.max_new_tokens
         self._new_policy: Callable[[], Policy] | None = None
         self._connecting = asyncio.Lock()
 
@@ -32,11 +32,14 @@ class FrozenModel:
         *,
         tools: list[dict[str, Any]] | None = None,
         max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
         train: bool = False,
     ) -> Reply:
         async with self._connecting:
             self._new_policy = self._new_policy or await asyncio.to_thread(self._connect)
-        return await self._new_policy().chat(messages, tools=tools, max_new_tokens=max_new_tokens, train=False)
+        return await self._new_policy().chat(
+            messages, tools=tools, max_new_tokens=max_new_tokens, stop=stop, train=False
+        )
 
     def _connect(self) -> Callable[[], Policy]:
         from rl.engine.client import EngineClient, LocalEngine

@@ -1,14 +1,14 @@
 """The `Policy` that environments call. It records each call's exact tokens."""
 
-import dataclasses
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from rl.core.errors import ContextOverflow
 from rl.core.types import Call, Message, Reply, derive_seed
 from rl.engine.protocol import Output, Sampling
 from rl.rollout.rendering import Rendered, Renderer
+from rl.rollout.tool_messages import meaning
 
 Generate = Callable[[list[int], Sampling, int], Awaitable[Output]]
 
@@ -27,11 +27,12 @@ class RecordingPolicy:
     ) -> None:
         self._renderer = renderer
         self._generate = generate
-        self._sampling = sampling
+        self._sampling, self.max_new_tokens = sampling, sampling.max_new_tokens
         self._max_seq_len = max_seq_len
         self._seed = seed
         self._contexts = {} if contexts is None else contexts
-        self._exchanges: list[Rendered] = []
+        self._exchanges: list[tuple[Call, str, Rendered]] = []
+        """Each call, the text of its context, and that context with the reply."""
         self._calls: list[Call | None] = []
 
     @property
@@ -45,6 +46,7 @@ class RecordingPolicy:
         *,
         tools: list[dict[str, Any]] | None = None,
         max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
         train: bool = True,
     ) -> Reply:
         if not isinstance(messages, list | tuple) or not messages:
@@ -58,22 +60,15 @@ class RecordingPolicy:
             raise ContextOverflow(
                 f"the context has {len(context.ids)} tokens, and rollout.max_seq_len is {self._max_seq_len}"
             )
-        budget = min(max_new_tokens or self._sampling.max_new_tokens, room)
+        sampling = self._sampling.narrowed(min(max_new_tokens or self.max_new_tokens, room), stop)
         index = len(self._calls)
         self._calls.append(None)
-        output = await self._generate(
-            context.ids,
-            dataclasses.replace(self._sampling, max_new_tokens=budget),
-            derive_seed(self._seed, index),
-        )
+        output = await self._generate(context.ids, sampling, derive_seed(self._seed, index))
         assert output.finish_reason is not None
-        text = self._renderer.reply_text(output.ids, self._sampling.stop)
-        exchange = Rendered(context.text + self._renderer.decode(output.ids), context.ids + output.ids)
-        self._exchanges.append(exchange)
-        self._calls[index] = Call(
-            text,
-            output.finish_reason,
-            context.opens_reasoning,
+        text = self._renderer.reply_text(output.ids, sampling.stop)
+        reply = Reply(text, output.finish_reason, context.opens_reasoning, tools, len(context.ids), len(output.ids))
+        self._calls[index] = call = Call(
+            **vars(reply),
             messages=messages,
             context_ids=context.ids,
             sampled_ids=output.ids,
@@ -81,12 +76,37 @@ class RecordingPolicy:
             versions=output.versions,
             train=train,
         )
-        return Reply(text, output.finish_reason, context.opens_reasoning)
+        exchange = Rendered(context.text + self._renderer.decode(output.ids), context.ids + output.ids)
+        self._exchanges.append((call, context.text, exchange))
+        return reply
 
     def _context(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Rendered:
         if self._exchanges:
-            return self._renderer.encode(self._renderer.text(messages, tools), self._exchanges)
+            known = [*self._respelled(messages, tools), *(exchange for _, _, exchange in self._exchanges)]
+            return self._renderer.encode(self._renderer.text(messages, tools), known)
         key = repr((messages, tools))
         if key not in self._contexts:
             self._contexts[key] = self._renderer.encode(self._renderer.text(messages, tools))
         return self._contexts[key]
+
+    def _respelled(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Rendered]:
+        """The last reply's own ids, under the text that the template gives it once it was parsed and written again."""
+        at = next((at for at in reversed(range(1, len(messages))) if messages[at]["role"] == "assistant"), None)
+        if at is None:
+            return []
+        said = meaning(messages[at])
+        alike = [e for e in self._exchanges if len(e[0].messages) == at and meaning(e[0].message) == said]
+        if not alike or any(call.text == messages[at].get("content") for call, _, _ in alike):
+            return []
+        opening, whole = (
+            self._renderer.text(messages[:at], tools),
+            self._renderer.text(messages[: at + 1], tools, False),
+        )
+        for call, context, exchange in reversed(alike):
+            # Reasoning that the template drops must not come back through the ids.
+            if context == opening and whole.startswith(context) and call.reasoning in whole[len(context) :]:
+                text = self._renderer.through_reply(
+                    whole, len(context), call.sampled_ids[-1] in self._renderer.stop_ids
+                )
+                return [Rendered(text, exchange.ids)] if text else []
+        return []

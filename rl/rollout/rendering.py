@@ -1,11 +1,19 @@
 """From messages to token ids, without ever encoding sampled tokens again."""
 
+import functools
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from jinja2 import TemplateError
+
 from rl.core.model import ModelFiles
+from rl.core.tool_calls import ToolCall
 from rl.core.types import THINK, Message
+from rl.rollout.tool_messages import native, spelled_out
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,17 +32,43 @@ class Renderer:
     def __init__(self, model: ModelFiles, template_kwargs: dict[str, Any] | None = None) -> None:
         self.tokenizer = model.tokenizer()
         self.stop_ids = set(model.stop_ids(self.tokenizer))
+        self._stop_texts = [self.decode([token]) for token in self.stop_ids]
         self._template_kwargs = template_kwargs or {}
         self.has_template = bool(self.tokenizer.chat_template)
         self._added = set(self.tokenizer.added_tokens_decoder)
 
     def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, open_reply: bool = True) -> str:
         """The context for the next reply. Without a chat template, it is the messages' text, a line each."""
+        if tools or any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+            messages, tools = (
+                (list(map(native, messages)), tools) if self._knows_tools else (spelled_out(messages, tools), None)
+            )
+        return self._render(messages, tools, open_reply)
+
+    def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None, open_reply: bool) -> str:
         if not self.has_template:
             return "\n".join(message["content"] for message in messages)
         return self.tokenizer.apply_chat_template(
             messages, tools=tools, add_generation_prompt=open_reply, tokenize=False, **self._template_kwargs
         )
+
+    @functools.cached_property
+    def _knows_tools(self) -> bool:
+        """Templates drop what they do not know, without a word."""
+        function = {"name": "offered_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"role": "assistant", "content": "", "tool_calls": [ToolCall("called_tool", id="123456789").to_json()]}
+        messages = [{"role": "user", "content": "Hi"}, native(call)]
+        try:
+            text = self._render(messages, [{"type": "function", "function": function}], False)
+        except (TemplateError, TypeError):
+            log.info("The chat template cannot render a tool call, so tools are spelled out", exc_info=True)
+            return False
+        return "offered_tool" in text and "called_tool" in text
+
+    def through_reply(self, text: str, start: int, is_closed: bool) -> str | None:
+        """`text` to the end of its last reply, which begins at `start`. It keeps the EOS if `is_closed`."""
+        at, token = max(((text.rfind(token, start), token) for token in self._stop_texts), default=(-1, ""))
+        return None if at < 0 else text[:at] + token * is_closed
 
     def encode(self, text: str, earlier: Iterable[Rendered] = ()) -> Rendered:
         """Ids for `text`, beginning with those of the longest earlier exchange that it continues.

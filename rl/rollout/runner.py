@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rl.config.schema import EnvConfig
-from rl.core.api import Env, Policy
+from rl.core.api import Env, Policy, asks_once
 from rl.core.errors import INFRASTRUCTURE, ContextOverflow, EngineLost, describe
 from rl.core.types import Attempt, Call, Episode, Task, derive_seed
 from rl.engine.protocol import Sampling
@@ -51,7 +51,7 @@ class EnvRunner:
 
     def asks_once(self, env: str) -> bool:
         """Whether each episode is one call, made at once, so that a group's requests always travel together."""
-        return getattr(type(self._envs[env]), "run", None) is Env.run
+        return asks_once(type(self._envs[env]))
 
     async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Attempt]:
         env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from rl.core.errors import InfrastructureError, UserError
 from rl.sandbox import seccomp
-from rl.sandbox.protocol import Launch, Sandbox
+from rl.sandbox.process import Launch
+from rl.sandbox.protocol import Sandbox
 from rl.sandbox.supervised import refuse_image, supervise
 
 # Not all of /usr, /usr/local or the interpreter's prefix: projects are kept in such places too.

@@ -4,10 +4,15 @@ import os
 import select
 import subprocess
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, NoReturn, Protocol
 
+from rl.core.errors import InfrastructureError
+
 _TICK_S = 0.05
+_LONGEST_TICK_S = 0.5  # Hundreds of slow commands may be waited for at once.
+_LONGEST_COMMAND = 32_000  # At four bytes each, what the kernel takes as one argument.
 _CHUNK = 1 << 16
 
 
@@ -26,6 +31,18 @@ class Handle(Protocol):
     def kill(self) -> None: ...
 
 
+Launch = Callable[[list[str]], Handle]
+
+
+def launched(launch: Launch, command: Sequence[str]) -> Handle:
+    if sum(map(len, command)) > _LONGEST_COMMAND or any("\0" in word for word in command):
+        raise LimitExceeded(f"it passed the limit of {_LONGEST_COMMAND:,} characters in a command, or holds a null")
+    try:
+        return launch(list(command))
+    except OSError as error:
+        raise InfrastructureError(f"The sandbox could not start {command[0]}: {error}") from error
+
+
 class Process:
     """A running command. `timeout_s` bounds the total time spent waiting for it."""
 
@@ -33,7 +50,7 @@ class Process:
         assert handle.stdin and handle.stdout and handle.stderr, "a sandbox must give a command three pipes"
         self._handle, self._stdin, self._stdout, self._stderr = handle, handle.stdin, handle.stdout, handle.stderr
         self._timeout_s, self._output_mb = timeout_s, output_mb
-        self._waited_s, self._printed = 0.0, 0
+        self._waited_s, self._printed, self._aborted = 0.0, 0, False
         self._unsent, self._output, self._errors = bytearray(), bytearray(), bytearray()
         self._open = {self._stdout.fileno(): self._output, self._stderr.fileno(): self._errors}
         os.set_blocking(self._stdin.fileno(), False)
@@ -61,9 +78,9 @@ class Process:
         self._stdin.close()
         while self._advance():
             pass
-        status = self._status(max(self._timeout_s - self._waited_s, 0))
-        if status is None:
-            self._exceed(f"time limit of {self._timeout_s:g} s")
+        while (status := self._status(self._tick_s)) is None:
+            self._waited_s += self._tick_s
+            self._require_time()
         self.close()
         return status, bytes(self._output), bytes(self._errors)
 
@@ -77,6 +94,18 @@ class Process:
             pipe.close()
         self._status(_TICK_S)
 
+    def abort(self) -> None:
+        """From any thread: makes the one that is waiting for the command end it."""
+        self._aborted = True
+
+    @property
+    def _tick_s(self) -> float:
+        return max(_TICK_S, min(_LONGEST_TICK_S, self._waited_s / 4, self._timeout_s - self._waited_s))
+
+    def _require_time(self) -> None:
+        if self._waited_s > self._timeout_s or self._aborted:
+            self._exceed(f"time limit of {self._timeout_s:g} s")
+
     def _status(self, wait_s: float) -> int | None:
         with suppress(subprocess.TimeoutExpired):
             return self._handle.wait(wait_s)
@@ -86,14 +115,13 @@ class Process:
         """Moves some bytes. False once no more can come."""
         if not self._open:
             return False
-        if self._waited_s > self._timeout_s:
-            self._exceed(f"time limit of {self._timeout_s:g} s")
+        self._require_time()
         started, poller = time.monotonic(), select.poll()
         for descriptor in self._open:
             poller.register(descriptor, select.POLLIN)
         if self._unsent:
             poller.register(self._stdin, select.POLLOUT)
-        events = poller.poll(_TICK_S * 1000)
+        events = poller.poll(self._tick_s * 1000)
         for descriptor, _ in events:
             if descriptor in self._open:
                 self._receive(descriptor)

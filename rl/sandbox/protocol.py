@@ -2,17 +2,18 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
 from rl.core.errors import InfrastructureError, UserError
 from rl.core.plugins import Plugin
-from rl.sandbox.process import Handle, Process
+from rl.core.threads import own_thread, to_the_end
+from rl.sandbox.process import Launch, Process, launched
+from rl.sandbox.session import Session, allow_many_files
 from rl.sandbox.slots import slot
-
-Launch = Callable[[list[str]], Handle]
 
 
 class Workspace:
@@ -23,10 +24,7 @@ class Workspace:
 
     def start(self, command: Sequence[str], *, timeout_s: float) -> Process:
         """Starts a command to exchange lines with."""
-        try:
-            process = Process(self._launch(list(command)), timeout_s, self._output_mb)
-        except OSError as error:
-            raise InfrastructureError(f"The sandbox could not start {command[0]}: {error}") from error
+        process = Process(launched(self._launch, command), timeout_s, self._output_mb)
         self._cleanup.callback(process.close)
         return process
 
@@ -51,6 +49,7 @@ class Sandbox:
     disk_mb: int = 64
     output_mb: float = 16
     concurrency: int = os.cpu_count() or 1
+    sessions: int = 1024
     queue_timeout_s: float = 300
 
     def __post_init__(self) -> None:
@@ -71,12 +70,35 @@ class Sandbox:
 
         They share the turn, because callers that each held one and waited for another could deadlock.
         """
-        with slot(type(self).__name__, self.concurrency, self.queue_timeout_s), ExitStack() as cleanup:
-            try:
-                launchers = [cleanup.enter_context(self.isolate(image)) for _ in range(count)]
-            except (OSError, subprocess.SubprocessError) as error:
-                raise InfrastructureError(f"The sandbox did not start: {error}") from error
+        with slot(type(self).__name__, self.concurrency, self.queue_timeout_s, "concurrency"), ExitStack() as cleanup:
+            launchers = [self._enter(image, cleanup) for _ in range(count)]
             yield [Workspace(launch, self.output_mb, cleanup) for launch in launchers]
+
+    @asynccontextmanager
+    async def session(self, image: str | None = None) -> AsyncIterator[Session]:
+        """A workspace for the length of an episode. These mostly wait, so they have a cap of their own."""
+        allow_many_files()
+        cleanup, gave_up = ExitStack(), threading.Event()
+
+        def enter() -> Launch:
+            name = f"{type(self).__name__}-session"
+            cleanup.enter_context(slot(name, self.sessions, self.queue_timeout_s, "sessions", gave_up.is_set))
+            return self._enter(image, cleanup)
+
+        try:
+            session = Session(await to_the_end(own_thread(enter), gave_up.set), self.output_mb)
+            try:
+                yield session
+            finally:
+                await session.close()
+        finally:
+            await to_the_end(own_thread(cleanup.close))
+
+    def _enter(self, image: str | None, cleanup: ExitStack) -> Launch:
+        try:
+            return cleanup.enter_context(self.isolate(image))
+        except (OSError, subprocess.SubprocessError) as error:
+            raise InfrastructureError(f"The sandbox did not start: {error}") from error
 
     @staticmethod
     def load(choice: str | Mapping[str, Any]) -> "Sandbox":

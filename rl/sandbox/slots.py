@@ -2,21 +2,25 @@
 
 import fcntl
 import os
+import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rl.core.errors import InfrastructureError
 
 _RETRY_S = 0.01
+_TRIED = 32  # Locks in a round, of which there may be thousands.
 
 
 @contextmanager
-def slot(name: str, count: int, timeout_s: float) -> Iterator[None]:
+def slot(
+    name: str, count: int, timeout_s: float, option: str, gave_up: Callable[[], bool] = lambda: False
+) -> Iterator[None]:
     folder, deadline = _folder(), time.monotonic() + timeout_s
-    while time.monotonic() < deadline:
-        for index in range(count):
+    while time.monotonic() < deadline and not gave_up():
+        for index in random.SystemRandom().sample(range(count), min(count, _TRIED)):
             with (folder / f"{name}-{index}").open("w") as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -24,9 +28,9 @@ def slot(name: str, count: int, timeout_s: float) -> Iterator[None]:
                     continue
                 yield
                 return
-        time.sleep(_RETRY_S)
+        time.sleep(_RETRY_S * max(1, min(count, _TRIED) // 2))
     raise InfrastructureError(
-        f"No sandbox came free in {timeout_s:g} s. Raise the sandbox's concurrency ({count}) or queue_timeout_s."
+        f"No sandbox came free in {timeout_s:g} s. Raise the sandbox's {option} ({count}) or queue_timeout_s."
     )
 
 

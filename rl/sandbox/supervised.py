@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO
 
 from rl.core.errors import InfrastructureError, UserError
-from rl.sandbox.protocol import Launch, Sandbox
+from rl.sandbox.process import Launch
+from rl.sandbox.protocol import Sandbox
 
 _SOURCE = Path(__file__).with_name("supervisor.py").read_text()
 _DEADLINE_S = 60

@@ -17,6 +17,7 @@ import time
 
 _PR_SET_DUMPABLE = 4
 _WATCH_S = 0.05
+_CALM_WATCH_S = 0.4  # While memory holds still, so that hundreds of waiting workspaces cost little.
 _LONGEST_COMMAND = 1 << 18
 _BYTES_PER_FILE = 1024  # The kernel's own record, which the size of a tmpfs leaves out.
 _OPEN_FILES = 256
@@ -115,9 +116,10 @@ def _serve(caller: _socket.socket, commands: _Commands, memory: int | None) -> N
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
     caller.send(b"ready")
-    watched = time.monotonic()
+    watched, wait_s, used = time.monotonic(), _WATCH_S, 0
     while True:
-        for ready in select.select([0, woken, *commands.running], [], [], _WATCH_S)[0]:
+        for ready in select.select([0, woken, *commands.running], [], [], wait_s)[0]:
+            wait_s = _WATCH_S
             if ready == woken:
                 os.read(woken, 4096)
             elif ready != 0:
@@ -126,8 +128,9 @@ def _serve(caller: _socket.socket, commands: _Commands, memory: int | None) -> N
                 return
         commands.reap()
         if memory and time.monotonic() - watched >= _WATCH_S:
-            watched = time.monotonic()
-            if _memory_in_use() > memory:
+            watched, before, used = time.monotonic(), used, _memory_in_use()
+            wait_s = min(2 * wait_s, _CALM_WATCH_S) if used == before else _WATCH_S
+            if used > memory:
                 _kill(-1)
 
 

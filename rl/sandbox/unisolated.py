@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rl.sandbox.protocol import Launch, Sandbox
+from rl.sandbox.process import Launch
+from rl.sandbox.protocol import Sandbox
 from rl.sandbox.supervised import refuse_image, supervise
 
 

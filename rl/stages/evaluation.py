@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rl.config.schema import Recipe
+from rl.core.api import asks_once
 from rl.core.errors import RunError
 from rl.core.types import Attempt, Draw, Task, derive_seed
 from rl.engine.protocol import Sampling
@@ -19,6 +20,7 @@ from rl.telemetry.summary import score_means
 from rl.telemetry.timeline import Timeline
 
 _EPISODES_PER_ENGINE = 256
+_AGENTS_PER_ENGINE = 1024  # They spend most of their time with tools.
 
 
 @dataclass
@@ -40,9 +42,8 @@ async def evaluate(
     recipe: Recipe, held_out: dict[str, list[Task]], play: Callable[[GroupRequest], Awaitable[list[Attempt]]]
 ) -> Evaluation:
     samples, sampling = recipe.eval.samples, eval_sampling(recipe)
-    slots = asyncio.Semaphore(max(1, _EPISODES_PER_ENGINE * recipe.rollout.engines // samples))
 
-    async def attempts(env: str, task: Task) -> list[Attempt]:
+    async def attempts(env: str, task: Task, slots: asyncio.Semaphore) -> list[Attempt]:
         Timeline.is_drawn.set(False)
         async with slots:
             # The same seeds at every step, so that differences come from the weights.
@@ -52,7 +53,9 @@ async def evaluate(
 
     result = Evaluation([], [])
     for env, tasks in held_out.items():
-        groups = await together(attempts(env, task) for task in tasks)
+        at_once = _EPISODES_PER_ENGINE if asks_once(recipe.envs[env].plugin.load()) else _AGENTS_PER_ENGINE
+        slots = asyncio.Semaphore(max(1, at_once * recipe.rollout.engines // samples))
+        groups = await together(attempts(env, task, slots) for task in tasks)
         # Annealed weights count at their final values, so that scores of different steps can be compared.
         graders = recipe.envs[env].graders
         rewards = [[reward_of(attempt, graders, recipe.steps, recipe.steps) for attempt in group] for group in groups]

@@ -10,7 +10,7 @@ import torch
 from rl.algorithms.credit import advantages_of
 from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
-from rl.core.api import Env
+from rl.core.api import asks_once
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles
 from rl.core.types import Episode, Task
@@ -112,7 +112,7 @@ async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]]) -> No
     panel = Panel(graders, 1, Path("/dev/null"))
     try:
         for env, tasks in samples.items():
-            has_info = getattr(prepared.recipe.envs[env].plugin.load(), "run", None) is not Env.run
+            has_info = not asks_once(prepared.recipe.envs[env].plugin.load())
             for name, task in itertools.product(graders[env], tasks):
                 verdict = await panel.call((env, name), [Episode.from_text(task, str(task.data.get("answer", "0")))])
                 if isinstance(verdict, Fault) and verdict.kind == "input":

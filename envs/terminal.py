@@ -1,0 +1,103 @@
+"""A shell in a sandbox, graded by tests that it never sees."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveFloat
+
+import rl
+
+from .shell import observe
+from .skills import read_skills, with_system
+from .terminal_tasks import as_bytes, generate_tasks, read_tasks
+
+_SYSTEM = "Do the task with the shell. Each command starts in the task's folder. When it is done, say so."
+_SNAPSHOT = """echo "Files:"; find . -mindepth 1 -maxdepth 3 | sort | head -50
+echo "Programs:" $(for p in python3 gcc make git node awk sed grep; do command -v $p >/dev/null && echo $p; done)"""
+_TESTS = ("tests/*", "test_*", "*_test.*")  # Only those that were given: writing a new test is no offence.
+# What a test runner or Python loads by itself.
+_HOOKS = ("conftest.py", "pytest.ini", "pytest.py", "unittest.py", "sitecustomize.py", "usercustomize.py", "*.pth")
+
+
+@dataclass
+class Terminal(rl.AgentEnv):
+    """A sandboxed shell and hidden tests. `train` and `eval` are folders of tasks, or else tasks are generated."""
+
+    train: Path | None = None
+    eval: Path | None = None
+    snapshot: bool = False
+    skills: list[Path] | Path | None = None
+    protected: list[str] = field(default_factory=list)
+    test_timeout_s: PositiveFloat = 60.0
+    sandbox: str | dict[str, Any] = "bubblewrap"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._sandbox = rl.Sandbox.load(self.sandbox)
+        self._system = f"{_SYSTEM}\n\n{read_skills(self.skills)}".strip()
+
+    def tasks(self, split: str) -> Iterator[rl.Task]:
+        folder = self.train if split == "train" else self.eval
+        found = read_tasks(folder) if folder else () if self.train or self.eval else generate_tasks(split, self.seed)
+        return (dataclasses.replace(task, messages=with_system(task.messages, self._system)) for task in found)
+
+    @asynccontextmanager
+    async def setup(self, scene: rl.Scene) -> AsyncIterator[None]:
+        data, turn = scene.task.data, asyncio.Lock()
+        given = as_bytes(data["files"])
+        async with self._sandbox.session(data.get("image")) as session:
+            await session.write(_below("work", given))
+
+            async def shell(command: str) -> str:
+                """Runs a bash command, and gives its output."""
+                async with turn:  # A turn's commands run in the order written.
+                    script = ["bash", "-c", 'mkdir -p work && cd work && eval "$(cat)" 2>&1']
+                    return await observe(session, script, self.tool_timeout_s, command)
+
+            if self.snapshot:
+                scene.messages[-1]["content"] += f"\n\n{await shell(_SNAPSHOT)}"
+            scene.tools.append(shell)
+            yield
+            try:
+                left = await session.read(".")
+            except rl.LimitExceeded:  # More than can be copied out, which fails the tests.
+                left = {}
+        work = {name.removeprefix("work/"): content for name, content in left.items() if name.startswith("work/")}
+        touched = [
+            name for name in sorted({*given, *work}) if given.get(name) != work.get(name) and self._guards(name, given)
+        ]
+        planted = [f"../{name}" for name in left if name.startswith("tests/")]
+        work = {name: content for name, content in work.items() if name not in touched}
+        work |= {name: given[name] for name in touched if name in given}
+        scene.info |= {"tampered": bool(touched or planted), "tampering": [*touched, *planted][:20]}
+        scene.info |= await self._test(work, data)
+
+    def _guards(self, name: str, given: dict[str, bytes]) -> bool:
+        patterns = [*_TESTS * (name in given), *_HOOKS, *self.protected]
+        return "__pycache__" not in name and any(fnmatch(name, p) or fnmatch(name, f"*/{p}") for p in patterns)
+
+    async def _test(self, work: dict[str, bytes], data: dict[str, Any]) -> dict[str, Any]:
+        """In a new workspace, so nothing that the policy left running, or outside its folder, takes part."""
+        async with self._sandbox.session(data.get("image")) as session:
+            await session.write(_below("tests", as_bytes(data["tests"])))
+            try:
+                await session.write(_below("work", work))
+                command = ["bash", "-c", "mkdir -p work && cd work && bash ../tests/test.sh 2>&1"]
+                result = await session.run(command, timeout_s=self.test_timeout_s)
+            except (
+                rl.LimitExceeded,
+                rl.InfrastructureError,
+            ) as error:  # It has just worked without the policy's files.
+                return {"success": False, "test_output": str(error)}
+        return {"success": result.returncode == 0, "test_output": result.stdout.decode(errors="replace")[-1000:]}
+
+
+def _below(folder: str, files: dict[str, bytes]) -> dict[str, bytes]:
+    return {f"{folder}/{name}": content for name, content in files.items()}

@@ -1,0 +1,1 @@
+"""Agents: tools, the loop that calls them, and the gateway for outside harnesses."""
