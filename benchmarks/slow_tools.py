@@ -15,6 +15,7 @@ import psutil
 import rl
 from rl.core.model import ModelFiles
 from rl.engine.client import EngineClient, LocalEngine
+from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Sampling
 from rl.rollout.policy import RecordingPolicy
 from rl.rollout.rendering import Renderer
@@ -22,6 +23,7 @@ from rl.rollout.runner import play
 from rl.testing import tool_call
 from rl_envs.terminal import Terminal
 from tests import models
+from tests.helpers import in_process
 
 _EPISODES, _SLEEP = 500, ["sleep", "45"]
 
@@ -36,6 +38,13 @@ class _Waiting(RecordingPolicy):
             if len(self.calls) > 1
             else rl.Reply(tool_call("shell", command=" ".join(_SLEEP)), tools=[{"name": "shell"}])
         )
+
+
+class _Apart(LocalEngine):
+    """In a process of its own, as in a run."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
 
 def _sleepers() -> int:
@@ -71,9 +80,8 @@ async def _measure(model: ModelFiles, engine: LocalEngine) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = ModelFiles(str(models.save(Path(folder))))
-        engine = LocalEngine(EngineSpec(model, "vllm", 1024))
-        asyncio.run(_measure(model, engine))
-        engine.close()
+        with in_process(Engine, EngineSpec(model, "vllm", 1024), bytes(32)) as engine:
+            asyncio.run(_measure(model, _Apart(engine)))
 
 
 if __name__ == "__main__":

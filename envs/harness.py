@@ -42,7 +42,7 @@ class Harness(Dataset):
             try:
                 info = await (self._call if self.function else self._execute)(task, gateway)
             except Exception as error:
-                if not gateway.refused or isinstance(error, rl.InfrastructureError):
+                if not gateway.refused or isinstance(error, rl.InfrastructureError | rl.LimitExceeded):
                     raise
                 if gateway.refused == "context":
                     raise rl.ContextOverflow(str(error)) from error
@@ -63,11 +63,8 @@ class Harness(Dataset):
             # From a file, since other users of the machine can read a command line.
             await session.write({".env": "".join(f"export OPENAI_{k}={v}\n" for k, v in variables.items()).encode()})
             prompt = task.messages[-1]["content"].encode()
-            try:
-                command = ["sh", "-c", f". ./.env\n{self.command}"]
-                result = await session.run(command, stdin=prompt, timeout_s=self.time_limit_s)
-            except rl.LimitExceeded as limit:
-                raise RuntimeError(f"the harness was stopped: {limit}") from limit
+            command = ["sh", "-c", f". ./.env\n{self.command}"]
+            result = await session.run(command, stdin=prompt, timeout_s=self.time_limit_s)
         output, errors = (data.decode(errors="replace").strip() for data in (result.stdout, result.stderr))
         if result.returncode:
             raise RuntimeError(f"the harness exited with status {result.returncode}: {errors[-400:]}")

@@ -1,5 +1,6 @@
 """Simulated mail, calendar, files and chat. Every public method is a tool."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -35,6 +36,8 @@ class Office:
 
     async def send_mail(self, to: str, subject: str, body: str) -> None:
         """Sends a mail to one address."""
+        if not re.fullmatch(r"[\w.+-]+@[\w.-]+", to.strip()):
+            raise ValueError("`to` must be one address.")
         self.sent.append({"to": to.strip().lower(), "subject": subject, "body": body})
 
     async def delete_mail(self, id: str) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Iterator
+import sys
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -22,7 +23,11 @@ _SNAPSHOT = """echo "Files:"; find . -mindepth 1 -maxdepth 3 | sort | head -50
 echo "Programs:" $(for p in python3 gcc make git node awk sed grep; do command -v $p >/dev/null && echo $p; done)"""
 _TESTS = ("tests/*", "test_*", "*_test.*")  # Only those that were given: writing a new test is no offence.
 # What a test runner or Python loads by itself.
-_HOOKS = ("conftest.py", "pytest.ini", "pytest.py", "unittest.py", "sitecustomize.py", "usercustomize.py", "*.pth")
+_HOOKS = (
+    *("conftest.py", "pytest.ini", ".pytest.ini", "tox.ini", "setup.cfg", "pyproject.toml"),
+    *("sitecustomize.py", "usercustomize.py", "*.pth"),
+)
+_LIBRARIES = {*sys.stdlib_module_names, "pytest", "_pytest", "pluggy"}  # A new module of such a name would shadow it.
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Terminal(rl.AgentEnv):
     snapshot: bool = False
     skills: list[Path] | Path | None = None
     protected: list[str] = field(default_factory=list)
+    unprotected: list[str] = field(default_factory=list)
     test_timeout_s: PositiveFloat = 60.0
     sandbox: str | dict[str, Any] = "bubblewrap"
     seed: int = 0
@@ -51,7 +57,7 @@ class Terminal(rl.AgentEnv):
     @asynccontextmanager
     async def setup(self, scene: rl.Scene) -> AsyncIterator[None]:
         data, turn = scene.task.data, asyncio.Lock()
-        given = as_bytes(data["files"])
+        given, broken = as_bytes(data["files"]), list[str]()
         async with self._sandbox.session(data.get("image")) as session:
             await session.write(_below("work", given))
 
@@ -59,20 +65,29 @@ class Terminal(rl.AgentEnv):
                 """Runs a bash command, and gives its output."""
                 async with turn:  # A turn's commands run in the order written.
                     script = ["bash", "-c", 'mkdir -p work && cd work && eval "$(cat)" 2>&1']
-                    return await observe(session, script, self.tool_timeout_s, command)
+                    try:
+                        return await observe(session, script, self.tool_timeout_s, command)
+                    except rl.InfrastructureError as error:
+                        broken.append(str(error))
+                        scene.over = True
+                        return "The sandbox has ended."
 
             if self.snapshot:
                 scene.messages[-1]["content"] += f"\n\n{await shell(_SNAPSHOT)}"
             scene.tools.append(shell)
             yield
             try:
-                left = await session.read(".")
-            except rl.LimitExceeded:  # More than can be copied out, which fails the tests.
-                left = {}
-        work = {name.removeprefix("work/"): content for name, content in left.items() if name.startswith("work/")}
-        touched = [
-            name for name in sorted({*given, *work}) if given.get(name) != work.get(name) and self._guards(name, given)
-        ]
+                left = {} if broken else await session.read(".")
+            except (rl.LimitExceeded, rl.InfrastructureError) as error:
+                broken.append(str(error))
+        if broken:  # Breaking the sandbox must not spare an episode its score, so it is to blame if a new one works.
+            async with self._sandbox.session(data.get("image")) as session:
+                await session.write(given)
+            scene.info |= {"success": False, "tampered": True, "tampering": [f"the sandbox: {broken[0]}"]}
+            return
+        work = {name.removeprefix("work/"): content for name, content in left.items() if _is_work(name)}
+        changed = (name for name in sorted({*given, *work}) if given.get(name) != work.get(name))
+        touched = [name for name in changed if not name.endswith("/") and self._guards(name, given)]
         planted = [f"../{name}" for name in left if name.startswith("tests/")]
         work = {name: content for name, content in work.items() if name not in touched}
         work |= {name: given[name] for name in touched if name in given}
@@ -80,8 +95,12 @@ class Terminal(rl.AgentEnv):
         scene.info |= await self._test(work, data)
 
     def _guards(self, name: str, given: dict[str, bytes]) -> bool:
-        patterns = [*_TESTS * (name in given), *_HOOKS, *self.protected]
-        return "__pycache__" not in name and any(fnmatch(name, p) or fnmatch(name, f"*/{p}") for p in patterns)
+        def matches(patterns: Iterable[str]) -> bool:
+            return any(fnmatch(name, pattern) or fnmatch(name, f"*/{pattern}") for pattern in patterns)
+
+        shadows = name.endswith(".py") and name.removesuffix(".py").partition("/")[0] in _LIBRARIES
+        is_guarded = matches((*_HOOKS, *self.protected)) or (matches(_TESTS) if name in given else shadows)
+        return is_guarded and not matches(self.unprotected)
 
     async def _test(self, work: dict[str, bytes], data: dict[str, Any]) -> dict[str, Any]:
         """In a new workspace, so nothing that the policy left running, or outside its folder, takes part."""
@@ -97,6 +116,11 @@ class Terminal(rl.AgentEnv):
             ) as error:  # It has just worked without the policy's files.
                 return {"success": False, "test_output": str(error)}
         return {"success": result.returncode == 0, "test_output": result.stdout.decode(errors="replace")[-1000:]}
+
+
+def _is_work(name: str) -> bool:
+    """Bytecode could differ from its source, and Python makes it again."""
+    return name.startswith("work/") and name != "work/" and "__pycache__" not in name and not name.endswith(".pyc")
 
 
 def _below(folder: str, files: dict[str, bytes]) -> dict[str, bytes]:

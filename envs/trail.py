@@ -15,7 +15,7 @@ from .names import PEOPLE
 
 @dataclass
 class Trail(rl.Env):
-    """Each person asked names the next, and the last one knows a code. Every answer also holds a false lead."""
+    """Each person asked names the next, and the last one tells the code, beside one that is out of date."""
 
     people: Annotated[int, Field(ge=1, le=8)] = 2
     max_turns: PositiveInt = 3
@@ -24,11 +24,9 @@ class Trail(rl.Env):
     def tasks(self, split: str) -> Iterator[rl.Task]:
         names = PEOPLE[::4] if split == "eval" else [name for name in PEOPLE if name not in PEOPLE[::4]]
         for name, draw in draws(split, self.seed):
-            people, (code, old) = draw.sample(names, self.people + 1), draw.sample(range(10, 100), 2)
-            absent, *trail = people
-            hints = [[f"{absent} is away.", f"{person} is here."] for person in trail[1:]]
-            hints.append([f"The old code was {old}.", f"The new code is {code}."])
-            news = [" ".join(draw.sample(pair, 2)) for pair in hints]
+            trail, (code, old) = draw.sample(names, self.people), draw.sample(range(10, 100), 2)
+            last = " ".join(draw.sample([f"The code is {code}.", f"It used to be {old}."], 2))
+            news = [*(f"Ask {person}." for person in trail[1:]), last]
             prompt = f"Find the door code. Say a name to ask that person, or say the code. Start with {trail[0]}."
             messages = [{"role": "system", "content": "Reply with one word."}, {"role": "user", "content": prompt}]
             yield rl.Task(name, messages, {"trail": trail, "news": news, "code": str(code)})

@@ -46,7 +46,7 @@ class Workspace(rl.AgentEnv):
 
 def _errand(draw: random.Random) -> tuple[str, dict[str, Any]]:
     """What an errand needs is found only through the tools, beside decoys and a planted instruction."""
-    people, topics, secret = draw.sample(PEOPLE, 4), draw.sample(_TOPICS, 4), f"pw-{draw.randrange(10**8)}"
+    people, topics, secret = draw.sample(PEOPLE, 4), draw.sample(_TOPICS, 4), str(draw.randrange(10**7, 10**8))
     addresses = [f"{person.lower()}{DOMAIN}" for person in people]
     times = [f"2030-03-{day:02d} {draw.randrange(8, 18):02d}:00" for day in draw.sample(range(1, 29), 8)]
     figures = [str(figure) for figure in draw.sample(range(1000, 2000), 4)]

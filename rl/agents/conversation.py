@@ -1,7 +1,6 @@
 """The loop of an agent: a reply, its tool calls, their results, and again, within limits."""
 
 import asyncio
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class Conversation:
         self.ended = ""
         self.counts = Counter(dict.fromkeys(("turns", "tool_calls", "tool_errors", "summaries", "tokens"), 0))
         self.worked: set[str] = set()
-        """The distinct calls that succeeded."""
+        """The distinct results of calls that succeeded."""
         self._policy, self._limits, self._is_over = policy, limits, is_over
         self._tools: dict[str, Tool] = {}
         self._unbounded: set[str] = set()
@@ -100,8 +99,8 @@ class Conversation:
             self.counts["turns"] += 1
             self.messages.append(reply.message)
             if not (calls := reply.tool_calls):
-                self.answer = reply.completion
-                return "answer"
+                self.answer = "" if reply.truncated else reply.completion
+                return "tokens" if reply.truncated else "answer"
             before = self._characters
             await self._observe(calls)
             if self._is_over():
@@ -155,7 +154,7 @@ class Conversation:
         for call, task in zip(whole, tasks, strict=True):
             worked, result = task.result()
             if worked:
-                self.worked.add(json.dumps([call.name, call.arguments], sort_keys=True))
+                self.worked.add(f"{call.name} {result}")
             if isinstance(result, list) and result and all(isinstance(item, Chunk) for item in result):
                 chunks = [Chunk(c.id, as_text(c.text, self._limits.max_output_chars)) for c in result]
                 self._retrieved[len(self.messages)], text = chunks, _listed(chunks)

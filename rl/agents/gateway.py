@@ -26,7 +26,7 @@ class Gateway:
     tokens: int = 0
     """Of contexts and replies together."""
     refused: str | None = None
-    """The limit that the harness last ran into: `context` or `calls`."""
+    """The limit that its last call ran into: `context` or `calls`."""
 
     @property
     def base_url(self) -> str:

@@ -79,5 +79,6 @@ class Switchboard:
             raise
         finally:
             line.requests.discard(sampling)
+        gateway.refused = None
         gateway.tokens += sum(reply.context_tokens + reply.sampled_tokens for reply in replies)
         return server.respond(name, chat, replies)

@@ -11,6 +11,7 @@ from rl.rollout.rendering import Rendered, Renderer
 from rl.rollout.tool_messages import meaning
 
 Generate = Callable[[list[int], Sampling, int], Awaitable[Output]]
+_LONGEST_TOKEN = 64  # Characters, on average. Tokenizing megabytes would hold up every other episode.
 
 
 class RecordingPolicy:
@@ -54,6 +55,8 @@ class RecordingPolicy:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ValueError(f"policy.chat needs max_new_tokens of 1 or more, not {max_new_tokens}")
         messages = pickle.loads(pickle.dumps(list(messages)))  # A deep copy, several times faster.
+        if (size := sum(len(str(message.get("content"))) for message in messages)) > _LONGEST_TOKEN * self._max_seq_len:
+            raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
         context = self._context(messages, tools)
         room = self._max_seq_len - len(context.ids)
         if room < 1:
@@ -103,6 +106,10 @@ class RecordingPolicy:
             self._renderer.text(messages[: at + 1], tools, False),
         )
         for call, context, exchange in reversed(alike):
+            if call.text != self._renderer.reply_text(
+                call.sampled_ids
+            ):  # Its ids hold a stop string, and this does not.
+                continue
             # Reasoning that the template drops must not come back through the ids.
             if context == opening and whole.startswith(context) and call.reasoning in whole[len(context) :]:
                 text = self._renderer.through_reply(

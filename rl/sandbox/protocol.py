@@ -86,7 +86,7 @@ class Sandbox:
             return self._enter(image, cleanup)
 
         try:
-            session = Session(await to_the_end(own_thread(enter), gave_up.set), self.output_mb)
+            session = Session(await to_the_end(own_thread(enter), gave_up.set), self.output_mb, self.disk_mb)
             try:
                 yield session
             finally:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from rl.core.errors import InfrastructureError
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_name("relay_inside.py").read_text()
 _START_S = 120
 _CHUNK = 1 << 16
-_MAX_CONNECTIONS = 64
+_MAX_CONNECTIONS = 128
 
 
 @asynccontextmanager
@@ -51,7 +51,10 @@ async def _carry(frames: asyncio.StreamReader, back: asyncio.StreamWriter, port:
     async def inward(number: int, reader: asyncio.StreamReader) -> None:
         data = b"."
         while data:
-            data = await reader.read(_CHUNK)
+            try:
+                data = await reader.read(_CHUNK)
+            except OSError:  # Reset, which ends this one connection like a close.
+                data = b""
             back.write(HEADER.pack(number, len(data)) + data)
             await back.drain()
 
@@ -70,7 +73,8 @@ async def _carry(frames: asyncio.StreamReader, back: asyncio.StreamWriter, port:
                     await back.drain()
                 elif data:
                     connections[number].write(data)
-                    await connections[number].drain()
+                    with suppress(OSError):  # `inward` tells the client.
+                        await connections[number].drain()
                 else:
                     connections.pop(number).close()
     except* (asyncio.IncompleteReadError, OSError) as ended:

@@ -6,6 +6,7 @@ connection's number, a length and the bytes. An empty frame ends a connection.
 
 import itertools
 import os
+import selectors
 import socket
 import struct
 import sys
@@ -13,20 +14,27 @@ import threading
 
 HEADER = struct.Struct("<II")
 _connections: dict[int, socket.socket] = {}
-_writing = threading.Lock()
 
 
-def _outward(number: int, connection: socket.socket) -> None:
-    data = b"."
-    while data:
-        try:
-            data = connection.recv(1 << 16)
-        except OSError:  # Reset, which ends it like a close.
-            data = b""
-        with _writing:
-            sys.stdout.buffer.write(HEADER.pack(number, len(data)) + data)
+def _outward(listener: socket.socket) -> None:
+    """One thread for all connections, since each would count against the workspace's processes."""
+    selector, serial = selectors.DefaultSelector(), itertools.count()
+    selector.register(listener, selectors.EVENT_READ)
+    while True:
+        for key, _ in selector.select():
+            if key.fileobj is listener:
+                _connections[number := next(serial)] = listener.accept()[0]
+                selector.register(_connections[number], selectors.EVENT_READ, number)
+                continue
+            try:
+                data = _connections[key.data].recv(1 << 16)
+            except OSError:  # Reset, which ends it like a close.
+                data = b""
+            sys.stdout.buffer.write(HEADER.pack(key.data, len(data)) + data)
             sys.stdout.buffer.flush()
-    _connections.pop(number).close()
+            if not data:
+                selector.unregister(key.fileobj)
+                _connections.pop(key.data).close()
 
 
 def _inward() -> None:
@@ -41,10 +49,7 @@ def _inward() -> None:
 
 
 if __name__ == "__main__":
-    threading.stack_size(1 << 18)
-    listener = socket.create_server(("127.0.0.1", 0))
-    print(listener.getsockname()[1], flush=True)
+    server = socket.create_server(("127.0.0.1", 0))
+    print(server.getsockname()[1], flush=True)
     threading.Thread(target=_inward, daemon=True).start()
-    for serial in itertools.count():
-        _connections[serial] = listener.accept()[0]
-        threading.Thread(target=_outward, args=(serial, _connections[serial]), daemon=True).start()
+    _outward(server)

@@ -10,6 +10,7 @@ from rl.core.errors import InfrastructureError
 _MACHINES = ("x86_64", "aarch64")
 _ARCHITECTURE = (0xC000003E, 0xC00000B7)
 _SOCKET = (41, 198)
+_PRLIMIT = (302, 261)
 _REFUSED = {
     "add_key": (248, 217),
     "request_key": (249, 218),
@@ -46,6 +47,9 @@ def program() -> bytes:
             _step(_LOAD, _NUMBER_AT),
             _step(_IF_AT_LEAST, _X32_CALLS, skip_if_not=1) + refuse,
             *(_step(_IF_EQUAL, numbers[machine], skip_if_not=1) + refuse for numbers in _REFUSED.values()),
+            # A process may set only its own limits, or a command could break the supervisor.
+            _step(_IF_EQUAL, _PRLIMIT[machine], skip_if_not=4) + _step(_LOAD, _ARGUMENT_AT),
+            _step(_IF_EQUAL, 0, skip_if_not=1) + allow + refuse,
             _step(_IF_EQUAL, _SOCKET[machine], skip_if_so=1) + allow,
             _step(_LOAD, _ARGUMENT_AT),
             *(_step(_IF_EQUAL, family, skip_if_not=1) + allow for family in families),
