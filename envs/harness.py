@@ -26,6 +26,7 @@ class Harness(Dataset):
     sandbox: str | dict[str, Any] = "bubblewrap"
     time_limit_s: PositiveFloat = 1800.0
     max_calls: PositiveInt = 200
+    needs_calls: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,6 +48,10 @@ class Harness(Dataset):
                 if gateway.refused == "context":
                     raise rl.ContextOverflow(str(error)) from error
                 info = {"completion": "", "ended": "calls"}
+        if not gateway.calls and self.needs_calls:
+            raise RuntimeError(
+                "the harness never called the gateway. Its client must use the address and key it is given"
+            )
         return {"ended": "answer", "calls": gateway.calls, "total_tokens": gateway.tokens} | info
 
     async def _call(self, task: rl.Task, gateway: rl.Gateway) -> dict[str, Any]:

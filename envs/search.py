@@ -56,6 +56,10 @@ class Search(rl.AgentEnv):
                 yield rl.Task(name, messages, data, question.place)
 
     def _gold(self, question: Question) -> list[str]:
+        if not question.gold and not self.corpus:
+            raise rl.UserError(
+                f"{question.place}: this question has no `context`.\nAdd its passage, or give a `corpus`."
+            )
         known = self._index.ids
         if missing := [name for name in question.gold if name not in known]:
             raise rl.UserError(

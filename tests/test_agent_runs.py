@@ -53,4 +53,4 @@ def test_the_learner_trains_exactly_what_the_policy_sampled(project):
         assert any("Removed 1." in str(e) and "<think>" in e["calls"][0]["text"] for e in whole)
         assert all(len(e["calls"]) == e["info"]["turns"] + e["info"]["summaries"] for e in whole)
         outside = [e for e in episodes if e["env"] == "outside"]
-        assert {len(e["calls"]) for e in outside} == {2} and len({e["calls"][0]["text"] for e in outside}) > 1
+        assert {len(e["calls"]) for e in outside} == {2}

@@ -35,7 +35,7 @@ def test_exponents_are_numbers_in_files_and_overrides(project):
         ("envs.toy.use=datset", "Did you mean dataset?"),
         ("envs.toy.graders.digits.use=my_graders.py:digit", "Did you mean digits?"),
         ("envs.toy.graders.digits.use=other.py:digits", "other.py does not exist"),
-        ("envs.toy.graders=null", "envs.toy.graders is missing"),
+        ("envs.toy.graders=null", "envs.toy.graders: this is missing"),
         ("envs.toy.train=nowhere.jsonl", "nowhere.jsonl cannot be read"),
         (
             "envs.toy.prompt={problem}",

@@ -14,8 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.load import load_recipe
-    from rl.stages.session import check
+    from rl.config.pipeline import load_training
+    from rl.stages.commands import check
     from rl.telemetry.display import Display
 
-    check(load_recipe(arguments.recipe, arguments.overrides), Display(), arguments.rewards, arguments.cluster)
+    check(load_training(arguments.recipe, arguments.overrides), Display(), arguments.rewards, arguments.cluster)

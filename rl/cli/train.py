@@ -12,9 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     hurry_start()
-    from rl.config.load import load_recipe
-    from rl.stages.session import train
+    from rl.config.pipeline import load_training
+    from rl.stages.commands import train
     from rl.telemetry.display import Display
 
     display = Display()
-    train(load_recipe(arguments.recipe, arguments.overrides), display)
+    train(load_training(arguments.recipe, arguments.overrides), display)

@@ -73,6 +73,8 @@ def bundle(layers: Layers, job: JobConfig, shipped: set[Path]) -> Bundle:
             continue
         folder = layers.folders.get(keys, Path.cwd())
         name = next((n for n in (text, text.partition(":")[0]) if _names_file(folder, n)), None)
+        if any(folder == recipe.parent for recipe in shipped):
+            continue
         if name and name.startswith(("/", "~")):
             found.elsewhere.add(name)
         elif name:

@@ -22,7 +22,7 @@ Keys = tuple[str, ...]
 # in for the dollar sign until `interpolate` has picked out the real references.
 _DOLLAR = "\ue000"
 _REFERENCE = re.compile(_DOLLAR + r"\{(oc\.env:[^{}]+|[\w.]+)\}")
-VERBATIM_KEYS = {"prompt", "system", "pattern", "rubric"}
+VERBATIM_KEYS = {"prompt", "system", "pattern", "rubric", "principles"}
 # These go to other libraries unchecked, and some accept only the built-in types of number.
 _PASSED_THROUGH = {"vllm", "deepspeed"}
 
@@ -83,7 +83,8 @@ class Layers:
         except (yaml.YAMLError, OmegaConfBaseException):
             values = None
         quoted = text[:1] in ("'", '"')
-        if key.rpartition(".")[2] in VERBATIM_KEYS and not quoted and text != "null":
+        is_list = key.endswith("principles") and text.startswith("[")
+        if key.rpartition(".")[2] in VERBATIM_KEYS and not quoted and text != "null" and not is_list:
             values = _nested(key, text)  # `prompt={question}` is text, although YAML reads a mapping.
         if not isinstance(values, dict):
             raise UserError(f"{override!r}: the value is not valid YAML.\nQuote it, as in key='\"a: b\"'.")
@@ -128,7 +129,7 @@ def find_recipe(name: str, folder: Path) -> Path:
 
 def _names_plugin(keys: Keys) -> bool:
     """Whether a bare string here is short for `{use: ...}`."""
-    match keys:
+    match keys[2:] if keys[:1] == ("stages",) else keys:
         case ("algorithm",) | ("algorithm", "advantage" | "loss" | "correction") | ("envs", _, "graders", _):
             return True
     return False
@@ -136,7 +137,7 @@ def _names_plugin(keys: Keys) -> bool:
 
 def _outlasting(keys: Keys) -> set[str]:
     """The keys that survive a change of `use`, because they are not the old plugin's options."""
-    match keys:
+    match keys[2:] if keys[:1] == ("stages",) else keys:
         case ("algorithm",):
             return {"group_size", "groups_per_step"}
         case ("envs", _):

@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from rl.config.implied import apply_stage
 from rl.config.layers import Keys, Layers, find_recipe
 from rl.config.operations import JobConfig
 from rl.config.places import lasting, portable
 from rl.config.schema import GraderConfig, Recipe
 from rl.config.section import BadKey, Section, Use
-from rl.core.errors import UserError
+from rl.config.splitting import split, without_stages
+from rl.config.stages import DistillConfig
+from rl.core.errors import UserError, nearest
 from rl.core.plugins import Plugin, path_kind, split_command
 from rl.core.secrets import hide, secrets_in
 
@@ -45,13 +48,28 @@ class _WithJob(Section):
     job: JobConfig
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def read_interpolated(name: str, overrides: Sequence[str]) -> Layers:
     layers = read_layers(name, overrides)
-    values = layers.interpolated()
-    read_job(values)
+    layers.values = layers.interpolated()
+    read_job(layers.values)
+    return layers
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Of a pipeline, this is what its stages have in common."""
+    parts = list(split(layers := read_interpolated(name, overrides)).values())
+    return build_recipe(parts[0].layers if len(parts) == 1 else without_stages(layers))
+
+
+def build_recipe(layers: Layers) -> Recipe:
+    values = layers.values
+    if any(stage["use"] == "reward_model" for stage in values.get("stages", {}).values()):
+        values |= {"envs": {}, "frozen": {}}  # What it trains cannot play an episode.
     values["algorithm"] = _over_preset(values.get("algorithm", {}), layers)
     recipe = validate(Recipe, values)
     recipe.model = _anchor_model(recipe.model, layers.folders["model",])
+    if isinstance(stage := recipe.stage, DistillConfig):
+        stage.teacher = _anchor_model(stage.teacher, layers.folders["stages", recipe.stage_name, "teacher"])
     if (critic := recipe.critic) and critic.model:
         critic.model = _anchor_model(critic.model, layers.folders["algorithm", "critic", "model"])
     for name, frozen in recipe.local_models.items():
@@ -70,6 +88,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             "algorithm.critic goes with an advantage that takes `values`, such as gae, and with no other.\n"
             "Set both or neither, or choose algorithm.use=ppo."
         )
+    apply_stage(recipe)
     return recipe
 
 
@@ -106,6 +125,9 @@ def _explain(fault: Any) -> str:
     if isinstance(cause, BadKey):
         return f"{'.'.join([*keys, str(cause.key)])}: {cause}"
     key = ".".join(keys)
+    if fault["type"] == "union_tag_invalid":
+        known = fault["ctx"]["expected_tags"].replace("'", "").split(", ")
+        return f"{key}.use: there is no stage named {fault['ctx']['tag']}. {nearest(fault['ctx']['tag'], known)}"
     if fault["type"] == "missing" or (fault["type"] == "too_short" and not fault["input"]):
         return f"{key} is missing or empty. Add it to the recipe; docs/recipes.md has an example."
     if fault["type"] in ("model_type", "dict_type"):

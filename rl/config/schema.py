@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
@@ -18,9 +19,20 @@ from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
 from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
+from rl.config.stages import (
+    DistillConfig,
+    DpoConfig,
+    RewardModelConfig,
+    RlConfig,
+    RowStage,
+    SamplingStage,
+    SelectConfig,
+    Stage,
+    StageConfig,
+)
 from rl.core.api import GraderTraits, traits_of
 from rl.core.errors import nearest
-from rl.core.plugins import RESERVED, DataSource
+from rl.core.plugins import RESERVED
 
 _OFFLOAD_STAGES = {"none": 0, "optimizer": 1, "all": 3}
 
@@ -46,7 +58,7 @@ class CurriculumConfig(Section):
 
 class EnvConfig(Use):
     kind = "env"
-    graders: dict[str, GraderConfig] = Field(min_length=1)
+    graders: dict[str, GraderConfig] = {}
     weight: NonNegativeSchedule = Schedule(value=1)
     timeout_s: PositiveFloat = 3600.0
     max_tasks: PositiveInt = 2_000_000
@@ -177,6 +189,8 @@ class FrozenConfig(Placed):
     max_seq_len: PositiveInt = 8192
     chat_template_kwargs: dict[str, Any] = {}
     vllm: dict[str, Any] = {}
+    _pending: bool = PrivateAttr(False)
+    """During a check: a stage has yet to make this model."""
 
 
 class GradingConfig(Section):
@@ -239,20 +253,6 @@ class CheckpointConfig(Section):
     evaluated: bool = False
 
 
-class SftConfig(Section):
-    use: Literal["sft"]
-    train: DataSource
-    eval: DataSource | None = None
-    batch_size: PositiveInt = 32
-    epochs: PositiveFloat = 1.0
-    chat_template: bool = True
-    dedupe: bool = True
-
-
-class RlConfig(Section):
-    use: Literal["rl"]
-
-
 class Recipe(Section):
     model: str = Field(min_length=1)
     run_dir: str
@@ -262,7 +262,8 @@ class Recipe(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     share_gpu: Literal["auto", "never", "split", "turns"] = "auto"
-    stages: dict[str, Annotated[SftConfig | RlConfig, Field(discriminator="use")]] = {}
+    stages: dict[str, StageConfig] = {}
+    """At most one. A pipeline is a recipe for each of its stages."""
     envs: dict[str, EnvConfig] = {}
     frozen: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], FrozenConfig] = {}
     algorithm: AlgorithmConfig
@@ -286,24 +287,39 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if len(self.stages) > 1:
-            raise BadKey("stages", "a recipe runs one stage.\nTo chain two, name one run's model in the next recipe.")
-        if not self.envs and not self.sft:
+        if not self.envs and not isinstance(self.stage, RowStage | SelectConfig):
             raise BadKey("envs", "this is missing or empty. Add an environment; docs/recipes.md has an example.")
         grader = self.algorithm.refill and self.algorithm.refill.grader
         for name, env in self.envs.items():
+            if not env.graders and not isinstance(self.stage, DistillConfig | SamplingStage | SelectConfig):
+                raise BadKey(f"envs.{name}.graders", "this is missing or empty. Add one; docs/graders.md lists them.")
             if grader and grader not in env.graders and not env.weight.is_zero:
                 hint = nearest(grader, env.graders)
                 raise BadKey("algorithm.refill.grader", f"envs.{name} has no grader named {grader}. {hint}")
         return self
 
     @property
-    def sft(self) -> SftConfig | None:
-        return next((stage for stage in self.stages.values() if isinstance(stage, SftConfig)), None)
+    def stage(self) -> Stage:
+        return next(iter(self.stages.values()), RlConfig(use="rl"))
+
+    @property
+    def stage_name(self) -> str:
+        return next(iter(self.stages), "rl")
+
+    @property
+    def on_rows(self) -> bool:
+        return isinstance(self.stage, RowStage)
+
+    @property
+    def has_learner(self) -> bool:
+        return not isinstance(self.stage, SamplingStage | SelectConfig)
 
     @property
     def critic(self) -> CriticConfig | None:
-        return None if self.sft else self.algorithm.critic
+        """A reward model is trained as a critic is: through a head that gives each token a value."""
+        if isinstance(self.stage, RewardModelConfig):
+            return CriticConfig(lr=self.stage.head_lr)
+        return self.algorithm.critic if isinstance(self.stage, RlConfig) else None
 
     @property
     def local_models(self) -> dict[str, FrozenConfig]:
@@ -312,11 +328,11 @@ class Recipe(Section):
 
     def main_grader(self, env: str) -> str:
         """The one that says whether a task was solved, before any shaping."""
-        return (self.algorithm.refill and self.algorithm.refill.grader) or next(iter(self.envs[env].graders))
+        return (self.algorithm.refill and self.algorithm.refill.grader) or next(iter(self.envs[env].graders), "")
 
     @property
     def needs_reference(self) -> bool:
-        return not self.sft and not self.algorithm.kl.is_zero
+        return isinstance(self.stage, DpoConfig) or (isinstance(self.stage, RlConfig) and not self.algorithm.kl.is_zero)
 
     def uses(self) -> dict[tuple[str, ...], Use]:
         """Every plugin of the recipe, by its path of keys."""

@@ -100,6 +100,25 @@ def heads_of(config: Any) -> tuple[int, int, int]:
     return heads, getattr(config, "num_key_value_heads", None) or heads, size
 
 
+def classifier_of(config: Any) -> str:
+    """The class that loads this architecture with a reward head."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as classes
+
+    if config.model_type not in classes:
+        raise UserError(f"model: transformers has no classifier for {config.model_type}.\nUse another architecture.")
+    return classes[config.model_type]
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def pad_id(config: Any, tokenizer: Any) -> int | None:
+    """A decoder that classifies is read at its last token that is not this one."""
+    known = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
+    return next((token for token in known if token is not None), None)
+
+
 def _has_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     names = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]

@@ -125,7 +125,10 @@ def load_function(name: str) -> Any:
     """What an option annotated `Function` names."""
     if ":" not in name:
         raise UserError(f"{name!r} does not name a function.\nWrite file.py:name or package.module:name.")
-    return Plugin("grader", name).load()
+    try:
+        return Plugin("grader", name).load()
+    except UserError as error:
+        raise UserError(str(error).removeprefix("grader: ")) from error
 
 
 def split_command(command: str) -> list[str]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -49,7 +49,8 @@ class Engine:
         self._spec = spec
         self._tokenizer = spec.model.tokenizer()
         self._stop_ids = set(spec.model.stop_ids(self._tokenizer))
-        self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
+        if spec.backend != "classifier":  # Those are never updated.
+            self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
         self._asleep = False
         self._host = host
         self._receiver = Receiver(secret, host=host)
@@ -204,6 +205,10 @@ class Engine:
             from rl.engine.vllm_backend import VllmBackend
 
             self._backend = VllmBackend(self._spec, sorted(self._stop_ids))
+        elif self._spec.backend == "classifier":
+            from rl.engine.classifier_backend import ClassifierBackend
+
+            self._backend = cast(Backend, ClassifierBackend(self._spec))
         else:
             from rl.engine.transformers_backend import TransformersBackend
 
@@ -213,7 +218,7 @@ class Engine:
 
     def _admit(self, client: str, requests: list[Request]) -> None:
         for request in requests:
-            length = len(request.context) + request.sampling.max_new_tokens
+            length = len(request.context) + (0 if request.sampling.reading else request.sampling.max_new_tokens)
             if not request.context or length > self._spec.max_seq_len:
                 error = f"a request needs a context, and at most {self._spec.max_seq_len} tokens in all"
                 self._refuse(client, Output(request.id, error=error))

@@ -14,12 +14,22 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a classifier is asked. It answers with a token for each position and label, whose `logprob` is the logit."""
+
+    positions: tuple[int, ...]
+    """Where a decoder is read. An encoder pools by itself."""
+    token_types: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
     stop: tuple[str, ...] = ()
+    reading: Reading | None = None
 
     def narrowed(self, max_new_tokens: int, stop: Iterable[str]) -> "Sampling":
         """With one call's own limit, and its further stop strings."""
@@ -76,7 +86,7 @@ class UpdateReport(NamedTuple):
 @dataclass(frozen=True)
 class EngineSpec:
     model: ModelFiles
-    backend: Literal["vllm", "transformers"]
+    backend: Literal["vllm", "transformers", "classifier"]
     max_seq_len: int
     device: str = "cpu"
     dtype: str = "float32"

@@ -46,7 +46,8 @@ class Panel:
     async def grade(self, env: str, attempts: list[Attempt]) -> list[dict[str, Score]]:
         """Each attempt's scores, by grader. One whose reply broke the environment gets every minimum."""
         whole = [attempt.episode for attempt in attempts if not attempt.error]
-        names = list(self._graders[env])
+        if not (names := list(self._graders[env])):
+            return [{} for _ in attempts]
         columns = await asyncio.gather(*(self._grade((env, name), whole) for name in names))
         rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
         return [self._ungraded(env, attempt) if attempt.error else next(rows) for attempt in attempts]

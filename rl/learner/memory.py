@@ -63,7 +63,12 @@ def token_budget(config: Any, learner: LearnerConfig, dtype: str, gpu_bytes: flo
 
 
 def estimate(
-    recipe: Recipe, config: Any, critic_config: Any, max_seq_len: int, gpu_bytes: float | None = None
+    recipe: Recipe,
+    config: Any,
+    critic_config: Any,
+    max_seq_len: int,
+    gpu_bytes: float | None = None,
+    teacher_config: Any = None,
 ) -> Estimate:
     """For GPUs of `gpu_bytes`, or of 80 GiB."""
     learner, ranks = recipe.learner, recipe.learner.ranks
@@ -73,6 +78,7 @@ def estimate(
     policy, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     critic = sum(p.numel() for p in skeleton(critic_config).parameters()) if critic_config else 0
     held = policy * (2 if recipe.needs_reference and not learner.lora else 1) + critic
+    held += sum(p.numel() for p in skeleton(teacher_config).parameters()) if teacher_config else 0
     weights = 0 if learner.offload == "all" else held * width / (ranks if stage == 3 else 1)
     gradients = 4 / (ranks if stage >= 2 else 1) + (width if stage == 1 else 0)
     optimizer = (12 if stage else 8) / (ranks if stage else 1) + (4 / ranks if stage else 0)

@@ -45,6 +45,10 @@ class LearnerSpec:
     critic: bool = False
     critic_model: ModelFiles | None = None
     deterministic: bool = False
+    teacher: ModelFiles | None = None
+    """It takes the reference model's place."""
+    reward_kind: str | None = None
+    """If set, the critic's head is the result, and the model is exported as a sequence classifier."""
 
 
 class LearnerRank:
@@ -80,7 +84,9 @@ class LearnerRank:
             self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name)
             adapters.add_adapter(self._model, self._adapter)
         own_critic = self._load(AutoModel, spec.critic_model) if spec.critic_model else None
-        self.scorer = Scorer(self._model, Critic(self._model, own_critic) if spec.critic else None)
+        self.scorer = Scorer(
+            self._model, Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
+        )
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
         obstacle = self.scorer.choose_attention()
@@ -91,7 +97,11 @@ class LearnerRank:
         for backbone in self.scorer.backbones if config.activation_checkpointing else ():
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward
-        if spec.reference and not config.lora:
+        if spec.teacher:
+            teacher = Scorer(self._load(AutoModelForCausalLM, spec.teacher))
+            self._reference = zero.frozen(teacher, config, spec.dtype, spec.device)
+            teacher.choose_attention()
+        elif spec.reference and not config.lora:
             reference = Scorer(self._load(AutoModelForCausalLM, spec.model))
             reference.policy.use_trees(not obstacle)
             self._reference = zero.frozen(reference, config, spec.dtype, spec.device)
@@ -175,6 +185,9 @@ class LearnerRank:
 
     def export(self, folder: Path) -> None:
         lora = self._spec.config.lora
+        if kind := self._spec.reward_kind:
+            storage.write_model(folder, self._model, self._spec.model, self._classifier_tensors(), kind)
+            return
         if lora is None or lora.export == "merged":
             storage.write_model(folder, self._model, self._spec.model, self._merged_tensors())
             return
@@ -182,6 +195,12 @@ class LearnerRank:
         if self._rank == 0:
             adapters.write_adapter(folder, self._adapter, tensors)
             self._spec.model.tokenizer().save_pretrained(folder)
+
+    def _classifier_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        assert self.scorer.critic
+        yield from (pair for pair in self._merged_tensors() if pair[0].startswith(f"{self._model.base_model_prefix}."))
+        with self.sharded.gathered([head := self.scorer.critic.head.weight]):
+            yield "score.weight", head.data
 
     def _merged_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor of the model, with the adapter added in if there is one."""

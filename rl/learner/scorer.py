@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 class Critic(nn.Module):
     """A value for each node: from its own model if it has one, and otherwise from the policy's layers."""
 
-    def __init__(self, policy: Any, own: Any = None) -> None:
+    def __init__(self, policy: Any, own: Any = None, bias: bool = True) -> None:
         super().__init__()
         self.backbone = None if own is None else Backbone(own)
         source = policy if own is None else own
-        self.head = nn.Linear(source.config.get_text_config().hidden_size, 1, dtype=source.dtype)
+        self.head = nn.Linear(source.config.get_text_config().hidden_size, 1, bias=bias, dtype=source.dtype)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 

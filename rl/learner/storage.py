@@ -1,5 +1,6 @@
 """Whole tensors in safetensors shards. Each rank writes a share, and any number of ranks can read them."""
 
+import copy
 import itertools
 import json
 import shutil
@@ -12,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rl.core.model import ModelFiles
+from rl.core.model import ModelFiles, classifier_of, pad_id
 from rl.weights.naming import published_form
 
 _SHARD_BYTES = 1 << 30
@@ -60,7 +61,9 @@ class ShardReader:
             return shard.get_tensor(name)
 
 
-def write_model(folder: Path, model: Any, source: ModelFiles, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_model(
+    folder: Path, model: Any, source: ModelFiles, tensors: Iterable[tuple[str, Tensor]], reward_kind: str | None = None
+) -> None:
     """A folder that transformers and vLLM load, with the tokenizer and chat template of `source`."""
     kept = model.state_dict().keys()
     buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in kept)
@@ -72,7 +75,11 @@ def write_model(folder: Path, model: Any, source: ModelFiles, tensors: Iterable[
     else:
         index = {"metadata": {}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
-    model.config.save_pretrained(folder)
-    source.tokenizer().save_pretrained(folder)
+    config, tokenizer = copy.deepcopy(model.config), source.tokenizer()
+    if reward_kind:
+        config.architectures, config.num_labels = [classifier_of(config)], 1
+        config.reward_kind, config.pad_token_id = reward_kind, pad_id(config, tokenizer)
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     if (generation := source.folder() / "generation_config.json").is_file():
         shutil.copyfile(generation, folder / generation.name)

@@ -75,7 +75,7 @@ class Engines:
         self._offer: _Offer | None = None
         self._offered = asyncio.Event()
         self._withdrawn = -1
-        self._asleep = False
+        self._asleep = self._as_loaded = False
         self._reports: list[UpdateReport] = []
 
     @property
@@ -116,6 +116,12 @@ class Engines:
         self._offer = _Offer(release, learner, expected, is_trained, groups)
         self._offered.set()
         self._offered.clear()
+
+    def serve_as_loaded(self) -> None:
+        """Where there is no learner: engines serve the weights that they started with, as version 0."""
+        self._as_loaded = True
+        for engine in self._up.values():
+            self._enter(engine, UpdateReport(0, 0, 0.0, 0.0))
 
     def withdraw(self) -> None:
         """The learner is going back, so nothing more may begin on the versions so far."""
@@ -175,6 +181,8 @@ class Engines:
     async def _serve(self, remote: Remote) -> None:
         engine, superseded = self._up[remote.name], -1
         try:
+            if self._as_loaded:
+                self.serve_as_loaded()
             while True:
                 while not self._offer or self._offer.release.version <= max(engine.version, superseded):
                     await self._offered.wait()

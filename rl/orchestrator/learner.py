@@ -38,6 +38,8 @@ class Learner:
         """Replaces any ranks by new ones with the untrained model. Returns why prefix trees are not in use, if so."""
         self.stop()
         self.ranks = [self._fleet.spawn(seat) for seat in self._fleet.plan.of("learner")]
+        if not self.ranks:  # A stage that only samples. Every call then goes to nobody.
+            return None
         await self._together(map(self._supervisor.announce, self.ranks))
         await self._require_shared(run_dir)
         (at,) = await self._together([self.ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)])

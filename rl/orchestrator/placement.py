@@ -80,7 +80,12 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         first = max((seat.bundle + 1 for seat in seats), default=0) if beside is None else beside
         seats.extend(Seat(role, index, resources, first + index, threads) for index in range(count))
 
-    place("learner", learner.ranks, _resources(learner, gpu), _threads(learner, learner.ranks, device, cluster))
+    place(
+        "learner",
+        learner.ranks * recipe.has_learner,
+        _resources(learner, gpu),
+        _threads(learner, learner.ranks, device, cluster),
+    )
     if recipe.envs:
         resources = _resources(rollout, gpu * rollout.tensor_parallel)
         threads = _threads(rollout, rollout.engines, device, cluster)

@@ -153,8 +153,8 @@ class Rollouts:
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
         for group in (*groups, *(group for group, _ in dropped)):
-            grader = self._recipe.main_grader(group.draw.env)
-            self._curriculum.record(group.draw, (attempt.scores[grader].value for attempt in group.graded))
+            if grader := self._recipe.main_grader(group.draw.env):
+                self._curriculum.record(group.draw, (attempt.scores[grader].value for attempt in group.graded))
         lines = [self._ledger.close(group.draw) for group in groups]
         lines += [self._ledger.close(group.draw, why) for group, why in dropped]
         held_s, self._held_since = time.monotonic() - self._held_since if self._held_since else 0.0, None

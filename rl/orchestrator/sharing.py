@@ -20,7 +20,8 @@ class Sharing:
 def choose_sharing(recipe: Recipe, gpus: float, gpu_bytes: float | None, memory: Estimate | None) -> Sharing | None:
     rollout, mode = recipe.rollout, recipe.share_gpu
     pairs = rollout.engines == recipe.learner.ranks and rollout.tensor_parallel == 1
-    if mode == "never" or not recipe.envs or (mode == "auto" and not (gpus == rollout.engines == 1 and pairs)):
+    has_both = recipe.envs and recipe.has_learner
+    if mode == "never" or not has_both or (mode == "auto" and not (gpus == rollout.engines == 1 and pairs)):
         return None
     if not pairs:
         raise UserError(

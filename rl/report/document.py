@@ -14,6 +14,7 @@ from rl.core.errors import UserError
 from rl.report.blobs import Blobs
 from rl.report.episodes import FLAGS, Episodes
 from rl.report.figures import compare_runs, describe_run
+from rl.report.lineage import lineage
 from rl.runs.files import write_atomically
 from rl.runs.folder import RunFolder
 
@@ -25,6 +26,11 @@ def write_report(runs: list[RunFolder], path: Path, max_mb: float, warn: Callabl
         raise UserError(f"{path} cannot be written.\nChoose another file with --to.")
     if not max_mb >= 0:
         raise UserError(f"--max-mb is {max_mb:g}.\nGive 0 or more.")
+    pipelines = [{"name": run.path.name, "table": lineage(run)} for run in runs if run.stages()]
+    compared = len(runs) > 1 and not pipelines
+    runs = [stage for run in runs for stage in run.stages().values() or [run] if stage is run or stage.rows("metrics")]
+    if not runs:
+        raise UserError("No stage has finished a step yet.\nTry again later.")
     blobs, described = Blobs(), []
     for run, name in zip(runs, _names(runs), strict=True):
         episodes = Episodes(run, blobs, warn).gather(max_mb * 1e6 / len(runs))
@@ -33,7 +39,8 @@ def write_report(runs: list[RunFolder], path: Path, max_mb: float, warn: Callabl
         "written": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         "flags": FLAGS,
         "runs": described,
-        "comparison": compare_runs(runs) if len(runs) > 1 else None,
+        "comparison": compare_runs(runs) if compared else None,
+        "pipelines": pipelines,
     }
     script = "\n".join(map(_asset, _SCRIPTS))
     page = Template(_asset("page.html")).substitute(

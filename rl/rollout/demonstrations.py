@@ -19,8 +19,8 @@ def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_temp
         if isinstance(prompt, str) and isinstance(completion, str) and not (chat_template and renderer.has_template):
             calls = [_call(renderer.encode_plain(prompt), completion, renderer)]
         else:
-            context = _messages(prompt, "user")
-            calls = _assistant_calls(context + _messages(completion, "assistant"), len(context), row, renderer)
+            context = as_messages(prompt, "user")
+            calls = _assistant_calls(context + as_messages(completion, "assistant"), len(context), row, renderer)
     except UserError as error:
         raise UserError(f"{place}: {error}") from error
     except Exception as error:
@@ -48,7 +48,7 @@ def _decoded(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _messages(value: Any, role: str) -> list[Message]:
+def as_messages(value: Any, role: str) -> list[Message]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     return list(map(native, value))

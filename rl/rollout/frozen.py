@@ -15,7 +15,9 @@ from rl.core.types import Message, Reply
 if TYPE_CHECKING:
     from rl.config.schema import FrozenConfig
     from rl.engine.protocol import EngineSpec
+    from rl.rollout.classifier import Classified, Classifier
     from rl.rollout.policy import Generate
+    from rl.rollout.rendering import Renderer
 
 
 class FrozenModel:
@@ -24,6 +26,7 @@ class FrozenModel:
     def __init__(self, config: FrozenConfig, link: Callable[[], Generate] | None = None) -> None:
         self._config, self._link, self.max_new_tokens = config, link, config.max_new_tokens
         self._new_policy: Callable[[], Policy] | None = None
+        self._classifier: Classifier | None = None
         self._connecting = asyncio.Lock()
 
     async def chat(
@@ -41,30 +44,52 @@ class FrozenModel:
             messages, tools=tools, max_new_tokens=max_new_tokens, stop=stop, train=False
         )
 
+    async def classify(self, messages: list[Message]) -> Classified:
+        """For a sequence classifier, such as a reward model. The last message is the reply."""
+        async with self._connecting:
+            self._classifier = self._classifier or await asyncio.to_thread(self._connect_classifier)
+        return await self._classifier(messages)
+
     def _connect(self) -> Callable[[], Policy]:
-        from rl.engine.client import EngineClient, LocalEngine
         from rl.engine.protocol import Sampling
         from rl.rollout.endpoint import Endpoint, EndpointPolicy
         from rl.rollout.policy import RecordingPolicy
-        from rl.rollout.rendering import Renderer
 
         config, seeds = self._config, itertools.count()
         sampling = Sampling(config.max_new_tokens, config.temperature)
         if config.url:
             endpoint = Endpoint(config)
             return lambda: EndpointPolicy(endpoint, sampling)
-        spec = frozen_spec(config, "transformers")
-        generate = self._link() if self._link else EngineClient(LocalEngine(spec)).generate
-        renderer = Renderer(spec.model, config.chat_template_kwargs)
+        if (spec := frozen_spec(config, "transformers")).backend == "classifier":
+            raise UserError(f"{config.model} is a classifier, and cannot chat. Use it with the grader reward_model")
+        renderer, generate = self._engine(spec)
         return lambda: RecordingPolicy(renderer, generate, sampling, spec.max_seq_len, next(seeds))
+
+    def _connect_classifier(self) -> Classifier:
+        from rl.rollout.classifier import Classifier, require_classifier
+
+        if self._config._pending:
+            raise NotLoaded
+        if self._config.url:
+            raise UserError(f"{self._config.model} is an endpoint, which cannot classify. Use a local model")
+        require_classifier((spec := frozen_spec(self._config, "transformers")).model)
+        return Classifier(spec.model, *self._engine(spec), spec.max_seq_len)
+
+    def _engine(self, spec: EngineSpec) -> tuple[Renderer, Generate]:
+        from rl.engine.client import EngineClient, LocalEngine
+        from rl.rollout.rendering import Renderer
+
+        generate = self._link() if self._link else EngineClient(LocalEngine(spec)).generate
+        return Renderer(spec.model, self._config.chat_template_kwargs), generate
 
 
 def frozen_spec(config: FrozenConfig, backend: Any, device: str = "cpu", dtype: str = "float32") -> EngineSpec:
-    from rl.core.model import ModelFiles
+    from rl.core.model import ModelFiles, is_classifier
     from rl.engine.protocol import EngineSpec
 
     model = ModelFiles.find(config.model)
     length = min(config.max_seq_len, getattr(model.config(), "max_position_embeddings", config.max_seq_len))
+    backend = "classifier" if is_classifier(model.config()) else backend
     return EngineSpec(model, backend, length, device, dtype, config.tensor_parallel, vllm=config.vllm)
 
 
@@ -93,7 +118,7 @@ def declared(models: Mapping[str, FrozenConfig], load: bool = True) -> Iterator[
         _declared = before
 
 
-def frozen_model(name: str, **settings: Any) -> Policy:
+def frozen_model(name: str, **settings: Any) -> FrozenModel:
     """A model that is not trained, for environments and async graders. Its calls are not part of the episode.
 
     `name` is an entry of the recipe's `frozen`. With `url` and that entry's other keys, it is the model's name there.

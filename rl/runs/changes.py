@@ -7,6 +7,7 @@ from pydantic_core import to_jsonable_python
 
 # Changing these would apply a checkpoint to another model, or draw tasks twice.
 _FIXED = ("model", "seed", "learner.lora", "algorithm.critic")
+_FIXED_IN_STAGE = ("use", "kind", "teacher", "mode")
 _FREE = ("learner.lora.export", *(f"algorithm.critic.{key}" for key in ("lr", "clip", "weight", "warmup")))
 
 
@@ -21,7 +22,8 @@ class Change(NamedTuple):
     @property
     def corrupts(self) -> bool:
         fixed, free = (any(f"{self.key}.".startswith(f"{key}.") for key in keys) for keys in (_FIXED, _FREE))
-        return fixed and not free
+        in_stage = self.key.startswith("stages.") and self.key.split(".", 2)[-1] in _FIXED_IN_STAGE
+        return in_stage or (fixed and not free)
 
 
 def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ class RunFolder:
         self.path = path
         self.logs = path / "logs"
         self.model = path / "model"
+        self.data = path / "data"
         self.partial_model = path / ".model.partial"
         self.wanted_engines = path / ".engines"
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -46,7 +48,15 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder if need be, and keeps other runs out until this process ends."""
-        ours = ["model", "checkpoints", "evaluated", "config.yaml", *_EPISODES, *(f"{name}.jsonl" for name in _LOGS)]
+        ours = [
+            "model",
+            "checkpoints",
+            "evaluated",
+            "stages",
+            "config.yaml",
+            *_EPISODES,
+            *(f"{name}.jsonl" for name in _LOGS),
+        ]
         if not (self.path / "run.json").exists() and (found := [n for n in ours if (self.path / n).exists()]):
             raise UserError(
                 f"run_dir: {self.path} is not a run, and its {found[0]} would be overwritten.\n"
@@ -112,6 +122,17 @@ class RunFolder:
     def update_info(self, **changes: Any) -> None:
         info = self.info() | {"format": FORMAT} | changes
         write_atomically(self.path / "run.json", scrub(json.dumps(info, indent=2)) + "\n")
+
+    def finish(self, **changes: Any) -> None:
+        """`result` is new each time, so that a later stage can tell whether it was made from this one."""
+        self.update_info(status="finished", error=None, result=secrets.token_hex(8), **changes)
+
+    def stages(self) -> dict[str, "RunFolder"]:
+        """Of a pipeline, in order, whether or not they have begun."""
+        return {name: RunFolder(self.path / "stages" / name) for name in self.info().get("stages", ())}
+
+    def stage_use(self) -> str:
+        return next((stage["use"] for stage in self.recipe().get("stages", {}).values()), "rl")
 
     def recipe(self) -> dict[str, Any]:
         path = self.path / "config.yaml"

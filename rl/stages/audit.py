@@ -61,7 +61,7 @@ def audit(prepared: Prepared, display: Display) -> None:
     recipe, faults = prepared.recipe, []
     for name in recipe.envs:
         tasks = prepared.train[name].sample(_TASKS) if name in prepared.train else prepared.held_out.get(name, [])
-        if not tasks:
+        if not tasks or not recipe.envs[name].graders:
             continue
         display.phase(f"Auditing the rewards of {name}")
         findings = asyncio.run(_Audit(name, recipe.envs[name], recipe.steps).run(tasks[:_TASKS]))

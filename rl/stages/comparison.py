@@ -78,6 +78,10 @@ def _model(name: str, trial: Trial) -> Subject:
     if trial.url or (step is None and not (output(folder) / "run.json").is_file()):
         return Subject(name, (_use(name),))
     run = RunFolder.open(output(folder))
+    if run.stages():
+        if step is not None or not run.model.is_dir():
+            raise UserError(f"--model {name}: this pipeline has no such model.\nName one of its stages' folders.")
+        return Subject(name, (_use(run.model),))
     if step == 0:
         return Subject(name, (_use(run.base_model().folder()),))
     step = require_kept(run, step)

@@ -77,7 +77,7 @@ def _summarise(
         raise RunError(
             f"{len(failures)} of {len(attempts)} held-out episodes of envs.{env} got no reward, "
             f"most often because {max(set(failures), key=failures.count)}\n"
-            "Correct that, and the same command resumes. The run's logs folder has the tracebacks."
+            "Correct that, and repeat the command. In training, the run's logs folder has the tracebacks."
         )
     by_task = [known for values in rewards if (known := [value for value in values if value is not None])]
     means, samples = [fmean(values) for values in by_task], recipe.eval.samples

@@ -14,7 +14,9 @@ _IN_LEARNER = "policy.model."
 
 
 def kept_steps(run: RunFolder) -> dict[int, Path | Checkpoint]:
-    kept: dict[int, Path | Checkpoint] = {checkpoint.step: checkpoint for checkpoint in run.checkpoints.all()}
+    kept: dict[int, Path | Checkpoint] = {}
+    if run.stage_use() not in ("reward_model", "rejection_sampling", "constitution"):  # Theirs hold no policy.
+        kept |= {checkpoint.step: checkpoint for checkpoint in run.checkpoints.all()}
     kept |= run.evaluated_steps()
     if run.info().get("status") == "finished" and run.model.is_dir():
         kept[run.recipe()["steps"]] = run.model

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
+from rl.config.stages import RewardModelConfig
 from rl.core.events import Report
 from rl.core.heap import settle_heap
 from rl.engine.protocol import EngineSpec
@@ -22,6 +23,7 @@ from rl.orchestrator.supervisor import Supervisor
 from rl.orchestrator.workers import Workers
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder, Versions
+from rl.stages.distillation import DistillationSource, held_out_divergence
 from rl.stages.evaluation import Evaluation, evaluate
 from rl.stages.journal import Journal
 from rl.stages.loop import Loop, Source, unless_stopped
@@ -30,7 +32,7 @@ from rl.stages.prepared import Prepared
 from rl.stages.recovery import Recovery
 from rl.stages.reinforcement import RolloutSource
 from rl.stages.scaling import follow_requests
-from rl.stages.supervised import DemonstrationSource
+from rl.stages.supervised import ExampleSource
 from rl.stages.watchers import Watchers
 from rl.telemetry.display import Display
 from rl.telemetry.prometheus import Exporter
@@ -54,6 +56,8 @@ class Cast:
             display.status("Starting")
 
         roles, workers = {"Learner": start_learner}, self.workers
+        if not prepared.recipe.has_learner:
+            await roles.pop("Learner")()
         if self.engines and workers:
             roles["Engines"] = self.engines.start
             roles["Workers"] = lambda: workers.crew.start(prepared.model, prepared.max_seq_len)
@@ -143,18 +147,23 @@ def _stage(
     """Where batches come from, and how a version is evaluated."""
     recipe, engines, workers = prepared.recipe, cast.engines, cast.workers
     evaluators: list[Callable[[int], Awaitable[Evaluation]]] = []
-    if prepared.held_out and workers:
-        evaluators.append(lambda version: evaluate(recipe, prepared.held_out, lambda r: workers.run(r, version)))
+    if workers and (graded := {env: tasks for env, tasks in prepared.held_out.items() if recipe.envs[env].graders}):
+        evaluators.append(lambda version: evaluate(recipe, graded, lambda r: workers.run(r, version)))
+    if workers and prepared.teacher and (tasks := prepared.held_out):
+        evaluators.append(
+            lambda version: held_out_divergence(recipe, tasks, lambda r: workers.run(r, version), cast.learner, engines)
+        )
     rollouts, activity = None, cast.supervisor.activity
     if engines and workers:
-        if not prepared.demonstrations:
+        if not prepared.examples:
             rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)
         activity.spawn(follow_sampling(exporter, engines, workers, rollouts))
-    if data := prepared.demonstrations:
-        supervised = DemonstrationSource(recipe, data, cast.learner, engines)
+    if data := prepared.examples:
+        supervised = ExampleSource(recipe, data, cast.learner, engines)
         return supervised, evaluators + [supervised.evaluate] * bool(data.held_out)
     assert rollouts
-    return RolloutSource(recipe, rollouts, cast.learner, prepared.model), evaluators
+    source = DistillationSource if prepared.teacher else RolloutSource
+    return source(recipe, rollouts, cast.learner, prepared.model), evaluators
 
 
 def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
@@ -169,6 +178,8 @@ def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
         critic=recipe.critic is not None,
         critic_model=prepared.critic_model,
         deterministic=recipe.deterministic,
+        teacher=prepared.teacher,
+        reward_kind=recipe.stage.kind if isinstance(recipe.stage, RewardModelConfig) else None,
     )
 
 

@@ -166,10 +166,13 @@ class Loop:
                 await self._save_if_possible()
             raise
         self._write_timeline()
-        await self._export(self.run.model)
+        if self.recipe.has_learner:
+            await self._export(self.run.model)
 
     def _reach(self, step: int) -> None:
         self.step = self.journal.step = step
+        if not self.recipe.has_learner:  # The one version is never stale.
+            self.versions[0] = step
         self.supervisor.furthest_step = max(self.supervisor.furthest_step, step)
 
     def _is_due(self, every: int) -> bool:
@@ -241,6 +244,9 @@ class Loop:
         return rates | ({"critic": (critic.lr or policy).at(self.step, steps)} if critic else {})
 
     async def _publish(self, has_changed: bool) -> int:
+        if self.engines and not self.recipe.has_learner:
+            self.engines.serve_as_loaded()
+            return 0
         self._version = version = self.versions.new(self.step)
         if self.engines and (self.source.samples or self._is_due(self.recipe.eval.every)):
             checks = self._is_due(self.recipe.guard.weights_every) or (has_changed and self.engines.unverified)

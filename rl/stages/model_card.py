@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from rl.health.monitors import KINDS
+from rl.report.lineage import lineage
 from rl.runs.folder import RunFolder
 from rl.telemetry.choice import Candidate, Choice, Goal
 from rl.telemetry.display import difference_text, score_text
@@ -57,8 +58,8 @@ def model_card(run: RunFolder, candidates: list[Candidate], goal: Goal, choice: 
     base, start = _bare(recipe["model"]), candidates[0].rows if candidates[0].step == 0 else {}
     head = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
     head |= {"base_model": base} if info.get("model_revision") else {}
-    sft = next((stage for stage in recipe["stages"].values() if stage["use"] == "sft"), None)
-    method = "supervised fine-tuning" if sft else _bare(recipe["algorithm"]["use"])
+    sft = next((stage for stage in recipe["stages"].values() if "train" in stage), None)
+    method = _bare(recipe["algorithm"]["use"]) if run.stage_use() == "rl" else run.stage_use()
     scores = [
         [env, score_text(start[env]) if env in start else "", score_text(row), _cut_off(row)]
         for env, row in leader.rows.items()
@@ -84,6 +85,34 @@ def model_card(run: RunFolder, candidates: list[Candidate], goal: Goal, choice: 
     return "\n\n".join(sections) + "\n"
 
 
+def pipeline_card(run: RunFolder, is_policy: bool) -> str:
+    stages = run.stages()
+    first, start, end = next(iter(stages.values())), dict[str, str](), dict[str, str]()
+    for row in run.rows("evals"):
+        end[row["env"]] = score_text(row)
+        start.setdefault(row["env"], end[row["env"]])
+    head = {"library_name": "transformers", "pipeline_tag": "text-generation" if is_policy else "text-classification"}
+    base = _bare(run.recipe()["model"])
+    head |= {"base_model": base} if "/" in base else {}
+    sections = [
+        f"---\n{yaml.safe_dump({**head, 'tags': ['inflight']})}---",
+        f"# {run.path.name}",
+        f"{base}, trained with Inflight in {len(stages)} stages. Data that a stage wrote is model-labelled.",
+        "## Held-out scores",
+        _markdown([["Environment", "Before", "After"], *([env, start[env], end[env]] for env in end)]),
+        "Where a gate or a selection used the same tasks, these scores are somewhat optimistic.",
+        "## Stages",
+        _markdown(lineage(run)),
+        "## Packages",
+        ", ".join(f"{name} {version}" for name, version in first.info().get("packages", {}).items()),
+        "## Warnings during training",
+        _warnings(
+            [event | {"step": f"{event['step']} of {name}"} for name, s in stages.items() for event in s.rows("events")]
+        ),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
 def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] | None) -> Table:
     algorithm, rows = recipe["algorithm"], []
     for name, env in recipe["envs"].items():
@@ -93,7 +122,7 @@ def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] 
     batch = f"{algorithm['groups_per_step']} groups of {algorithm['group_size']}"
     return [
         *rows,
-        ["Batch", f"{sft['batch_size']} rows of {_bare(sft['train'])}" if sft else batch],
+        ["Batch", f"{sft['batch_size']} rows of {', '.join(map(_bare, sft['train']))}" if sft else batch],
         ["Learning rate", str(recipe["learner"]["lr"])],
         ["Seed and precision", f"{recipe['seed']}, {info.get('dtype')}"],
         ["Base revision", info.get("model_revision") or "a local folder"],

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -10,16 +11,17 @@ import torch
 from rl.algorithms.credit import advantages_of
 from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
+from rl.config.stages import DistillConfig, RowStage, SamplingStage
 from rl.core.api import asks_once
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles
+from rl.core.model import ModelFiles, is_classifier
 from rl.core.types import Episode, Task
 from rl.grading.panel import Panel
 from rl.grading.verdict import Fault
 from rl.rollout.rendering import Renderer
 from rl.stages.prepared import Prepared
-from rl.stages.read_demonstrations import read_demonstrations
 from rl.stages.read_envs import read_envs
+from rl.stages.read_examples import read_examples
 from rl.telemetry.sinks import require_installed
 from rl.weights.naming import skeleton
 
@@ -34,20 +36,25 @@ def prepare(recipe: Recipe, training: bool = True) -> Prepared:
     max_seq_len = _max_seq_len(recipe, model)
     renderer = Renderer(model, recipe.rollout.chat_template_kwargs)
     critic = _critic_model(recipe, renderer)
-    prepared = Prepared(recipe, model, critic, max_seq_len)
+    prepared = Prepared(recipe, model, critic, max_seq_len, _teacher(recipe, renderer, max_seq_len))
     if recipe.learner.lora:
         _require_adaptable(recipe, model)
     envs = read_envs(prepared, renderer)
-    if training and not recipe.sft:
+    if training and not recipe.on_rows:
         _try_algorithm(recipe)
-    if training and recipe.sft:
-        held_out = {name: env.held_out for name, env in envs.items()}
-        prepared.demonstrations = read_demonstrations(prepared, renderer, held_out)
-    if training and not prepared.train and not recipe.sft:
+    if (
+        training and isinstance(recipe.stage, RowStage) and recipe.stage.train
+    ):  # Earlier stages may have yet to write it.
+        prepared.examples = read_examples(prepared, renderer, {name: env.held_out for name, env in envs.items()})
+    if training and not prepared.train and not recipe.on_rows:
         raise UserError(
             "envs: there is nothing to train on.\nGive at least one environment training tasks and a weight above 0."
         )
-    if (warmup := recipe.learner.lr.warmup) > recipe.steps:
+    if training and isinstance(stage := recipe.stage, SamplingStage):
+        tasks = stage.tasks or sum(map(len, prepared.train.values()))
+        recipe.steps = math.ceil(tasks / stage.tasks_per_step)
+        recipe.algorithm.groups_per_step = math.ceil(tasks / recipe.steps)
+    elif (warmup := recipe.learner.lr.warmup) > recipe.steps:
         prepared.warnings.append(f"learner.lr warms up over {warmup} steps, but the run has only {recipe.steps}.")
     asyncio.run(_try_graders(prepared, {name: env.samples for name, env in envs.items()}))
     return prepared
@@ -74,19 +81,33 @@ def _require_adaptable(recipe: Recipe, model: ModelFiles) -> None:
 def _critic_model(recipe: Recipe, renderer: Renderer) -> ModelFiles | None:
     if not (recipe.critic and recipe.critic.model):
         return None
-    critic = ModelFiles.find(recipe.critic.model)
-    if critic.tokenizer().get_vocab() != renderer.tokenizer.get_vocab():
-        raise UserError(
-            f"algorithm.critic.model: {critic.name} has another vocabulary than the policy, whose tokens it must "
-            "read.\nUse a model of the same family."
-        )
-    return critic
+    return _of_same_vocabulary(
+        "algorithm.critic.model", recipe.critic.model, renderer, "Use a model of the same family."
+    )
+
+
+def _teacher(recipe: Recipe, renderer: Renderer, max_seq_len: int) -> ModelFiles | None:
+    if not isinstance(recipe.stage, DistillConfig):
+        return None
+    key, remedy = f"stages.{recipe.stage_name}.teacher", "Use a model of the same family, or mode: traces."
+    teacher = _of_same_vocabulary(key, recipe.stage.teacher, renderer, remedy)
+    if (limit := getattr(teacher.config(), "max_position_embeddings", max_seq_len)) < max_seq_len:
+        raise UserError(f"{key}: {teacher.name} has only {limit} positions.\nLower rollout.max_seq_len to that.")
+    return teacher
+
+
+def _of_same_vocabulary(key: str, name: str, renderer: Renderer, remedy: str) -> ModelFiles:
+    if (other := ModelFiles.find(name)).tokenizer().get_vocab() != renderer.tokenizer.get_vocab():
+        raise UserError(f"{key}: {name} has another vocabulary than the policy, whose tokens it must read.\n{remedy}")
+    return other
 
 
 def _max_seq_len(recipe: Recipe, model: ModelFiles) -> int:
     config = model.config()
     if getattr(config, "quantization_config", None):
         raise UserError(f"model: {model.name} is quantised, and cannot be trained.\nUse its unquantised version.")
+    if is_classifier(config):
+        raise UserError(f"model: {model.name} is a classifier.\nPut it under `frozen`, for the grader reward_model.")
     if config.is_encoder_decoder or config.get_text_config() is not config:
         raise UserError(
             f"model: {model.name} is a {config.model_type} model, but only text decoders can be trained.\n"

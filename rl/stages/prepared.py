@@ -7,17 +7,18 @@ import xxhash
 from rl.config.schema import Recipe
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles
-from rl.core.sequences import Sequence
 from rl.core.types import Task
 from rl.data.tasks import TaskSet
 from rl.learner.memory import Estimate, estimate
+from rl.stages.methods import Example, Method
 
 
 @dataclass
-class Demonstrations:
+class Examples:
     name: str
-    train: dict[str, Sequence]
-    held_out: list[Sequence]
+    method: Method
+    train: dict[str, Example]
+    held_out: list[Example]
 
 
 @dataclass
@@ -26,7 +27,8 @@ class Prepared:
     model: ModelFiles
     critic_model: ModelFiles | None
     max_seq_len: int
-    demonstrations: Demonstrations | None = None
+    teacher: ModelFiles | None = None
+    examples: Examples | None = None
     train: dict[str, TaskSet] = field(default_factory=dict)
     held_out: dict[str, list[Task]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -34,13 +36,19 @@ class Prepared:
 
     def memory(self, gpu_bytes: float | None) -> Estimate:
         critic = self.critic_model and self.critic_model.config()
-        return estimate(self.recipe, self.model.config(), critic, self.max_seq_len, gpu_bytes)
+        teacher = self.teacher and self.teacher.config()
+        return estimate(self.recipe, self.model.config(), critic, self.max_seq_len, gpu_bytes, teacher)
 
     def fingerprints(self) -> dict[str, str]:
         """What identifies each set of training data, by its key in the recipe."""
         ids = {f"envs.{env}": tasks.ids for env, tasks in self.train.items()}
-        if self.demonstrations:
-            ids = {f"stages.{self.demonstrations.name}": list(self.demonstrations.train)}
+        if self.examples:  # By their tokens, since a file may be edited or moved.
+            paths = (path for example in self.examples.train.values() for path in example.sequence.paths)
+            ids = {
+                f"stages.{self.examples.name}": [
+                    xxhash.xxh3_64_hexdigest(p.ids.tobytes() + p.targets.tobytes()) for p in paths
+                ]
+            }
         return {key: xxhash.xxh3_64_hexdigest("\0".join(names).encode()) for key, names in ids.items()}
 
     def settle_long(self, problem: str) -> None:

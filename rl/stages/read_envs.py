@@ -62,6 +62,8 @@ def _build(recipe: Recipe, name: str) -> Env:
 def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
     recipe, config = prepared.recipe, prepared.recipe.envs[name]
     env = _build(recipe, name)
+    if (getattr(env, "summarise_at", None) or 0) >= prepared.max_seq_len:
+        raise UserError(f"envs.{name}.summarise_at is never reached in {prepared.max_seq_len} tokens.\nLower it.")
     samples: dict[frozenset[str], Task] = {}
     splits = {split: TaskSet(keep_repeats=config.dedupe == "none") for split in ("eval", "train")}
     for split, tasks in splits.items():

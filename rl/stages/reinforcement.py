@@ -1,4 +1,4 @@
-"""The RL stage: a source of batches from graded rollouts."""
+"""A source of batches from graded rollouts. In a stage without a learner, they are only recorded."""
 
 import functools
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from rl.telemetry.summary import score_means
 
 
 @dataclass
-class _Credited:
+class Credited:
     """An episode that has a reward."""
 
     draw: Draw
@@ -60,14 +60,12 @@ class RolloutSource:
 
     async def take(self, step: int) -> Batch:
         algorithm, harvest, objective = self._algorithm, self._rollouts.harvest(), self._objective(step)
-        groups = [[_Credited(g.draw, a, self._reward(g, a, step)) for a in g.graded] for g in harvest.groups]
-        sequences = [[episode.sequence for episode in group if episode.attempt.tokens] for group in groups]
+        groups = [[Credited(g.draw, a, self._reward(g, a, step)) for a in g.graded] for g in harvest.groups]
+        trained = groups if self._recipe.has_learner else []
+        sequences = [[episode.sequence for episode in group if episode.attempt.tokens] for group in trained]
         keep = credit.with_signal if objective.zero_without_advantage else list
         if flat := [sequence for group in sequences for sequence in group]:
-            if algorithm.critic:
-                await self._credit_with_critic(groups, step)
-            else:
-                self._credit_within_groups(groups, step)
+            await self._credit(groups, step)
             if algorithm.whiten:
                 credit.whiten(flat)
             await self._score(keep(flat), objective)
@@ -77,6 +75,12 @@ class RolloutSource:
         weights = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
         metrics = self._metrics(harvest, groups, step) | {name: value for name, value in weights.items() if value}
         return Batch(updates, objective, metrics, self._records(harvest, groups, step), harvest.ledger)
+
+    async def _credit(self, groups: list[list[Credited]], step: int) -> None:
+        if self._algorithm.critic:
+            await self._credit_with_critic(groups, step)
+        else:
+            self._credit_within_groups(groups, step)
 
     def _objective(self, step: int) -> PolicyObjective:
         algorithm, steps = self._algorithm, self._recipe.steps
@@ -98,7 +102,7 @@ class RolloutSource:
             reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
         return reward
 
-    def _credit_within_groups(self, groups: list[list[_Credited]], step: int) -> None:
+    def _credit_within_groups(self, groups: list[list[Credited]], step: int) -> None:
         for group in groups:
             advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
             for episode, advantage in zip(group, advantages.tolist(), strict=True):
@@ -108,7 +112,7 @@ class RolloutSource:
                 if steps := [found for episode in group for found in self._steps(episode, name)]:
                     credit.credit_steps(steps, weight, self._advantage)
 
-    def _weights(self, episode: _Credited, step: int) -> dict[str, float]:
+    def _weights(self, episode: Credited, step: int) -> dict[str, float]:
         graders = self._recipe.envs[episode.draw.env].graders
         return {name: grader.weight.at(step, self._recipe.steps) for name, grader in graders.items()}
 
@@ -116,7 +120,7 @@ class RolloutSource:
     def _renderer(self) -> Renderer:
         return Renderer(self._model)
 
-    def _steps(self, episode: _Credited, grader: str) -> list[credit.Step]:
+    def _steps(self, episode: Credited, grader: str) -> list[credit.Step]:
         """Behind a closed gate, steps earn nothing."""
         attempt, spans = episode.attempt, episode.attempt.scores[grader].spans
         if not spans or not passes_gates(attempt, self._recipe.envs[episode.draw.env].graders):
@@ -124,7 +128,7 @@ class RolloutSource:
         ranges = ((target_range(attempt.episode, span, self._renderer), span.value) for span in spans)
         return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
 
-    async def _credit_with_critic(self, groups: list[list[_Credited]], step: int) -> None:
+    async def _credit_with_critic(self, groups: list[list[Credited]], step: int) -> None:
         episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
         scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
         for episode, outputs in zip(episodes, scored, strict=True):
@@ -147,7 +151,7 @@ class RolloutSource:
             for sequence, outputs in zip(sequences, scored, strict=True):
                 sequence.fill(field, outputs["logprobs"])
 
-    def _records(self, harvest: Harvest, groups: list[list[_Credited]], step: int) -> list[dict[str, Any]]:
+    def _records(self, harvest: Harvest, groups: list[list[Credited]], step: int) -> list[dict[str, Any]]:
         advantages = {id(episode.attempt): episode.advantage for group in groups for episode in group}
         outcomes: list[tuple[Group, str | None]] = [*((group, None) for group in harvest.groups), *harvest.dropped]
         return [
@@ -163,12 +167,12 @@ class RolloutSource:
             for index, attempt in enumerate(group.attempts)
         ]
 
-    def _metrics(self, harvest: Harvest, groups: list[list[_Credited]], step: int) -> dict[str, Any]:
+    def _metrics(self, harvest: Harvest, groups: list[list[Credited]], step: int) -> dict[str, Any]:
         episodes = [episode for group in groups for episode in group]
         graded = [episode.attempt for episode in episodes]
         played = [a for group in (*harvest.groups, *(group for group, _ in harvest.dropped)) for a in group.attempts]
         staleness = [max(0, step - self._rollouts.oldest_step(group)) for group in harvest.groups]
-        by_env: dict[str, list[_Credited]] = {}
+        by_env: dict[str, list[Credited]] = {}
         for episode in episodes:
             by_env.setdefault(episode.draw.env, []).append(episode)
         envs = {

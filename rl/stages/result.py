@@ -15,20 +15,24 @@ def show_result(run: RunFolder, display: Display) -> None:
         elapsed_s = max(row.get("elapsed_s", 0) for row in (metrics[-1], *evals))
         display.say(f"\nFinished step {metrics[-1]['step']} after {duration(elapsed_s)}.", "bold")
     for env in dict.fromkeys(row["env"] for row in evals):
-        rows = [row for row in evals if row["env"] == env]
-        display.say(f"Held-out {env}\n  before  {score_text(rows[0])}\n  after   {score_text(rows[-1])}")
-        before, after = (_first_episode(run, row) for row in (rows[0], rows[-1]))
+        own = [row for row in evals if row["env"] == env]
+        display.say(f"Held-out {env}\n  before  {score_text(own[0])}\n  after   {score_text(own[-1])}")
+        before, after = (_first_episode(run, row) for row in (own[0], own[-1]))
         if before and after and after["calls"] and before["task"] == after["task"]:
             display.say(f"  sample  {short(after['calls'][0]['messages'][-1]['content'])}")
             for label, episode in (("before", before), ("after", after)):
                 display.say(f"    {label:<6}  {short(episode['completion'])}  (reward {episode['reward']:g})")
-    if metrics and not evals and "reward" in metrics[0]:
+    if rows := run.info().get("rows"):
+        display.say(
+            f"From {rows['tasks']:,} tasks: {rows['sft']:,} rows for SFT and {rows['pairs']:,} pairs, model-labelled."
+        )
+    elif metrics and not evals and "reward" in metrics[0]:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
     if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in ("start", "scale")):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
-    display.say(f"Model: {run.model}", "green")
+    display.say(f"Data: {run.data}" if rows else f"Model: {run.model}", "green")
 
 
 def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None:

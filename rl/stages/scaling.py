@@ -20,6 +20,7 @@ _ANSWER_S = 120
 
 def request_engines(run: RunFolder, count: int) -> None:
     """Returns once the run has taken the request up."""
+    run = next((stage for stage in run.stages().values() if stage.is_locked()), run)
     info = run.info()
     if info.get("status") != "running" or not run.is_locked():
         raise UserError(
@@ -27,7 +28,7 @@ def request_engines(run: RunFolder, count: int) -> None:
         )
     obstacles = {
         "needs at least one engine": count < 1,
-        "has no engines": not info["backend"],
+        "has no engines": not info.get("backend"),
         "has an engine beside each learner rank": info.get("shares_gpus"),
         "is deterministic, which takes exactly one engine": run.recipe().get("deterministic"),
     }

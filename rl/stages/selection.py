@@ -29,13 +29,22 @@ def select(
         raise UserError(
             f"{foreign} is not from an earlier selection, and would be lost.\nChoose another folder with --to."
         )
-    candidates = _candidates(run)
-    goal = _goal(candidates, objective, regressions, max_tokens)
+    if run.stages():
+        raise UserError(
+            f"{run.path} is a pipeline.\nName one of its stages' folders, or add a stage with `use: select`."
+        )
+    candidates = candidates_of(run)
+    goal = goal_of(candidates, objective, regressions, max_tokens)
+    choice = decide(candidates, goal, display)
+    if folder and choice.leader:
+        _export(run, candidates, goal, choice, folder)
+        display.say(f"Step {choice.leader.step} and its model card are in {folder}", "green")
+
+
+def decide(candidates: list[Candidate], goal: Goal, display: Display) -> Choice:
+    """Shows the choice, which has a leader, or else this raises."""
     choice = choose(candidates, goal)
-    table = selection_table(candidates, goal, choice)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        display.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else None)
+    display.table(selection_table(candidates, goal, choice))
     if not choice.leader:
         remedy = "Loosen those." if any(c.is_kept for c in candidates) else "Train with checkpoint.evaluated=true."
         raise RunError(f"No trained step is both kept and within the limits.\n{remedy}")
@@ -44,9 +53,7 @@ def select(
     if lost:
         best = max(lost, key=goal.value)
         display.warn(f"Step {best.step} scored higher, but was not kept. checkpoint.evaluated=true keeps every one.")
-    if folder:
-        _export(run, candidates, goal, choice, folder)
-        display.say(f"Step {choice.leader.step} and its model card are in {folder}", "green")
+    return choice
 
 
 def _foreign(folder: Path) -> Path | None:
@@ -58,7 +65,7 @@ def _foreign(folder: Path) -> Path | None:
     return next((path for path in sorted(folder.iterdir()) if path.name not in ours), None)
 
 
-def _candidates(run: RunFolder) -> list[Candidate]:
+def candidates_of(run: RunFolder) -> list[Candidate]:
     kept, by_step = kept_steps(run), dict[int, Candidate]()
     for row in run.rows("evals"):
         if (step := row["step"]) not in by_step:
@@ -73,7 +80,9 @@ def _candidates(run: RunFolder) -> list[Candidate]:
     return list(by_step.values())
 
 
-def _goal(candidates: list[Candidate], objective: list[str], regressions: list[str], max_tokens: float | None) -> Goal:
+def goal_of(
+    candidates: list[Candidate], objective: list[str], regressions: list[str], max_tokens: float | None
+) -> Goal:
     """A recipe may have changed during the run, so only environments that every step has can be compared."""
     envs = [env for env in candidates[-1].rows if all(env in candidate.rows for candidate in candidates)]
     if not envs:

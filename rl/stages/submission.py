@@ -12,7 +12,8 @@ from pathlib import Path
 
 from rl.config.bundle import Bundle, bundle
 from rl.config.layers import shipped_recipes
-from rl.config.load import load_recipe, read_job, read_layers
+from rl.config.load import read_job, read_layers
+from rl.config.pipeline import load_training
 from rl.core.errors import RunError, UserError
 from rl.core.secrets import scrub
 from rl.orchestrator.jobs import JobServer
@@ -61,13 +62,15 @@ def _describe(files: Bundle, variables: set[str], display: Display) -> None:
 
 def _check(folder: Path, name: str, overrides: Sequence[str], display: Display) -> None:
     """Inside the copy, so that a file which was left behind is missed now. Resources are the job's to check."""
-    from rl.stages.session import prepare_without_models, show_data
+    from rl.stages.commands import prepare_all
+    from rl.stages.session import show_data
 
     sys.dont_write_bytecode = True
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
     with contextlib.chdir(folder):
         try:
-            show_data(prepare_without_models(load_recipe(name, overrides)), display)
+            for prepared in prepare_all(load_training(name, overrides)):
+                show_data(prepared, display)
         except UserError as error:
             text = str(error).replace(f"{folder}/", "")
             raise UserError(

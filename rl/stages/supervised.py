@@ -1,12 +1,10 @@
-"""The SFT stage: a source of batches from demonstrations."""
+"""The stages that train on rows: a source of batches for any of their methods."""
 
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any
 
-from rl.algorithms.credit import weigh
-from rl.algorithms.objective import Likelihood
 from rl.config.schema import Recipe
+from rl.config.stages import RowStage
 from rl.core.types import Draw
 from rl.data.mixture import Mixture
 from rl.orchestrator.engines import Engines
@@ -14,16 +12,15 @@ from rl.orchestrator.learner import Learner
 from rl.orchestrator.ledger import ledger_line
 from rl.stages.evaluation import Evaluation
 from rl.stages.loop import Batch, learners_turn
-from rl.stages.prepared import Demonstrations
-from rl.telemetry.statistics import student_interval
+from rl.stages.prepared import Examples
 
 
-class DemonstrationSource:
+class ExampleSource:
     samples = False
 
-    def __init__(self, recipe: Recipe, data: Demonstrations, learner: Learner, engines: Engines | None) -> None:
-        assert recipe.sft
-        self._size = min(recipe.sft.batch_size, len(data.train))
+    def __init__(self, recipe: Recipe, data: Examples, learner: Learner, engines: Engines | None) -> None:
+        assert isinstance(recipe.stage, RowStage)
+        self._size = min(recipe.stage.batch_size, len(data.train))
         self._data = data
         self._learner, self._engines = learner, engines
         self._seed = recipe.seed
@@ -39,8 +36,10 @@ class DemonstrationSource:
             reason = self._passed_over.get(draw := self._order.draw({self._data.name: 1}))
             ledger.append(ledger_line(draw, reason))
             draws += [] if reason else [draw]
-        sequences = weigh([self._data.train[draw.task] for draw in draws])
-        return Batch([sequences], Likelihood(), {"examples": len(draws), "epoch": draws[-1].epoch}, ledger=ledger)
+        sequences = [self._data.train[draw.task].sequence for draw in draws]
+        await self._data.method.prepare(sequences, self._learner)
+        update, objective = self._data.method.update(sequences)
+        return Batch([update], objective, {"examples": len(draws), "epoch": draws[-1].epoch}, ledger=ledger)
 
     def state(self) -> dict[str, Any]:
         return self._order.state()
@@ -54,11 +53,9 @@ class DemonstrationSource:
             self._order.restore(state)
 
     async def evaluate(self, version: int) -> Evaluation:
-        """Higher scores are better everywhere, so the score is the log-probability of a token, and not the loss."""
+        data, sequences = self._data, [example.sequence for example in self._data.held_out]
         async with learners_turn(self._learner, self._engines):
-            means = [
-                float(outputs["logprobs"].mean()) for outputs in await self._learner.score(self._data.held_out, 1.0)
-            ]
-        low, high = student_interval(means)
-        row = {"env": self._data.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
-        return Evaluation([row | {"samples": 1, "failed": 0, "loss": -fmean(means)}], [])
+            await data.method.prepare(sequences, self._learner)
+            outputs = await self._learner.score(sequences, 1.0)
+        row = data.method.summarise(list(data.train.values()), data.held_out, outputs)
+        return Evaluation([{"env": data.name, **row, "samples": 1, "failed": 0}], [])

@@ -34,6 +34,12 @@ def score_text(row: dict[str, Any]) -> str:
     failed = f"; {row['failed']} episodes got no score" if row["failed"] else ""
     if "loss" in row:
         return f"log-probability {row['score']:.3f} a token ({spread}{row['n']} rows)"
+    if "kl" in row:
+        ends = f"95% interval {-row['ci_high']:.2f} to {-row['ci_low']:.2f}, " if bounded else ""
+        return f"KL to the teacher {row['kl']:.3f} a token ({ends}{row['n']} tasks)"
+    if rival := row.get("baseline"):
+        beside = f"{rival['name']} {rival['score']:.3f} ({rival['ci_low']:.2f} to {rival['ci_high']:.2f})"
+        return f"accuracy {row['score']:.3f} ({spread}{row['rows']} rows of {row['n']} prompts), beside {beside}"
     return f"{row['score']:.3f} ({spread}{row['n']} tasks{several}{failed})"
 
 
@@ -54,6 +60,11 @@ class Display:
         self.shared = False
         """Whether engines and learner use the same processors."""
 
+    def begin_again(self) -> None:
+        """For the next stage of a pipeline."""
+        self.began, self._bar, self._verdict = time.monotonic(), None, ""
+        self._recent.clear()
+
     @contextmanager
     def live(self) -> Iterator[None]:
         if not self._console.is_terminal:
@@ -66,6 +77,11 @@ class Display:
     def say(self, text: str = "", style: str | None = None) -> None:
         log.info(text)
         self._console.print(Text(scrub(text), style or ""))
+
+    def table(self, rows: list[list[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is rows[0] else None)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
@@ -91,13 +107,20 @@ class Display:
                 f"{speed:,.0f} tokens/s",
                 f"staleness {row['staleness_max']}",
             ]
+            parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []
             parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row[key]]
         elif row.get("loss") is not None:
-            parts += [f"loss {row['loss']:.4f}", f"{row['trained_tokens'] / row['step_s']:,.0f} tokens/s"]
+            parts += [f"loss {row['loss']:.4f}", f"{row['learner_tokens'] / row['step_s']:,.0f} tokens/s"]
+            parts += [f"accuracy {row['accuracy']:.2f}"] if "accuracy" in row else []
         self._bar = ProgressBar(steps, row["step"], width=60)
         self.say("  ".join([*parts, f"{duration(step_s * (steps - row['step']))} left"]))
         # The first step's figures include the start-up.
-        if "held_s" in row and row["step"] % balance.WINDOW == 1 and len(self._recent) == balance.WINDOW:
+        if (
+            "held_s" in row
+            and row["version"]
+            and row["step"] % balance.WINDOW == 1
+            and len(self._recent) == balance.WINDOW
+        ):
             before, (self._verdict, sentence) = self._verdict, balance.advice(self._recent, self.shared)
             if self._verdict != before:
                 self.say(sentence, "dim")

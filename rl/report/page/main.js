@@ -47,6 +47,10 @@ async function start() {
   document.title = `${data.runs.map((run) => run.name).join(", ")} \u00b7 Inflight`;
   find("footer").textContent = `As of ${data.written}. Where a curve is smoothed, the faint line is the figure itself.`;
   showRuns();
+  for (const { name, table: [head, ...stages] } of data.pipelines) {
+    find("#pipelines").hidden = false;
+    find("#pipelines").append(tag("div", { class: "card" }, tag("h3", {}, name), table(head, stages.map(row))));
+  }
   if (data.comparison) showComparison(data.comparison);
   showEvents();
   setUpBrowser();
