@@ -6,8 +6,19 @@ python -m benchmarks [NAME ...]
 import subprocess
 import sys
 
-SPEED = ("versus_trl", "learner", "sampling", "overlap", "deltas", "actors", "simulation", "scaling", "slow_tools")
-OTHERS = ("learning", "staleness", "soak", "report", "intervals", "graders", "code_grader", "million_rows")
+SPEED = (
+    "versus_trl",
+    "rows_versus_trl",
+    "learner",
+    "sampling",
+    "overlap",
+    "deltas",
+    "actors",
+    "simulation",
+    "scaling",
+    "slow_tools",
+)
+OTHERS = ("learning", "chain", "staleness", "soak", "report", "intervals", "graders", "code_grader", "million_rows")
 
 if unknown := set(sys.argv[1:]) - {*SPEED, *OTHERS}:
     sys.exit(f"There is no benchmark named {unknown.pop()}. Choose from: {', '.join((*SPEED, *OTHERS))}.")

@@ -28,7 +28,9 @@ def main() -> None:
         result = first.info()["result"]
         subprocess.run(command, check=True, timeout=4 * 3600)
         evals = top.rows("evals")
-        print(f"{evals[0]['score']:.3f} to {evals[-1]['score']:.3f} in {time.monotonic() - began:.0f} s, with the kill.")
+        print(
+            f"{evals[0]['score']:.3f} to {evals[-1]['score']:.3f} in {time.monotonic() - began:.0f} s, with the kill."
+        )
         print(f"The first stage was {'kept' if first.info()['result'] == result else 'RUN AGAIN'}.")
 
 

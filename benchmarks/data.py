@@ -34,6 +34,9 @@ def write_workloads() -> None:
         lines = (json.dumps({"text": row["text"], "answer": _TOPICS[row["category"]]}) + "\n" for row in rows)
         (folder / f"short-{split}.jsonl").write_text("".join(lines))
     shutil.copyfile(public_data("gsm8k/train.jsonl"), folder / "long-train.jsonl")
+    shutil.copyfile(public_data("processbench/gsm8k.jsonl"), folder / "processbench.jsonl")
+    pairs = (row | {"completion": row["chosen"]} for _, row in rl.read_rows(public_data("pandalm/pairs.jsonl")))
+    (folder / "pandalm.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs))
 
 
 if __name__ == "__main__":

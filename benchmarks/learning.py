@@ -9,10 +9,11 @@ from pathlib import Path
 from benchmarks.data import ROOT, write_workloads
 from benchmarks.measure import INFLIGHT, run_recipe
 from rl.runs.files import read_lines
+from rl.telemetry.display import score_text
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ("quickstart", "short", "ppo", "lora", "agent"):
+    for name in sys.argv[1:] or ("quickstart", "short", "ppo", "lora", "agent", "distill", "pandalm", "processbench"):
         workload = ROOT / "benchmarks" / "workloads" / f"{name}.yaml"
         if workload.exists():
             write_workloads()
@@ -22,8 +23,9 @@ def main() -> None:
             alarms += [event["text"] for event in read_lines(folder / "events.jsonl") if event["kind"] != "start"]
 
         run = run_recipe(INFLIGHT, str(workload) if workload.exists() else name, inspect=read_alarms)
-        scores = ", ".join(f"{row['score']:.3f} at step {row['step']} ({row['elapsed_s']:.0f} s)" for row in run.evals)
-        print(f"{name}: {scores}; {run.wall_s:.0f} s in all, peak {run.peak_gib:.1f} GiB")
+        print(f"{name}: {run.wall_s:.0f} s in all, peak {run.peak_gib:.1f} GiB")
+        for row in run.evals:
+            print(f"  {row['env']} at step {row['step']} ({row['elapsed_s']:.0f} s): {score_text(row)}")
         print(f"  alarms: {alarms or None}", flush=True)
 
 

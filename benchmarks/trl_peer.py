@@ -18,6 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import rl
 from rl.config.load import load_recipe
+from rl.config.schema import Recipe
 from rl.data.mixture import Mixture
 from rl.learner.memory import reuse_freed_memory
 from rl.runs.files import append_lines
@@ -59,6 +60,24 @@ class Clock(TrainerCallback):
         return total / len(tasks)
 
 
+def settings(recipe: Recipe) -> dict[str, Any]:
+    """What each of TRL's trainers gets."""
+    return {
+        "output_dir": recipe.run_dir,
+        "max_steps": recipe.steps,
+        "learning_rate": recipe.learner.lr.value,
+        "lr_scheduler_type": "constant",
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "bf16": False,
+        "use_cpu": True,
+        "model_init_kwargs": {"dtype": torch.float32},
+        "save_strategy": "no",
+        "report_to": "none",
+        "seed": recipe.seed,
+    }
+
+
 def main() -> None:
     reuse_freed_memory()  # As our learner does.
     recipe = load_recipe(sys.argv[1], sys.argv[2:])
@@ -79,26 +98,15 @@ def main() -> None:
 
     run.mkdir(parents=True, exist_ok=True)
     config = GRPOConfig(
-        output_dir=str(run),
-        max_steps=recipe.steps,
-        learning_rate=recipe.learner.lr.value,
-        lr_scheduler_type="constant",
         num_generations=algorithm.group_size,
         # A group at a time pads least, and fits in memory without gradient checkpointing.
         per_device_train_batch_size=algorithm.group_size,
         gradient_accumulation_steps=algorithm.groups_per_step,
-        gradient_checkpointing=False,
         max_completion_length=recipe.rollout.max_new_tokens,
         temperature=recipe.rollout.temperature,
         beta=0.0,
-        optim="adamw_torch_fused",
-        bf16=False,
-        use_cpu=True,
-        model_init_kwargs={"dtype": torch.float32},
         shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-        seed=recipe.seed,
+        **settings(recipe),
     )
     GRPOTrainer(
         model=str(prepared.model.folder()),

@@ -131,5 +131,5 @@ def test_supervised_rows_lose_repeats_and_evaluation_questions(project):
     turns = [{"from": "human", "value": STORY}, {"from": "gpt", "value": "Nine."}]
     write_rows(project / "held.jsonl", [{"conversations": turns}])
     prepared = prepare(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.csv, eval: held.jsonl}"]))
-    assert list(prepared.demonstrations.train) == ["chats.csv, line 2", "chats.csv, line 4"]
+    assert list(prepared.examples.train) == ["chats.csv, line 2", "chats.csv, line 4"]
     assert "removed 1 exact duplicates from train, 1 evaluation" in prepared.notes[-1]
