@@ -8,7 +8,7 @@ import time
 
 import rl
 from benchmarks.data import public_data
-from rl.config.schema import GraderConfig
+from rl.config.grader import GraderConfig
 from rl.core.types import Attempt
 from rl.grading.panel import Panel
 from rl_graders.code import Code

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import rl
+from rl.config.grader import GraderConfig
 from rl.config.layers import Layers
 from rl.config.load import anchor
-from rl.config.schema import GraderConfig
 from rl.core.sequences import Sequence
 from rl.core.types import Attempt
 from rl.grading.panel import Panel

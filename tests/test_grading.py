@@ -7,7 +7,7 @@ import os
 import pytest
 
 import rl
-from rl.config.schema import GraderConfig
+from rl.config.grader import GraderConfig
 from rl.core.errors import RunError
 from rl.core.types import Attempt
 from rl.grading.panel import Panel

@@ -4,6 +4,7 @@ import json
 from statistics import fmean
 
 import pytest
+import torch
 import transformers
 
 from rl.cli import main
@@ -25,8 +26,9 @@ def test_a_reward_model_learns_from_pairs_and_ppo_raises_its_score(project):
         project,
         "stages.rm={use: reward_model, train: pairs.jsonl, eval_share: 0.2, batch_size: 16, epochs: 1, "
         "head_lr: 3e-3, learner: {lr: 1e-4}, gate: {min_score: 0.8}}",
-        "stages.ppo={use: rl, steps: 12, frozen: {taste: {model: rm, threads: 1}}, learner: {lr: 1e-3}, "
-        "algorithm: ppo, envs: {toy: {graders: {digits: null, taste: {use: reward_model, model: taste}}}}}",
+        "stages.ppo={use: rl, steps: 30, frozen: {taste: {model: rm, threads: 1}}, learner: {lr: 1e-3}, "
+        "algorithm: {use: ppo, groups_per_step: 4, advantage: {lam: 1}}, rollout: {max_staleness: 0}, "
+        "envs: {toy: {graders: {digits: null, taste: {use: reward_model, model: taste}}}}}",
     )
     at = project / "run" / "stages"
     before, after = rows(at / "rm", "evals")
@@ -38,7 +40,7 @@ def test_a_reward_model_learns_from_pairs_and_ppo_raises_its_score(project):
     good, bad = (classifier(**models.tokenizer().apply_chat_template(c, return_tensors="pt")).logits for c in chats)
     assert good > bad
     rewards, (before, after) = [row["reward"] for row in rows(at / "ppo", "metrics")], rows(at / "ppo", "evals")
-    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.2 and after["ci_low"] > before["ci_high"]
+    assert fmean(rewards[-8:]) > fmean(rewards[:4]) + 0.2 and after["ci_low"] > before["ci_high"]
     assert main(["report", "run"]) == 0 and "| ppo | rl |" in (project / "run/model/README.md").read_text()
 
 
@@ -47,7 +49,7 @@ def test_a_reward_model_learns_from_pairs_and_ppo_raises_its_score(project):
 def test_a_chain_resumes_stops_at_its_gate_and_redoes_only_what_changed(project):
     run = project / "run"
     chain = [
-        "stages.sample={use: rejection_sampling, samples: 16, min_reward: 0.1, tasks_per_step: 10, model: '${model}'}",
+        "stages.sample={use: rejection_sampling, samples: 96, min_reward: 0.1, tasks_per_step: 10, model: '${model}'}",
         "stages.imitate={use: sft, train: sample, batch_size: 4, epochs: 2}",
         "stages.prefer={use: dpo, train: sample, batch_size: 4, epochs: 1, learner: {lr: 1e-4}}",
         "stages.best={use: select}",
@@ -71,9 +73,17 @@ def test_a_chain_resumes_stops_at_its_gate_and_redoes_only_what_changed(project)
 
 @pytest.mark.long
 def test_distillation_lowers_the_held_out_divergence(project):
-    models.perturb(models.load(models.save(project / "teacher")), 3, "mlp", 0.05).save_pretrained(project / "teacher")
+    teacher = models.load(models.save(project / "teacher"))
+    optimizer, random = torch.optim.Adam(teacher.parameters(), 3e-3), torch.Generator().manual_seed(0)
+    for _ in range(20):  # It comes to favour twenty tokens, wherever it is.
+        optimizer.zero_grad()
+        logits = teacher(torch.randint(models.VOCABULARY, (8, 24), generator=random)).logits
+        (-logits.log_softmax(-1)[..., 40:60].mean()).backward()
+        optimizer.step()
+    teacher.save_pretrained(project / "teacher")
     train(
         project, "stages.learn={use: distill, teacher: teacher}", "envs.toy.graders=null", "steps=30", "learner.lr=1e-3"
     )
     before, after = rows(project / "run", "evals")
     assert after["kl"] < 0.8 * before["kl"]
+    assert rows(project / "run", "metrics")[0]["teacher_kl"] == pytest.approx(before["kl"], rel=0.3)

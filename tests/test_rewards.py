@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rl
-from rl.config.schema import GraderConfig
+from rl.config.grader import GraderConfig
 from rl.core.types import Attempt, Draw, Group
 from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture

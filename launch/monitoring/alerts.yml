@@ -47,3 +47,10 @@ groups:
           description: >-
             Read the examples in `rl report`. If the replies cheat, correct the grader, try it with
             `rl check RECIPE --rewards`, and start again from a step before the alarm.
+      - alert: LearningStopped
+        expr: rl_serve_learning == 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.run }} still serves its users, but no longer learns."
+          description: >-
+            The last line of its events.jsonl has the cause. Correct that, and start the server again.

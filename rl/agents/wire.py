@@ -94,7 +94,6 @@ class ChatRequest(BaseModel):
     n: Annotated[int, Field(ge=1, le=16)] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    store: bool | None = None
 
 
 def read(model: type[Any], body: bytes) -> Any:
@@ -133,7 +132,9 @@ def _choice(index: int, reply: Reply) -> dict[str, Any]:
 
 def events(whole: dict[str, Any], request: ChatRequest) -> Iterator[str]:
     """A completion as server-sent events."""
-    head = {key: whole[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    head = {key: value for key, value in whole.items() if key not in ("choices", "usage")} | {
+        "object": "chat.completion.chunk"
+    }
     chunks = []
     for choice in whole["choices"]:
         message = dict(choice["message"])

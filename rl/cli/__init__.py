@@ -12,7 +12,21 @@ from importlib import metadata
 from rl.core.errors import RunError, UserError
 from rl.core.secrets import scrub
 
-_COMMANDS = ("train", "check", "submit", "scale", "report", "eval", "select", "grade", "new", "list")
+_COMMANDS = (
+    "train",
+    "check",
+    "submit",
+    "scale",
+    "report",
+    "eval",
+    "select",
+    "serve",
+    "rollback",
+    "tune-harness",
+    "grade",
+    "new",
+    "list",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=metadata.version("inflight-rl"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        module = importlib.import_module(f"rl.cli.{name}")
+        module = importlib.import_module(f"rl.cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.configure(command)

@@ -7,6 +7,7 @@ from rl.cli import add_recipe
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
+    parser.add_argument("--serve", action="store_true", help="check it for `rl serve` instead of `rl train`")
     parser.add_argument("--rewards", action="store_true", help="also try right answers and cheap tricks on the graders")
     parser.add_argument(
         "--cluster", action="store_true", help="also load the model, and try an update on this hardware"
@@ -14,8 +15,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from rl.config.load import load_serving
     from rl.config.pipeline import load_training
     from rl.stages.commands import check
     from rl.telemetry.display import Display
 
-    check(load_training(arguments.recipe, arguments.overrides), Display(), arguments.rewards, arguments.cluster)
+    load = load_serving if arguments.serve else load_training
+    check(load(arguments.recipe, arguments.overrides), Display(), arguments.rewards, arguments.cluster)

@@ -1,9 +1,11 @@
-"""What a kind of stage implies for the rest of its recipe."""
+"""What a kind of stage, or serving, implies for the rest of its recipe."""
 
 from typing import Any
 
+from rl.config.grader import GraderConfig
+from rl.config.outer import ENDLESS, LIVE
 from rl.config.resilience import GuardConfig
-from rl.config.schema import CheckpointConfig, EnvConfig, GraderConfig, Recipe
+from rl.config.schema import CheckpointConfig, CorrectionConfig, EnvConfig, Recipe
 from rl.config.section import Schedule
 from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, SamplingStage
 from rl.core.errors import UserError, nearest
@@ -33,6 +35,28 @@ def apply_stage(recipe: Recipe) -> None:
             hint = nearest(stage.judge, recipe.frozen) if recipe.frozen else "Declare it there."
             raise UserError(f"stages.{recipe.stage_name}.judge: `frozen` has no model named {stage.judge}. {hint}")
         recipe.envs = {name: _under_constitution(env, stage) for name, env in recipe.envs.items()}
+
+
+def apply_serving(recipe: Recipe, corrects: bool) -> None:
+    serve, algorithm, every = recipe.serve, recipe.algorithm, recipe.eval.every
+    if LIVE in recipe.envs:
+        raise UserError(f"envs.{LIVE}: this name stands for the traffic.\nRename the environment.")
+    if recipe.deterministic:
+        raise UserError("deterministic: traffic cannot be repeated.\nRemove it.")
+    if not every:
+        raise UserError("eval.every is 0, so no version could pass the gate.\nSet it to a number of steps, such as 10.")
+    serve.max_staleness = serve.max_staleness or 4 * every
+    if serve.max_staleness < every:
+        raise UserError(
+            f"serve.max_staleness is {serve.max_staleness}, so the served version's replies would be too stale before "
+            f"a candidate is evaluated.\nRaise it to eval.every, which is {every}, or lower that."
+        )
+    recipe._serves, recipe.steps = True, ENDLESS
+    algorithm.group_size, algorithm.groups_per_step, algorithm.refill = serve.batch_size, 1, None
+    if corrects:  # Replies come from the served version, which is always some steps behind.
+        algorithm.correction = algorithm.correction or CorrectionConfig(use="truncated")
+    # Rewards follow whatever users ask, so a change in them says little. The gate is what guards the model.
+    recipe.guard = recipe.guard.model_copy(update={"spike": "off", "collapse": "off", "monitors": "off"})
 
 
 def _under_constitution(env: EnvConfig, stage: ConstitutionConfig) -> EnvConfig:

@@ -132,6 +132,8 @@ def _names_plugin(keys: Keys) -> bool:
     match keys[2:] if keys[:1] == ("stages",) else keys:
         case ("algorithm",) | ("algorithm", "advantage" | "loss" | "correction") | ("envs", _, "graders", _):
             return True
+        case ("serve", "graders", _):
+            return True
     return False
 
 
@@ -142,7 +144,7 @@ def _outlasting(keys: Keys) -> set[str]:
             return {"group_size", "groups_per_step"}
         case ("envs", _):
             return set(RESERVED["env"])
-        case ("envs", _, "graders", _):
+        case ("envs", _, "graders", _) | ("serve", "graders", _):
             return set(RESERVED["grader"])
     return set()
 

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from rl.config.implied import apply_stage
+from rl.config.grader import GraderConfig
+from rl.config.implied import apply_serving, apply_stage
 from rl.config.layers import Keys, Layers, find_recipe
 from rl.config.operations import JobConfig
 from rl.config.places import lasting, portable
-from rl.config.schema import GraderConfig, Recipe
+from rl.config.schema import Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.config.splitting import split, without_stages
 from rl.config.stages import DistillConfig
@@ -25,10 +26,11 @@ S = TypeVar("S", bound=Section)
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".gz"}
 
 
-def read_layers(name: str, overrides: Sequence[str]) -> Layers:
+def read_layers(name: str, overrides: Sequence[str], suffix: str = "") -> Layers:
+    """`suffix` ends the name of the default `run_dir`."""
     path = find_recipe(name, Path.cwd())
     layers = Layers()
-    layers.add({"run_dir": f"runs/{path.stem}", "algorithm": {}}, Path.cwd())
+    layers.add({"run_dir": f"runs/{path.stem}{suffix}", "algorithm": {}}, Path.cwd())
     layers.add_file(path)
     for override in overrides:
         layers.add_override(override)
@@ -48,8 +50,8 @@ class _WithJob(Section):
     job: JobConfig
 
 
-def read_interpolated(name: str, overrides: Sequence[str]) -> Layers:
-    layers = read_layers(name, overrides)
+def read_interpolated(name: str, overrides: Sequence[str], suffix: str = "") -> Layers:
+    layers = read_layers(name, overrides, suffix)
     layers.values = layers.interpolated()
     read_job(layers.values)
     return layers
@@ -59,6 +61,24 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Of a pipeline, this is what its stages have in common."""
     parts = list(split(layers := read_interpolated(name, overrides)).values())
     return build_recipe(parts[0].layers if len(parts) == 1 else without_stages(layers))
+
+
+def _read_unstaged(name: str, overrides: Sequence[str], suffix: str) -> Layers:
+    layers = read_interpolated(name, overrides, suffix)
+    if layers.values.get("stages"):
+        raise UserError("stages: this command runs none.\nAdd stages=null, and model=FOLDER for what they trained.")
+    return layers
+
+
+def load_serving(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    layers = _read_unstaged(name, overrides, "-serve")
+    recipe = build_recipe(layers)
+    apply_serving(recipe, corrects=("algorithm", "correction") not in layers.removed)
+    return recipe
+
+
+def load_tuning(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    return build_recipe(_read_unstaged(name, overrides, "-tune"))
 
 
 def build_recipe(layers: Layers) -> Recipe:
@@ -78,6 +98,8 @@ def build_recipe(layers: Layers) -> Recipe:
         for key, field in type(stage).model_fields.items():
             if (kind := path_kind(field.rebuild_annotation())) and (value := getattr(stage, key)):
                 setattr(stage, key, _anchor_value(value, layers.folders["stages", name, key], kind))
+    if (proposer := recipe.tune.proposer) and proposer.command:
+        proposer.command = _anchor_value(proposer.command, layers.folders["tune", "proposer", "command"], "command")
     recipe.run_dir = str(lasting(recipe.run_dir))
     if recipe.metrics.targets:
         recipe.metrics.targets = str(lasting(recipe.metrics.targets))

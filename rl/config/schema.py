@@ -1,10 +1,8 @@
 """Every recipe key, with its type and default. docs/recipes.md describes them."""
 
-import functools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,7 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from rl.config.grader import GraderConfig
 from rl.config.operations import JobConfig, MetricsConfig
+from rl.config.outer import LIVE, ServeConfig, TuneConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
 from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
@@ -30,26 +30,10 @@ from rl.config.stages import (
     Stage,
     StageConfig,
 )
-from rl.core.api import GraderTraits, traits_of
 from rl.core.errors import nearest
 from rl.core.plugins import RESERVED
 
 _OFFLOAD_STAGES = {"none": 0, "optimizer": 1, "all": 3}
-
-
-class GraderConfig(Use):
-    kind = "grader"
-    weight: Schedule = Schedule(value=1)
-    gate: Annotated[float | None, BeforeValidator(lambda value: None if value is False else value)] = None
-    min_score: float | None = None
-    timeout_s: PositiveFloat | None = None
-
-    @functools.cached_property
-    def traits(self) -> GraderTraits:
-        """The grader's own, with the recipe's settings laid over them."""
-        own = traits_of(self.plugin.load())
-        minimum = own.minimum if self.min_score is None else self.min_score
-        return GraderTraits(minimum, own.group, self.timeout_s or own.timeout_s)
 
 
 class CurriculumConfig(Section):
@@ -276,6 +260,9 @@ class Recipe(Section):
     guard: GuardConfig = GuardConfig()
     metrics: MetricsConfig = MetricsConfig()
     job: JobConfig = JobConfig()
+    serve: ServeConfig = ServeConfig()
+    tune: TuneConfig = TuneConfig()
+    _serves: bool = PrivateAttr(False)
 
     @model_validator(mode="after")
     def _repeatable(self) -> Self:
@@ -305,6 +292,17 @@ class Recipe(Section):
     @property
     def stage_name(self) -> str:
         return next(iter(self.stages), "rl")
+
+    @property
+    def serves(self) -> bool:
+        """Whether it was loaded for `rl serve`."""
+        return self._serves
+
+    @property
+    def graders(self) -> dict[str, dict[str, GraderConfig]]:
+        """By environment."""
+        live = {LIVE: self.serve.graders} if self.serves else {}
+        return {name: env.graders for name, env in self.envs.items()} | live
 
     @property
     def on_rows(self) -> bool:
@@ -342,4 +340,4 @@ class Recipe(Section):
         for name, env in self.envs.items():
             found["envs", name] = env
             found |= {("envs", name, "graders", key): grader for key, grader in env.graders.items()}
-        return found
+        return found | {("serve", "graders", key): grader for key, grader in self.serve.graders.items()}

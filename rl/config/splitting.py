@@ -12,7 +12,7 @@ from rl.config.schema import Recipe
 from rl.config.stages import SamplingStage
 from rl.core.errors import UserError
 
-_SHARED = Recipe.model_fields.keys() - {"stages", "run_dir", "job"}
+_SHARED = Recipe.model_fields.keys() - {"stages", "run_dir", "job", "serve", "tune"}
 _FOR_SAMPLING = SamplingStage.model_fields.keys() - {"gate"}
 
 

@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from rl.config.schema import GraderConfig
+from rl.config.grader import GraderConfig
 from rl.core.errors import NotLoaded
 from rl.core.types import Attempt, Episode, Score
 from rl.grading.pool import ProcessPool

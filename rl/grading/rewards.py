@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from rl.config.schema import GraderConfig
+from rl.config.grader import GraderConfig
 from rl.core.errors import RunError
 from rl.core.types import Attempt
 

@@ -164,12 +164,13 @@ class LearnerRank:
         self._collective = self._collective or Collective(membership, self._host)
         threading.Thread(target=self._collective.send, args=(self._publisher, self._part), daemon=True).start()
 
-    def save(self, folder: Path) -> None:
-        for kind in ("weights", *(zero.MOMENTS if self._updates else ())):
+    def save(self, folder: Path, with_optimizer: bool = True) -> None:
+        updates = self._updates * with_optimizer
+        for kind in ("weights", *(zero.MOMENTS if updates else ())):
             parameters = self.sharded.parameters.items()
             storage.write_shards(folder, kind, ((name, self.sharded.read(p, kind)) for name, p in parameters))
         if self._rank == 0:
-            (folder / "learner.json").write_text(json.dumps({"updates": self._updates}))
+            (folder / "learner.json").write_text(json.dumps({"updates": updates}))
 
     def load(self, folder: Path) -> None:
         self._updates, self._part = json.loads((folder / "learner.json").read_text())["updates"], None
@@ -178,6 +179,8 @@ class LearnerRank:
             self.accumulate([], Likelihood())
             self.sharded.step({})
             self.sharded.set_update_count(self._updates)
+        else:
+            self.sharded.forget_updates()
         for kind in ("weights", *(zero.MOMENTS if self._updates else ())):
             saved = storage.ShardReader(folder, kind)
             for name, parameter in self.sharded.parameters.items():

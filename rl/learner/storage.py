@@ -4,7 +4,7 @@ import copy
 import itertools
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,12 @@ class ShardReader:
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as shard:
             return shard.get_tensor(name)
+
+
+def saved_policy(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """Tensors that the learner saved, by the model's own names for them."""
+    saved = ShardReader(folder, "weights")
+    return ((name, saved[f"policy.model.{name}"]) for name in names)
 
 
 def write_model(

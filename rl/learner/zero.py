@@ -175,3 +175,8 @@ class Sharded:
     def set_update_count(self, count: int) -> None:
         for state in self._adam.state.values():
             state["step"].fill_(count)
+
+    def forget_updates(self) -> None:
+        for state in self._adam.state.values():
+            for value in state.values():
+                value.zero_()

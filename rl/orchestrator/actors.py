@@ -26,7 +26,8 @@ from rl.core.secrets import ScrubbedFile, hide
 from rl.orchestrator.remote import Remote, RemoteEngine
 
 if TYPE_CHECKING:
-    from rl.config.schema import EnvConfig, FrozenConfig, GraderConfig
+    from rl.config.grader import GraderConfig
+    from rl.config.schema import EnvConfig, FrozenConfig
     from rl.core.model import ModelFiles
     from rl.core.types import Attempt, Score
     from rl.engine.pool import Route

@@ -30,7 +30,7 @@ class Crew:
         recipe, keep = self._recipe, self._supervisor.keep
         arguments = {
             "env": (recipe.envs, model, recipe.rollout.chat_template_kwargs, max_seq_len),
-            "grader": ({name: env.graders for name, env in recipe.envs.items()}, recipe.grading.processes),
+            "grader": (recipe.graders, recipe.grading.processes),
         }
         seats = [*self._plan.of("env"), *self._plan.of("grader")]
         for seat in seats:

@@ -14,6 +14,7 @@ from rl.engine.protocol import EngineSpec, UpdateReport
 from rl.engine.router import Router
 from rl.orchestrator.fleet import START_TIMEOUT_S
 from rl.orchestrator.learner import Learner
+from rl.orchestrator.placement import Role
 from rl.orchestrator.remote import Remote, together
 from rl.orchestrator.supervisor import Supervisor
 from rl.weights.collective import Membership
@@ -28,7 +29,7 @@ _RELAY_PATIENCE_S = 2
 @dataclass
 class _Offer:
     release: Release
-    learner: Learner
+    learner: Learner | None
     expected: list[float] | None
     """The learner's scores of the probe, if this version is to be checked."""
     is_trained: bool
@@ -54,7 +55,9 @@ class _Engine:
 class Engines:
     """Each engine fetches by itself. A slow one skips to the newest version, and holds nobody up."""
 
-    def __init__(self, supervisor: Supervisor, spec: EngineSpec, recipe: Recipe, probe: Probe | None) -> None:
+    def __init__(
+        self, supervisor: Supervisor, spec: EngineSpec, recipe: Recipe, probe: Probe | None, role: Role = "engine"
+    ) -> None:
         self.roster: dict[str, Remote] = {}
         """The engines in service, by alias."""
         self.versions: dict[str, int] = {}
@@ -67,8 +70,8 @@ class Engines:
         self.probe_gaps: dict[str, tuple[float, float]] = {}
         """Each engine's latest distance from the learner, and its tolerance."""
         self._supervisor, self._activity, self._report = supervisor, supervisor.activity, supervisor.report
-        self._spec, self._recipe, self._probe = spec, recipe, probe
-        self._broadcasts = recipe.rollout.transport == "collective"
+        self._spec, self._recipe, self._probe, self._role = spec, recipe, probe, role
+        self._broadcasts = recipe.rollout.transport == "collective" and role == "engine"
         self._seats: dict[int, asyncio.Task[None]] = {}
         self._up: dict[str, _Engine] = {}
         self._aliases = itertools.count()
@@ -87,7 +90,7 @@ class Engines:
         return [engine.remote for engine in self._up.values()]
 
     async def start(self) -> None:
-        self.resize(self._recipe.rollout.engines)
+        self.resize(len(self._supervisor.fleet.plan.of(self._role)))
         await self._activity.until(lambda: len(self._up) == self.count)
 
     def resize(self, count: int) -> None:
@@ -98,16 +101,19 @@ class Engines:
             self._seats.pop(index).cancel()
         for index in sorted(set(range(count)) - self._seats.keys()):
             self._seats[index] = self._supervisor.keep(
-                self._supervisor.fleet.plan.engine(index), self._start, self._serve
+                self._supervisor.fleet.plan.engine(index, self._role), self._start, self._serve
             )
 
     @property
     def unverified(self) -> bool:
         return len(self._up) < self.count or not all(engine.verified for engine in self._up.values())
 
-    async def offer(self, release: Release, learner: Learner, expected: list[float] | None, is_trained: bool) -> None:
+    async def offer(
+        self, release: Release, learner: Learner | None, expected: list[float] | None, is_trained: bool
+    ) -> None:
         groups: dict[str, list[Membership]] = {}
-        if self._broadcasts and (self._offer is None or self._level()):  # It would wait for an engine that is behind.
+        # A broadcast would wait for an engine that is behind.
+        if learner and self._broadcasts and (self._offer is None or self._level()):
             members = sorted(self._up)
             ranks = await learner.broadcast(len(members), _BROADCAST_TIMEOUT_S)
             groups = {name: [dataclasses.replace(g, member=n) for g in ranks] for n, name in enumerate(members, 1)}
@@ -193,7 +199,8 @@ class Engines:
                     superseded = offer.release.version
                     continue
                 except NoWeights as error:
-                    if not offer.learner.is_busy:  # If it is, it may be the one that is stuck, and it has a deadline.
+                    # A learner at work may be the one that is stuck, and it has a deadline.
+                    if not (offer.learner and offer.learner.is_busy):
                         raise
                     self._report("transport", f"{remote.name} is asking again. {error}")
                     continue

@@ -25,6 +25,7 @@ _MAX_CALLS = 100_000  # The scheduler is what bounds the groups in flight.
 _CLASSES = {
     "engine": actors.EngineActor,
     "frozen": actors.EngineActor,
+    "server": actors.EngineActor,
     "learner": actors.LearnerActor,
     "env": actors.EnvActor,
     "grader": actors.GraderActor,
@@ -38,7 +39,7 @@ class Fleet:
         self._passed_on = passed_on
         self._cluster = cluster
         self._logs = logs
-        self._secret = secrets.token_bytes(32)
+        self.secret = secrets.token_bytes(32)
         # All or nothing, so that two runs on one cluster cannot each hold half of what they need.
         self._group = placement_group(plan.bundles, strategy="PACK")
 
@@ -67,11 +68,11 @@ class Fleet:
         }
         if not loose and seat in self.plan.seats:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
-        if seat.role in ("engine", "frozen"):  # A thread for each worker's wait, and some for everything else.
+        if _CLASSES[seat.role] is actors.EngineActor:  # A thread for each worker's wait, and some for everything else.
             options["max_concurrency"] = 2 * (len(self.plan.of("env")) + len(self.plan.of("grader"))) + 6
         elif seat.role != "learner":
             options["max_concurrency"] = _MAX_CALLS
-        setup = actors.Setup(self._logs / f"{seat.name}.log", self._secret, self._environment(seat), hidden())
+        setup = actors.Setup(self._logs / f"{seat.name}.log", self.secret, self._environment(seat), hidden())
         return Remote(seat.name, ray.remote(_CLASSES[seat.role]).options(**options).remote(setup), setup.log)
 
     def kill(self, remote: Remote) -> None:

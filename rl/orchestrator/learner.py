@@ -142,8 +142,8 @@ class Learner:
         await self._together(rank.call("call", "broadcast", group, timeout_s=timeout_s) for rank, group in pairs)
         return self._groups
 
-    async def save(self, folder: Path) -> None:
-        await self._write("save", folder)
+    async def save(self, folder: Path, with_optimizer: bool = True) -> None:
+        await self._write("save", folder, with_optimizer)
 
     async def load(self, folder: Path) -> None:
         await self._all("load", folder)
@@ -151,9 +151,9 @@ class Learner:
     async def export(self, folder: Path) -> None:
         await self._write("export", folder)
 
-    async def _write(self, method: str, folder: Path) -> None:
+    async def _write(self, method: str, *arguments: Any) -> None:
         try:
-            await self._all(method, folder)
+            await self._all(method, *arguments)
         except LearnerLost as error:  # Libraries wrap the system's error in their own, so only its text is left.
             if any(os.strerror(code) in str(error) for code in FULL_DISK):
                 raise DiskFull(error) from error

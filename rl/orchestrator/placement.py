@@ -12,7 +12,7 @@ from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.sharing import Sharing, choose_sharing
 
 Resources = dict[str, float]
-Role = Literal["engine", "learner", "env", "grader", "frozen"]
+Role = Literal["engine", "learner", "env", "grader", "frozen", "server"]
 
 _WORKER_CPUS = 0.05  # They mostly wait, and a fraction lets a whole run fit on two cores.
 _COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
@@ -50,9 +50,9 @@ class Plan:
             bundles.setdefault(seat.bundle, Counter()).update(seat.resources)
         return [dict(bundles[index]) for index in sorted(bundles)]
 
-    def engine(self, index: int) -> Seat:
+    def engine(self, index: int, role: Role = "engine") -> Seat:
         """Beyond those that were planned, it is one like the first, outside the reservation."""
-        seats = self.of("engine")
+        seats = self.of(role)
         return seats[index] if index < len(seats) else replace(seats[0], index=index)
 
     def of(self, role: Role) -> list[Seat]:
@@ -72,6 +72,8 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
     if learner.lora and recipe.envs and (device, backend, dtype) == ("cuda", "vllm", "float32"):
         raise UserError("learner.lora: on GPUs, vLLM has no adapters in float32.\nSet dtype=bfloat16.")
     gpus -= sum(frozen.tensor_parallel for frozen in recipe.local_models.values())
+    servers = recipe.serve.engines * recipe.serves
+    gpus -= servers * rollout.tensor_parallel
     sharing = choose_sharing(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
     gpu = 0.0 if device == "cpu" else 0.5 if sharing else 1.0
     seats: list[Seat] = []
@@ -92,11 +94,14 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         place("engine", rollout.engines, resources, threads, beside=0 if sharing else None)
         place("env", rollout.env_workers, {"CPU": _WORKER_CPUS})
         place("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS})
+    if servers:
+        resources = _resources(rollout, rollout.tensor_parallel * (device == "cuda"))
+        place("server", servers, resources, _threads(rollout, servers, device, cluster))
     for index, frozen in enumerate(recipe.local_models.values()):
         resources = _resources(frozen, frozen.tensor_parallel * (device == "cuda"))
         seats.append(Seat("frozen", index, resources, seats[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
     alternating = rollout.max_staleness == 0 and rollout.engines == learner.ranks == 1 and not recipe.local_models
-    plan = Plan(device, dtype, backend, tuple(seats), sharing, alternating)
+    plan = Plan(device, dtype, backend, tuple(seats), sharing, alternating and not servers)
     _require_room(plan, cluster)
     return plan
 

@@ -33,7 +33,8 @@ class Supervisor:
         self.timeline = Timeline()
         self.pulses: dict[str, Any] = {}
         """What each actor said at its last heartbeat."""
-        self.furthest_step = 0
+        self.furthest_step, self.unit = 0, "steps"
+        """The clock by which faults are forgiven, and what it counts."""
         self.engines_lost = 0
         self._faults: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self._asked: dict[str, float] = {}
@@ -116,7 +117,7 @@ class Supervisor:
         died = isinstance(error, ActorLost) or isinstance(error.__cause__, ActorLost)
         same = not died and sum(text == str(error) for _, text in faults) > _SAME_ERRORS
         if same or len(faults) > self.config.max_restarts:
-            times = f"{len(faults)} times within {_FORGIVEN_AFTER} steps" if len(faults) > 1 else "once"
+            times = f"{len(faults)} times within {_FORGIVEN_AFTER} {self.unit}" if len(faults) > 1 else "once"
             raise RunError(
                 f"{name} failed {times}, so the run ends. The last time: {error}\n"
                 "Correct that, and the same command resumes from the last checkpoint."

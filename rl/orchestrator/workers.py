@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from rl.config.schema import Recipe
 from rl.core.errors import RunError
-from rl.core.types import Attempt, Episode
+from rl.core.types import Attempt, Episode, Task
 from rl.engine.pool import Route
 from rl.engine.router import Router
 from rl.grading.outages import Patience, Scores
@@ -50,10 +50,15 @@ class Workers:
         exact = self._recipe.deterministic
         try:
             attempts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
-            scores = await self._scores(request.env, attempts)
-        except _WorkerLost as error:  # The task itself may be what kills them.
-            cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
-            return [Attempt(Episode(request.task), cause, True, lost=True) for _ in range(request.episodes)]
+        except _WorkerLost as error:
+            return _lost([request.task] * request.episodes, error)
+        return await self.graded(request.env, attempts)
+
+    async def graded(self, env: str, attempts: list[Attempt]) -> list[Attempt]:
+        try:
+            scores = await self._scores(env, attempts)
+        except _WorkerLost as error:
+            return _lost([attempt.episode.task for attempt in attempts], error)
         for attempt, named in zip(attempts, scores, strict=True):
             attempt.scores = named
         return attempts
@@ -145,7 +150,7 @@ class Workers:
     async def _grade(self, env: str, attempts: list[Attempt]) -> Scores:
         # At worst every call that is queued here stalls, as do its retry and its control.
         worst_s = (3 * len(attempts) + 1) * sum(
-            grader.traits.timeout_s for grader in self._recipe.envs[env].graders.values()
+            grader.traits.timeout_s for grader in self._recipe.graders[env].values()
         )
         async with self._grading:
             await self._supervisor.activity.until(lambda: self.crew.ready["grader"] and self.crew.has_frozen)
@@ -155,6 +160,12 @@ class Workers:
                 return await self._call("grader", len(attempts), "grade", env, attempts, timeout_s=timeout_s)
             finally:
                 self._queued_s -= worst_s
+
+
+def _lost(tasks: list[Task], error: _WorkerLost) -> list[Attempt]:
+    """The task itself may be what kills the workers."""
+    cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
+    return [Attempt(Episode(task), cause, True, lost=True) for task in tasks]
 
 
 def _any_error(attempts: list[Attempt]) -> bool:

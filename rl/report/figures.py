@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from statistics import fmean
 
+from rl.config.outer import ENDLESS
 from rl.report.blobs import Blobs, pack
 from rl.runs.changes import changes
 from rl.runs.files import read_lines
@@ -30,7 +31,7 @@ def describe_run(run: RunFolder, blobs: Blobs) -> Row:
         "error": info.get("error"),
         "model": recipe.get("model"),
         "hardware": ", ".join(filter(None, (info.get(key) for key in ("backend", "device", "dtype")))),
-        "steps": recipe.get("steps"),
+        "steps": None if recipe.get("steps") == ENDLESS else recipe.get("steps"),
         "step": metrics[-1]["step"] if metrics else 0,
         "elapsed": max((row["elapsed_s"] for row in (*metrics, *evals)), default=0),
         "curves": _curves(metrics),

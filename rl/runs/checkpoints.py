@@ -50,7 +50,7 @@ class Checkpoints:
         partial.learner.mkdir(parents=True)
         return partial
 
-    def commit(self, partial: Checkpoint, state: dict[str, Any], keep: int) -> None:
+    def commit(self, partial: Checkpoint, state: dict[str, Any], keep: int | None = None) -> None:
         write_atomically(
             partial.path / "state.json.gz", gzip.compress(scrub(json.dumps(state, default=str)).encode(), 1)
         )
@@ -61,7 +61,7 @@ class Checkpoints:
         write_atomically(partial.path / "manifest.json", json.dumps({"format": FORMAT, "files": sums}, indent=1))
         sync(partial.path)
         replace_folder(partial.path, self._folder / f"step-{partial.step:06d}")
-        for old in self.all()[keep:]:
+        for old in self.all()[keep:] if keep else ():
             self.remove(old)
 
     def remove(self, checkpoint: Checkpoint) -> None:

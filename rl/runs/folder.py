@@ -33,6 +33,7 @@ class RunFolder:
         self.partial_model = path / ".model.partial"
         self.wanted_engines = path / ".engines"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.promoted = Checkpoints(path / "promoted")
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -53,6 +54,8 @@ class RunFolder:
             "checkpoints",
             "evaluated",
             "stages",
+            "promoted",
+            "history",
             "config.yaml",
             *_EPISODES,
             *(f"{name}.jsonl" for name in _LOGS),
@@ -107,6 +110,7 @@ class RunFolder:
     def _remove_partial(self) -> None:
         remove_folder(self.partial_model)
         self.checkpoints.remove_partial()
+        self.promoted.remove_partial()
 
     def info(self) -> dict[str, Any]:
         """The contents of `run.json`, which are empty for a new run."""
@@ -118,6 +122,11 @@ class RunFolder:
         if info.get("format", FORMAT) > FORMAT:
             raise UserError(f"{self.path} was written by a newer Inflight.\nUpgrade to open it.")
         return info
+
+    def require_command(self, command: str) -> None:
+        """Refuses the folder of another command than `rl COMMAND`."""
+        if (info := self.info()) and (own := info.get("command", "train")) != command:
+            raise UserError(f"run_dir: {self.path} belongs to `rl {own}`.\nChoose another folder, with run_dir=PATH.")
 
     def update_info(self, **changes: Any) -> None:
         info = self.info() | {"format": FORMAT} | changes

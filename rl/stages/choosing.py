@@ -44,6 +44,7 @@ def run_selection(recipe: Recipe, display: Display, **info: Any) -> None:
     leader = decide(candidates, goal, display).leader
     assert leader
     run, (source, step) = RunFolder(Path(recipe.run_dir)), places[leader.step]
+    run.require_command("train")
     if run.recipe() and run.stage_use() != "select":
         raise UserError(f"run_dir: {run.path} is another run, whose model would be replaced.\nChoose another folder.")
     with run.locked():

@@ -52,4 +52,5 @@ def check(plan: Recipe | Pipeline, display: Display, rewards: bool = False, hard
                 session.check(prepared, display, rewards and is_ready, hardware, cluster_of)
             except UserError as error:
                 raise in_stage(name, error) if isinstance(plan, Pipeline) else error from None
-    display.say(f"The recipe is ready to train. Its run folder is {plan.run_dir}", "green")
+    verb = "serve" if isinstance(plan, Recipe) and plan.serves else "train"
+    display.say(f"The recipe is ready to {verb}. Its run folder is {plan.run_dir}", "green")

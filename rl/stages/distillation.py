@@ -14,9 +14,10 @@ from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.remote import together
 from rl.rollout.runner import GroupRequest
+from rl.stages.crediting import Credited
 from rl.stages.evaluation import Evaluation
 from rl.stages.loop import Batch, learners_turn
-from rl.stages.reinforcement import Credited, RolloutSource
+from rl.stages.reinforcement import RolloutSource
 from rl.telemetry.statistics import student_interval
 
 
@@ -30,7 +31,8 @@ class DistillationSource(RolloutSource):
     _kl: float | None = None
 
     async def take(self, step: int) -> Batch:
-        self._kl, batch = None, await super().take(step)
+        self._kl = None
+        batch = await super().take(step)
         return dataclasses.replace(batch, metrics=batch.metrics | {"teacher_kl": self._kl})
 
     async def _credit(self, groups: list[list[Credited]], step: int) -> None:

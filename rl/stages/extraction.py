@@ -10,13 +10,11 @@ from rl.core.model import ModelFiles
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder
 
-_IN_LEARNER = "policy.model."
-
 
 def kept_steps(run: RunFolder) -> dict[int, Path | Checkpoint]:
     kept: dict[int, Path | Checkpoint] = {}
     if run.stage_use() not in ("reward_model", "rejection_sampling", "constitution"):  # Theirs hold no policy.
-        kept |= {checkpoint.step: checkpoint for checkpoint in run.checkpoints.all()}
+        kept |= {checkpoint.step: checkpoint for checkpoint in (*run.checkpoints.all(), *run.promoted.all())}
     kept |= run.evaluated_steps()
     if run.info().get("status") == "finished" and run.model.is_dir():
         kept[run.recipe()["steps"]] = run.model
@@ -67,14 +65,14 @@ def extract(run: RunFolder, step: int, folder: Path, merged: bool = False) -> No
 def _with_checkpoint(model: Any, checkpoint: Checkpoint, lora: LoraConfig | None, base: ModelFiles) -> Any:
     import peft
 
-    from rl.learner.storage import ShardReader
+    from rl.learner.storage import saved_policy
     from rl.weights.adapters import peft_config
     from rl.weights.naming import trained_parameters
 
     if fault := checkpoint.damage():
         raise UserError(f"{checkpoint.path} is damaged, or was pruned meanwhile: {fault}.\nUse another step.")
     outer = peft.get_peft_model(model, peft_config(model, lora, base.name)) if lora else model
-    saved = ShardReader(checkpoint.learner, "weights")
-    for name, parameter in trained_parameters(model).items():
-        parameter.data.copy_(saved[_IN_LEARNER + name])
+    parameters = trained_parameters(model)
+    for name, tensor in saved_policy(checkpoint.learner, parameters):
+        parameters[name].data.copy_(tensor)
     return outer

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from rl.config.schema import GraderConfig
+from rl.config.grader import GraderConfig
 from rl.core.errors import UserError
 from rl.core.types import Attempt, Episode, Score, Task
 from rl.data.likeness import column_name

@@ -28,7 +28,7 @@ class Journal:
         self._exporter.event(event)
         if kind == "start":
             log.info(text)
-        elif kind == "scale":
+        elif kind in ("scale", "promoted", "held"):
             self._display.say(text)
         else:
             self._display.warn(text)

@@ -24,9 +24,9 @@ from rl.orchestrator.workers import Workers
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder, Versions
 from rl.stages.distillation import DistillationSource, held_out_divergence
-from rl.stages.evaluation import Evaluation, evaluate
+from rl.stages.evaluation import evaluate
 from rl.stages.journal import Journal
-from rl.stages.loop import Loop, Source, unless_stopped
+from rl.stages.loop import Evaluator, Loop, Source, unless_stopped
 from rl.stages.monitoring import follow_sampling, monitored
 from rl.stages.prepared import Prepared
 from rl.stages.recovery import Recovery
@@ -35,6 +35,7 @@ from rl.stages.scaling import follow_requests
 from rl.stages.supervised import ExampleSource
 from rl.stages.watchers import Watchers
 from rl.telemetry.display import Display
+from rl.telemetry.outlet import Outlet
 from rl.telemetry.prometheus import Exporter
 from rl.weights.probe import Probe
 
@@ -92,7 +93,7 @@ async def assemble(
             if recipe.guard.weights != "off":
                 tokenizer = prepared.model.tokenizer()
                 cast.probe = Probe.of(tokenizer, prepared.max_seq_len, plan.dtype, recipe.guard.weights_tolerance)
-            cast.engines = Engines(supervisor, _engine_spec(prepared, plan), recipe, cast.probe)
+            cast.engines = Engines(supervisor, engine_spec(prepared, plan), recipe, cast.probe)
             cast.workers = Workers(supervisor, recipe, cast.engines, display.warn)
         yield cast
     finally:
@@ -100,64 +101,93 @@ async def assemble(
         fleet.close()
 
 
-async def launch(
-    prepared: Prepared,
-    plan: Plan,
-    cluster: Cluster,
-    run: RunFolder,
-    checkpoint: Checkpoint | None,
-    display: Display,
-) -> None:
-    recipe = prepared.recipe
-    async with AsyncExitStack() as cleanup:
-        stop = cleanup.enter_context(_stop_on_signals(display))
-        display.shared = bool(plan.sharing) or (plan.device == "cpu" and len(cluster.nodes) == 1)
-        exporter, outlets = cleanup.enter_context(monitored(recipe, run, cluster.host, display))
-        journal, versions = Journal(run, display, exporter), Versions(run)
-        cast = await cleanup.enter_async_context(assemble(prepared, plan, cluster, run, journal, display, stop))
-        source, evaluators = _stage(prepared, cast, versions, exporter)
-        loop = Loop(
+@dataclass
+class Setting:
+    """All that the loop needs but its source of batches."""
+
+    prepared: Prepared
+    plan: Plan
+    run: RunFolder
+    cast: Cast
+    versions: Versions
+    journal: Journal
+    exporter: Exporter
+    outlets: list[Outlet]
+    display: Display
+    stop: asyncio.Event
+
+    def loop(self, source: Source, evaluators: list[Evaluator]) -> Loop:
+        recipe, cast = self.prepared.recipe, self.cast
+        return Loop(
             recipe,
-            run,
-            versions,
+            self.run,
+            self.versions,
             source,
             cast.learner,
             cast.engines,
             evaluators,
-            display,
-            outlets,
-            stop,
+            self.display,
+            self.outlets,
+            self.stop,
             cast.supervisor,
-            journal,
-            Watchers(recipe, plan.dtype, journal, exporter),
+            self.journal,
+            Watchers(recipe, self.plan.dtype, self.journal, self.exporter),
             cast.probe,
         )
+
+    async def start(self, loop: Loop, checkpoint: Checkpoint | None) -> Recovery:
+        cast = self.cast
         recovery = Recovery(loop, cast.supervisor, cast.abandon_groups)
-        await loop.wait(cast.start(prepared, lambda: recovery.start(checkpoint), display))
+        await loop.wait(cast.start(self.prepared, lambda: recovery.start(checkpoint), self.display))
         settle_heap()
         if cast.engines:
-            cast.supervisor.activity.spawn(follow_requests(run, cast.engines, journal))
+            cast.supervisor.activity.spawn(follow_requests(self.run, cast.engines, self.journal))
+        return recovery
+
+    def evaluators(self) -> list[Evaluator]:
+        """Those of the environments."""
+        recipe, cast, workers, tasks = self.prepared.recipe, self.cast, self.cast.workers, self.prepared.held_out
+        found: list[Evaluator] = []
+        if workers and (graded := {env: own for env, own in tasks.items() if recipe.envs[env].graders}):
+            found.append(lambda version: evaluate(recipe, graded, lambda r: workers.run(r, version)))
+        if workers and self.prepared.teacher and tasks:
+            found.append(
+                lambda v: held_out_divergence(recipe, tasks, lambda r: workers.run(r, v), cast.learner, cast.engines)
+            )
+        return found
+
+
+@asynccontextmanager
+async def set_up(
+    prepared: Prepared, plan: Plan, cluster: Cluster, run: RunFolder, display: Display
+) -> AsyncIterator[Setting]:
+    async with AsyncExitStack() as cleanup:
+        stop = cleanup.enter_context(_stop_on_signals(display))
+        display.shared = bool(plan.sharing) or (plan.device == "cpu" and len(cluster.nodes) == 1)
+        exporter, outlets = cleanup.enter_context(monitored(prepared.recipe, run, cluster.host, display))
+        journal, versions = Journal(run, display, exporter), Versions(run)
+        cast = await cleanup.enter_async_context(assemble(prepared, plan, cluster, run, journal, display, stop))
+        yield Setting(prepared, plan, run, cast, versions, journal, exporter, outlets, display, stop)
+
+
+async def launch(
+    prepared: Prepared, plan: Plan, cluster: Cluster, run: RunFolder, checkpoint: Checkpoint | None, display: Display
+) -> None:
+    async with set_up(prepared, plan, cluster, run, display) as setting:
+        recovery = await setting.start(setting.loop(*_stage(setting)), checkpoint)
         await recovery.train()
-        await exporter.last_scrape()
+        await setting.exporter.last_scrape()
 
 
-def _stage(
-    prepared: Prepared, cast: Cast, versions: Versions, exporter: Exporter
-) -> tuple[Source, list[Callable[[int], Awaitable[Evaluation]]]]:
+def _stage(setting: Setting) -> tuple[Source, list[Evaluator]]:
     """Where batches come from, and how a version is evaluated."""
+    prepared, cast, evaluators = setting.prepared, setting.cast, setting.evaluators()
     recipe, engines, workers = prepared.recipe, cast.engines, cast.workers
-    evaluators: list[Callable[[int], Awaitable[Evaluation]]] = []
-    if workers and (graded := {env: tasks for env, tasks in prepared.held_out.items() if recipe.envs[env].graders}):
-        evaluators.append(lambda version: evaluate(recipe, graded, lambda r: workers.run(r, version)))
-    if workers and prepared.teacher and (tasks := prepared.held_out):
-        evaluators.append(
-            lambda version: held_out_divergence(recipe, tasks, lambda r: workers.run(r, version), cast.learner, engines)
-        )
     rollouts, activity = None, cast.supervisor.activity
     if engines and workers:
         if not prepared.examples:
-            rollouts = Rollouts(recipe, prepared.train, versions, engines, workers, activity)
-        activity.spawn(follow_sampling(exporter, engines, workers, rollouts))
+            rollouts = Rollouts(recipe, prepared.train, setting.versions, engines, workers, activity)
+        activity.spawn(follow_sampling(setting.exporter, engines, workers, rollouts))
     if data := prepared.examples:
         supervised = ExampleSource(recipe, data, cast.learner, engines)
         return supervised, evaluators + [supervised.evaluate] * bool(data.held_out)
@@ -183,7 +213,7 @@ def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
     )
 
 
-def _engine_spec(prepared: Prepared, plan: Plan) -> EngineSpec:
+def engine_spec(prepared: Prepared, plan: Plan) -> EngineSpec:
     recipe, sharing = prepared.recipe, plan.sharing
     return EngineSpec(
         prepared.model,

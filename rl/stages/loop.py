@@ -32,6 +32,7 @@ from rl.telemetry.outlet import Outlet
 from rl.weights.probe import Probe
 
 T = TypeVar("T")
+Evaluator = Callable[[int], Awaitable[Evaluation]]
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Loop:
     source: Source
     learner: Learner
     engines: Engines | None
-    evaluators: list[Callable[[int], Awaitable[Evaluation]]]
+    evaluators: list[Evaluator]
     display: Display
     outlets: list[Outlet]
     stop: asyncio.Event
@@ -116,6 +117,7 @@ class Loop:
     watchers: Watchers
     probe: Probe | None
     step: int = 0
+    on_evaluated: Callable[[list[Evaluation]], Awaitable[None]] | None = None
 
     def __post_init__(self) -> None:
         self._timeline = self.supervisor.timeline
@@ -160,7 +162,7 @@ class Loop:
                 await self._step()
                 await self._evaluate_if_due()
                 if self._is_due(self.recipe.checkpoint.every):
-                    await self._save()
+                    await self.save()
         except (Stopped, RunError, UserError) as error:
             if self._between_steps and not isinstance(error, LearnerLost | DiskFull):
                 await self._save_if_possible()
@@ -243,12 +245,12 @@ class Loop:
         rates = {"policy": policy.at(self.step - start, steps - start) if self.step >= start else 0.0}
         return rates | ({"critic": (critic.lr or policy).at(self.step, steps)} if critic else {})
 
-    async def _publish(self, has_changed: bool) -> int:
+    async def _publish(self, has_changed: bool, is_wanted: bool = False) -> int:
         if self.engines and not self.recipe.has_learner:
             self.engines.serve_as_loaded()
             return 0
         self._version = version = self.versions.new(self.step)
-        if self.engines and (self.source.samples or self._is_due(self.recipe.eval.every)):
+        if self.engines and (is_wanted or self.source.samples or self._is_due(self.recipe.eval.every)):
             checks = self._is_due(self.recipe.guard.weights_every) or (has_changed and self.engines.unverified)
             expected = await self.learner.probe(self.probe.ids) if self.probe and checks else None
             await self.engines.offer(await self.learner.publish(version), self.learner, expected, has_changed)
@@ -258,11 +260,7 @@ class Loop:
         """The learner waits meanwhile, so every episode is of one version. Sampling goes on."""
         if not self.evaluators or not self._is_due(self.recipe.eval.every):
             return
-        self.display.status(f"Evaluating step {self.step}")
-        if self.engines:
-            await self.wait(self.engines.settled())
-        with self._timeline.span("evaluating", f"step {self.step}"):
-            results = [await self.wait(evaluate(self._version)) for evaluate in self.evaluators]
+        results = await self._evaluate()
         self._write_timeline()
         if self.recipe.checkpoint.evaluated and self.step:
             await self._export(self.run.evaluated(self.step))
@@ -275,8 +273,22 @@ class Loop:
                 outlet.evaluation(row)
             self.display.evaluation(row)
             self.watchers.evaluation(row, episodes)
+        if self.on_evaluated:
+            await self.on_evaluated(results)
 
-    async def _save(self) -> None:
+    async def _evaluate(self) -> list[Evaluation]:
+        self.display.status(f"Evaluating step {self.step}")
+        if self.engines:
+            await self.wait(self.engines.settled())
+        with self._timeline.span("evaluating", f"step {self.step}"):
+            return [await self.wait(evaluate(self._version)) for evaluate in self.evaluators]
+
+    async def measure(self) -> list[Evaluation]:
+        """Evaluates whatever the learner holds now, and records nothing."""
+        await self._publish(has_changed=True, is_wanted=True)
+        return await self._evaluate()
+
+    async def save(self) -> None:
         if self.step == self._saved:
             return
         self.display.status(f"Saving step {self.step}")
@@ -291,7 +303,7 @@ class Loop:
 
     async def _save_if_possible(self) -> None:
         try:
-            await self._save()
+            await self.save()
         except RunError as error:
             self.display.warn(f"Step {self.step} could not be saved: {error}")
 

@@ -25,7 +25,7 @@ _REFRESH_S = 1.0
 def monitored(recipe: Recipe, run: RunFolder, host: str, display: Display) -> Iterator[tuple[Exporter, list[Outlet]]]:
     """Gives the exporter, and every outlet, of which it is one."""
     config = recipe.metrics
-    exporter = Exporter(recipe.steps, {name: env.graders for name, env in recipe.envs.items()})
+    exporter = Exporter(recipe.steps, recipe.graders)
     with ExitStack() as cleanup:
         address = cleanup.enter_context(exporter.serving(host, config.port))
         targets = Path(config.targets) if config.targets else None

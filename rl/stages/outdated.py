@@ -9,7 +9,7 @@ from rl.runs.changes import changes, with_defaults
 from rl.runs.folder import RunFolder
 
 # These decide how a stage is run or watched, and not what it makes.
-_SECTIONS = ("job", "metrics", "supervision", "grading")
+_SECTIONS = ("job", "metrics", "supervision", "grading", "serve", "tune")
 _KEYS = (
     "cpus",
     "threads",

@@ -58,6 +58,7 @@ def _selectable(recipe: Recipe, evaluated: dict[Path, list[str]]) -> list[str]:
 
 def train_pipeline(pipeline: Pipeline, display: Display, cluster_of: ClusterOf) -> None:
     top = RunFolder(pipeline.run_dir)
+    top.require_command("train")
     if top.info() and not top.stages():
         raise UserError(f"run_dir: {top.path} holds a run that is no pipeline.\nChoose another, with run_dir=PATH.")
     display.phase("Checking every stage")

@@ -46,7 +46,9 @@ def prepare(recipe: Recipe, training: bool = True) -> Prepared:
         training and isinstance(recipe.stage, RowStage) and recipe.stage.train
     ):  # Earlier stages may have yet to write it.
         prepared.examples = read_examples(prepared, renderer, {name: env.held_out for name, env in envs.items()})
-    if training and not prepared.train and not recipe.on_rows:
+    if recipe.serves and not prepared.held_out:
+        raise UserError("envs: the gate needs held-out tasks.\nGive an environment some, such as with `eval: FILE`.")
+    if training and not (prepared.train or recipe.on_rows or recipe.serves):
         raise UserError(
             "envs: there is nothing to train on.\nGive at least one environment training tasks and a weight above 0."
         )

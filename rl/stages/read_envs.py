@@ -36,8 +36,9 @@ def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
             prepared.train[name] = env.train
         if sample := env.held_out.sample(recipe.eval.tasks):
             prepared.held_out[name] = sample
+        training = "" if recipe.serves else f"{len(env.train):,} training tasks, "
         prepared.notes.append(
-            f"{name}: {len(env.train):,} training tasks, {len(sample):,} of {len(env.held_out):,} held-out tasks"
+            f"{name}: {training}{len(sample):,} of {len(env.held_out):,} held-out tasks"
             + report_removed(env.train, env.held_out)
         )
     return envs
@@ -67,6 +68,8 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
     samples: dict[frozenset[str], Task] = {}
     splits = {split: TaskSet(keep_repeats=config.dedupe == "none") for split in ("eval", "train")}
     for split, tasks in splits.items():
+        if split == "train" and recipe.serves:
+            continue
         reply = (split == "eval" and recipe.eval.max_new_tokens) or recipe.rollout.max_new_tokens
         lengths = LengthCheck(renderer, prepared.max_seq_len - reply)
         for task in _tasks(env, name, split, config.max_tasks):
@@ -81,7 +84,7 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
                 f"envs.{name}: only the first {config.max_tasks:,} {split} tasks are used (max_tasks)."
             )
         remove_duplicates(tasks, config.dedupe)
-    if not splits["train"] and not splits["eval"]:
+    if not (splits["train"] or splits["eval"] or recipe.serves):
         raise UserError(f"envs.{name} has no tasks.\nCheck its data, or remove it from the recipe.")
     return Splits(splits["train"], splits["eval"], list(samples.values()))
 

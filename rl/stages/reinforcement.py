@@ -1,50 +1,25 @@
 """A source of batches from graded rollouts. In a stage without a learner, they are only recorded."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rl.algorithms import credit
-from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
 from rl.core.model import ModelFiles
-from rl.core.sequences import Sequence
-from rl.core.types import Attempt, Draw, Group, derive_seed
-from rl.grading.rewards import passes_gates, reward_of
+from rl.core.types import Draw, Group
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.rollouts import Harvest, Rollouts
-from rl.rollout.rendering import Renderer
-from rl.rollout.spans import target_range
 from rl.runs.records import episode_record
+from rl.stages.crediting import Credited, Crediting
 from rl.stages.loop import Batch
-from rl.telemetry.summary import score_means
 
 
-@dataclass
-class Credited:
-    """An episode that has a reward."""
-
-    draw: Draw
-    attempt: Attempt
-    reward: float
-    advantage: float | None = None
-
-    @functools.cached_property
-    def sequence(self) -> Sequence:
-        return Sequence.of_calls(self.attempt.trained_calls)
-
-
-class RolloutSource:
+class RolloutSource(Crediting):
     samples = True
 
     def __init__(self, recipe: Recipe, rollouts: Rollouts, learner: Learner, model: ModelFiles) -> None:
-        self._model = model
-        self._recipe, self._algorithm = recipe, recipe.algorithm
+        super().__init__(recipe, learner, model)
         self._rollouts = rollouts
-        self._learner = learner
-        self._advantage = recipe.algorithm.advantage.plugin.build()
 
     async def wait(self) -> None:
         await self._rollouts.wait()
@@ -59,97 +34,11 @@ class RolloutSource:
         self._rollouts.restore(state, step, passed_over)
 
     async def take(self, step: int) -> Batch:
-        algorithm, harvest, objective = self._algorithm, self._rollouts.harvest(), self._objective(step)
-        groups = [[Credited(g.draw, a, self._reward(g, a, step)) for a in g.graded] for g in harvest.groups]
-        trained = groups if self._recipe.has_learner else []
-        sequences = [[episode.sequence for episode in group if episode.attempt.tokens] for group in trained]
-        keep = credit.with_signal if objective.zero_without_advantage else list
-        if flat := [sequence for group in sequences for sequence in group]:
-            await self._credit(groups, step)
-            if algorithm.whiten:
-                credit.whiten(flat)
-            await self._score(keep(flat), objective)
-        seed, limit = derive_seed(self._recipe.seed, "minibatches", step), self._recipe.rollout.max_new_tokens
-        minibatches = credit.minibatches(sequences, algorithm.minibatches, algorithm.epochs, seed)
-        updates = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
-        weights = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
-        metrics = self._metrics(harvest, groups, step) | {name: value for name, value in weights.items() if value}
-        return Batch(updates, objective, metrics, self._records(harvest, groups, step), harvest.ledger)
-
-    async def _credit(self, groups: list[list[Credited]], step: int) -> None:
-        if self._algorithm.critic:
-            await self._credit_with_critic(groups, step)
-        else:
-            self._credit_within_groups(groups, step)
-
-    def _objective(self, step: int) -> PolicyObjective:
-        algorithm, steps = self._algorithm, self._recipe.steps
-        return PolicyObjective(
-            algorithm.loss.plugin,
-            self._recipe.rollout.temperature,
-            algorithm.correction.plugin if algorithm.correction else None,
-            algorithm.kl.at(step, steps),
-            algorithm.entropy.at(step, steps),
-            algorithm.critic,
-            critic_only=algorithm.critic is not None and step < algorithm.critic.warmup,
-        )
-
-    def _reward(self, group: Group, attempt: Attempt, step: int) -> float:
-        reward = reward_of(attempt, self._recipe.envs[group.draw.env].graders, step, self._recipe.steps)
-        assert reward is not None
-        if overlong := self._algorithm.overlong:
-            longest = max((len(call.sampled_ids) for call in attempt.trained_calls), default=0)
-            reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
-        return reward
-
-    def _credit_within_groups(self, groups: list[list[Credited]], step: int) -> None:
-        for group in groups:
-            advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
-            for episode, advantage in zip(group, advantages.tolist(), strict=True):
-                episode.advantage = advantage
-                episode.sequence.fill("advantages", advantage)
-            for name, weight in self._weights(group[0], step).items():
-                if steps := [found for episode in group for found in self._steps(episode, name)]:
-                    credit.credit_steps(steps, weight, self._advantage)
-
-    def _weights(self, episode: Credited, step: int) -> dict[str, float]:
-        graders = self._recipe.envs[episode.draw.env].graders
-        return {name: grader.weight.at(step, self._recipe.steps) for name, grader in graders.items()}
-
-    @functools.cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self._model)
-
-    def _steps(self, episode: Credited, grader: str) -> list[credit.Step]:
-        """Behind a closed gate, steps earn nothing."""
-        attempt, spans = episode.attempt, episode.attempt.scores[grader].spans
-        if not spans or not passes_gates(attempt, self._recipe.envs[episode.draw.env].graders):
-            return []
-        ranges = ((target_range(attempt.episode, span, self._renderer), span.value) for span in spans)
-        return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
-
-    async def _credit_with_critic(self, groups: list[list[Credited]], step: int) -> None:
-        episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
-        scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
-        for episode, outputs in zip(episodes, scored, strict=True):
-            episode.sequence.fill("old_logprobs", outputs["logprobs"])
-            episode.sequence.fill("old_values", outputs["values"])
-            weights = self._weights(episode, step).items()
-            steps = [s._replace(value=weight * s.value) for name, weight in weights for s in self._steps(episode, name)]
-            credit.credit_with_critic(episode.sequence, episode.reward, self._advantage, steps)
-            episode.advantage = float(episode.sequence.fields["advantages"].mean())
-
-    async def _score(self, sequences: list[Sequence], objective: PolicyObjective) -> None:
-        """Adds the log-probabilities that the objective cannot get from its own forward pass."""
-        moves = self._algorithm.minibatches * self._algorithm.epochs > 1
-        wanted = {
-            "old_logprobs": objective.correction and moves and not objective.critic,
-            "reference_logprobs": objective.kl,
-        }
-        for field in (field for field, needed in wanted.items() if needed and sequences):
-            scored = await self._learner.score(sequences, objective.temperature, field == "reference_logprobs")
-            for sequence, outputs in zip(sequences, scored, strict=True):
-                sequence.fill(field, outputs["logprobs"])
+        harvest = self._rollouts.harvest()
+        groups = [[Credited(g.draw, a, self._reward(g.draw.env, a, step)) for a in g.graded] for g in harvest.groups]
+        batch = await self._batch(groups, step)
+        metrics = batch.metrics | self._metrics(harvest, step)
+        return Batch(batch.updates, batch.objective, metrics, self._records(harvest, groups, step), harvest.ledger)
 
     def _records(self, harvest: Harvest, groups: list[list[Credited]], step: int) -> list[dict[str, Any]]:
         advantages = {id(episode.attempt): episode.advantage for group in groups for episode in group}
@@ -159,7 +48,7 @@ class RolloutSource:
                 group.draw,
                 index,
                 attempt,
-                reward=None if attempt.failure else self._reward(group, attempt, step),
+                reward=None if attempt.failure else self._reward(group.draw.env, attempt, step),
                 advantage=advantages.get(id(attempt)),
                 dropped=attempt.failure or reason,
             )
@@ -167,41 +56,16 @@ class RolloutSource:
             for index, attempt in enumerate(group.attempts)
         ]
 
-    def _metrics(self, harvest: Harvest, groups: list[list[Credited]], step: int) -> dict[str, Any]:
-        episodes = [episode for group in groups for episode in group]
-        graded = [episode.attempt for episode in episodes]
+    def _metrics(self, harvest: Harvest, step: int) -> dict[str, Any]:
         played = [a for group in (*harvest.groups, *(group for group, _ in harvest.dropped)) for a in group.attempts]
         staleness = [max(0, step - self._rollouts.oldest_step(group)) for group in harvest.groups]
-        by_env: dict[str, list[Credited]] = {}
-        for episode in episodes:
-            by_env.setdefault(episode.draw.env, []).append(episode)
-        envs = {
-            env: {
-                "reward": fmean(episode.reward for episode in own),
-                "mean_tokens": fmean(episode.attempt.tokens for episode in own),
-                "truncated": fmean(episode.attempt.episode.truncated for episode in own),
-                **score_means(episode.attempt for episode in own),
-            }
-            for env, own in by_env.items()
-        }
-        tokens = sum(attempt.tokens for attempt in graded)
-        surprise = -sum(sum(call.logprobs) for attempt in graded for call in attempt.trained_calls)
         return {
-            "reward": fmean(episode.reward for episode in episodes),
-            "episodes": len(graded),
-            "completion_tokens": tokens,
-            "sampled_entropy": surprise / tokens if tokens else None,
             "staleness_max": max(staleness),
             "staleness_mean": fmean(staleness),
-            "inflight_episodes": sum(len(attempt.versions) > 1 for attempt in graded),
-            "truncated": fmean(attempt.episode.truncated for attempt in graded),
-            "tied_groups": sum(len({episode.reward for episode in group}) == 1 for group in groups),
             "dropped_groups": len(harvest.dropped),
             "failed_episodes": sum(attempt.failure is not None for attempt in played),
-            "reply_faults": sum(any(score.error for score in attempt.scores.values()) for attempt in graded),
             "groups_running": self._rollouts.scheduler.running,
             "groups_ready": self._rollouts.scheduler.ready,
             "engine_idle_s": harvest.engine_idle_s,
             "held_s": harvest.held_s,
-            "envs": envs,
         }

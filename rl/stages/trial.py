@@ -2,11 +2,12 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 import sys
 import warnings
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, closing, redirect_stdout
 
 from rl.config.load import validate
 from rl.config.schema import FrozenConfig, Recipe
@@ -20,14 +21,17 @@ from rl.orchestrator.cluster import this_machine
 from rl.orchestrator.placement import choose_backend, choose_device
 from rl.rollout.endpoint import Endpoint, EndpointPolicy
 from rl.rollout.frozen import declared
+from rl.rollout.policy import RecordingPolicy
 from rl.rollout.rendering import Renderer
 from rl.rollout.runner import EnvRunner, GroupRequest, recording
 from rl.stages.evaluation import Evaluation, evaluate
 from rl.stages.preflight import prepare
+from rl.stages.prepared import Prepared
 from rl.stages.read_envs import held_out_tasks
 from rl.telemetry.display import Display
 
 Play = Callable[[GroupRequest], Awaitable[list[Attempt]]]
+Policies = Callable[[GroupRequest], list[RecordingPolicy]]
 
 
 def evaluate_once(recipe: Recipe, url: str | None, key_variable: str) -> Evaluation:
@@ -39,18 +43,25 @@ def evaluate_once(recipe: Recipe, url: str | None, key_variable: str) -> Evaluat
 
 
 async def _evaluate(recipe: Recipe, held_out: dict[str, list[Task]], play: Play, display: Display) -> Evaluation:
-    panel = Panel({name: env.graders for name, env in recipe.envs.items()}, recipe.grading.processes)
-    patience = Patience(recipe.grading.outage_s, display.warn)
+    with closing(Grading(recipe, display)) as grading:
+        return await grading.evaluate(held_out, play)
 
-    async def graded(request: GroupRequest) -> list[Attempt]:
-        attempts = await play(request)
-        scores = await patience.graded(lambda: panel.grade(request.env, attempts))
-        return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
 
-    try:
-        return await evaluate(recipe, held_out, graded)
-    finally:
-        panel.close()
+class Grading:
+    def __init__(self, recipe: Recipe, display: Display) -> None:
+        self._recipe, self._patience = recipe, Patience(recipe.grading.outage_s, display.warn)
+        self._panel = Panel(recipe.graders, recipe.grading.processes)
+
+    async def evaluate(self, tasks: dict[str, list[Task]], play: Play) -> Evaluation:
+        async def graded(request: GroupRequest) -> list[Attempt]:
+            attempts = await play(request)
+            scores = await self._patience.graded(lambda: self._panel.grade(request.env, attempts))
+            return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
+
+        return await evaluate(self._recipe, tasks, graded)
+
+    def close(self) -> None:
+        self._panel.close()
 
 
 def _require_tasks(held_out: dict[str, list[Task]]) -> dict[str, list[Task]]:
@@ -67,10 +78,18 @@ def _endpoint(recipe: Recipe, url: str, key_variable: str) -> tuple[dict[str, li
 
 
 def _local(recipe: Recipe, display: Display, cleanup: ExitStack) -> tuple[dict[str, list[Task]], Play]:
-    prepared, rollout = prepare(recipe, training=False), recipe.rollout
-    held_out, backend = _require_tasks(prepared.held_out), choose_backend(recipe)
+    prepared = prepare(recipe, training=False)
+    held_out, runner = _require_tasks(prepared.held_out), EnvRunner(recipe.envs)
     for warning in prepared.warnings:
         display.warn(warning)
+    policies = local_policies(prepared, display, cleanup)
+    display.phase(f"Playing {sum(map(len, held_out.values()))} tasks")
+    return held_out, lambda request: runner.run_group(request, policies(request))
+
+
+def local_policies(prepared: Prepared, display: Display, cleanup: ExitStack) -> Policies:
+    """Loads an engine into this process."""
+    recipe, rollout, backend = prepared.recipe, prepared.recipe.rollout, choose_backend(prepared.recipe)
     device, dtype = choose_device(recipe, this_machine())
     display.phase(f"Loading {recipe.model} in {backend}, on {device}")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -79,7 +98,5 @@ def _local(recipe: Recipe, display: Display, cleanup: ExitStack) -> tuple[dict[s
     length, parallel = prepared.max_seq_len, rollout.tensor_parallel
     engine = LocalEngine(EngineSpec(prepared.model, backend, length, device, dtype, parallel, vllm=rollout.vllm))
     cleanup.callback(engine.close)
-    display.phase(f"Playing {sum(map(len, held_out.values()))} tasks")
-    client, runner = EngineClient(engine), EnvRunner(recipe.envs)
     renderer = Renderer(prepared.model, rollout.chat_template_kwargs)
-    return held_out, lambda request: runner.run_group(request, recording(renderer, length, client.generate, request))
+    return functools.partial(recording, renderer, length, EngineClient(engine).generate)

@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
+from rl.config.outer import ENDLESS
 from rl.core.secrets import scrub
 from rl.telemetry import balance
 
@@ -99,21 +100,23 @@ class Display:
     def step(self, row: dict[str, Any], steps: int) -> None:
         self._recent.append(row)
         step_s = statistics.fmean(recent["step_s"] for recent in self._recent)
-        parts = [f"step {row['step']:>{len(str(steps))}}/{steps}"]
+        parts = [f"step {row['step']}" if steps == ENDLESS else f"step {row['step']:>{len(str(steps))}}/{steps}"]
         if "reward" in row:
-            speed = statistics.fmean(recent["completion_tokens"] for recent in self._recent) / step_s
+            speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
             parts += [
                 f"reward {row['reward']:.3f}",
                 f"{speed:,.0f} tokens/s",
                 f"staleness {row['staleness_max']}",
             ]
             parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []
-            parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row[key]]
+            parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row.get(key)]
         elif row.get("loss") is not None:
             parts += [f"loss {row['loss']:.4f}", f"{row['learner_tokens'] / row['step_s']:,.0f} tokens/s"]
             parts += [f"accuracy {row['accuracy']:.2f}"] if "accuracy" in row else []
-        self._bar = ProgressBar(steps, row["step"], width=60)
-        self.say("  ".join([*parts, f"{duration(step_s * (steps - row['step']))} left"]))
+        if steps != ENDLESS:
+            self._bar = ProgressBar(steps, row["step"], width=60)
+            parts.append(f"{duration(step_s * (steps - row['step']))} left")
+        self.say("  ".join(parts))
         # The first step's figures include the start-up.
         if (
             "held_s" in row
@@ -133,4 +136,5 @@ _COUNTS = {
     "inflight_episodes": "updated in flight",
     "failed_episodes": "failed",
     "reply_faults": "broke a grader",
+    "stale_replies": "too stale",
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, start_http_server
 
+from rl.config.outer import ENDLESS
 from rl.core.errors import UserError
 from rl.core.types import Score
 from rl.telemetry.outlet import Outlet, Row
@@ -89,7 +90,7 @@ class Exporter(Outlet):
 
     def __init__(self, steps: int, graders: Mapping[str, Iterable[str]]) -> None:
         disable_created_metrics()
-        self._registry = registry = _Registry()
+        self.registry = registry = _Registry()
         self._gauges: dict[str, Gauge] = {}
         self._engines: set[str] = set()
         self._counters = {key: Counter(*named, registry=registry) for key, named in _COUNTERS.items()}
@@ -100,20 +101,20 @@ class Exporter(Outlet):
             "rl_grader_errors", "Episodes that a grader failed on.", ["env", "grader", "cause"], registry=registry
         )
         # A counter must be seen at zero for its first rise to count.
-        for role in ("learner", "engine", "env", "grader", "frozen"):
+        for role in ("learner", "engine", "env", "grader", "frozen", "server"):
             self._restarts.labels(role)
         for env, grader in ((env, grader) for env, names in graders.items() for grader in names):
             self._graded.labels(env, grader)
             for cause in ("reply", "infrastructure"):
                 self._errors.labels(env, grader, cause)
-        self._set(("rl_planned_steps", "The step at which the run ends."), steps)
-        self._progress()
+        self._set(("rl_planned_steps", "The step at which the run ends."), None if steps == ENDLESS else steps)
+        self.progress()
 
     @contextmanager
     def serving(self, host: str, port: int) -> Iterator[str]:
         """Gives the endpoint's host and port. Port 0 takes a free one."""
         try:
-            server, _ = start_http_server(port, host, self._registry)
+            server, _ = start_http_server(port, host, self.registry)
         except OSError as error:
             raise UserError(
                 f"metrics.port: {host}:{port} cannot be used: {error.strerror}.\nChoose another, or 0 for any."
@@ -126,8 +127,8 @@ class Exporter(Outlet):
 
     async def last_scrape(self) -> None:
         """If anyone is watching, waits a little for them to see the final figures."""
-        seen, deadline = self._registry.scrapes, time.monotonic() + _LAST_SCRAPE_S
-        while 1 < seen == self._registry.scrapes and time.monotonic() < deadline:
+        seen, deadline = self.registry.scrapes, time.monotonic() + _LAST_SCRAPE_S
+        while 1 < seen == self.registry.scrapes and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
 
     def _set(self, named: tuple[str, str], value: float | None, **labels: str) -> None:
@@ -135,7 +136,7 @@ class Exporter(Outlet):
         if value is None:
             return
         if named[0] not in self._gauges:
-            self._gauges[named[0]] = Gauge(*named, list(labels), registry=self._registry)
+            self._gauges[named[0]] = Gauge(*named, list(labels), registry=self.registry)
         gauge = self._gauges[named[0]]
         (gauge.labels(**labels) if labels else gauge).set(value)
 
@@ -143,18 +144,18 @@ class Exporter(Outlet):
         for key, named in table.items():
             self._set(named, values.get(key), **labels)
 
-    def _progress(self) -> None:
+    def progress(self) -> None:
         named = "rl_last_progress_timestamp_seconds", "When the run last began, or ended a step or an evaluation."
         self._set(named, time.time())
 
     def restore(self, step: int, evaluations: list[Row]) -> None:
         self._set(_GAUGES["step"], step)
-        self._progress()
+        self.progress()
         for row in evaluations:
             self.evaluation(row)
 
     def step(self, row: Row) -> None:
-        self._progress()
+        self.progress()
         self._set_all(_GAUGES, row)
         for key, counter in self._counters.items():
             counter.inc(row.get(key, 0))
@@ -164,7 +165,7 @@ class Exporter(Outlet):
                 self._set(("rl_grader_score", "Mean score of the last step."), score, env=env, grader=grader)
 
     def evaluation(self, row: Row) -> None:
-        self._progress()
+        self.progress()
         self._set_all(_EVAL_GAUGES, row, env=row["env"])
 
     def graded(self, env: str, reached: list[dict[str, Score]]) -> None:

@@ -13,7 +13,7 @@ function showRuns() {
       const first = run.evals.find((line) => line.env === env);
       return figure(`Held-out ${env}`, [first !== last && `${number(first.score)} \u2192 `, number(last.score)]);
     }),
-    figure("Step", `${count(run.step)} of ${count(run.steps ?? 0)}`),
+    figure("Step", run.steps ? `${count(run.step)} of ${count(run.steps)}` : count(run.step)),
     figure("Time", duration(run.elapsed)),
     figure("Episodes", count(run.episodes.total)),
     figure("Events", tag("span", { class: run.eventCount ? "warn" : "good" }, run.eventCount || "none")),

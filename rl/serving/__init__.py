@@ -1,0 +1,1 @@
+"""`rl serve`: answering users, and learning from their feedback."""

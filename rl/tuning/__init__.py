@@ -1,0 +1,1 @@
+"""`rl tune-harness`: searching a harness's code, with the weights fixed."""
