@@ -41,7 +41,7 @@ class Bench:
     start: Candidate
 
     async def measure(self, candidate: Candidate, tasks: list[Task], with_data: bool) -> tuple[Row, list[Row]]:
-        """Its scores and traces. An episode that fails scores the minimum, so that no candidate can pass over a task."""
+        """Its scores and traces. An episode that fails scores the minimum, so no candidate can pass over a task."""
         harness, slots, worked = (
             self._harness(candidate),
             asyncio.Semaphore(self.recipe.tune.concurrency),

@@ -28,7 +28,7 @@ higher on new tasks, or as high with fewer tokens. Remembering the tasks in thes
 
 | Path | Holds |
 |---|---|
-| `summary.jsonl` | A line for each: `name`, `status`, `score`, `tokens` for an average task, and the most common `error` |
+| `summary.jsonl` | For each: `name`, `status`, `score`, `tokens` of an average task, and its most common `error` |
 | `NNN/source/` | Its files |
 | `NNN/scores.json` | Its line of the summary |
 | `NNN/traces.jsonl` | For each episode: `messages`, `calls` to the model, `output`, `log`, `error`, `reward`{data} |
