@@ -18,7 +18,18 @@ SPEED = (
     "scaling",
     "slow_tools",
 )
-OTHERS = ("learning", "chain", "staleness", "soak", "report", "intervals", "graders", "code_grader", "million_rows")
+OTHERS = (
+    "learning",
+    "chain",
+    "live",
+    "staleness",
+    "soak",
+    "report",
+    "intervals",
+    "graders",
+    "code_grader",
+    "million_rows",
+)
 
 if unknown := set(sys.argv[1:]) - {*SPEED, *OTHERS}:
     sys.exit(f"There is no benchmark named {unknown.pop()}. Choose from: {', '.join((*SPEED, *OTHERS))}.")

@@ -112,7 +112,7 @@ async def _measure(run: RunFolder) -> None:
         print(
             f"RESULT {fmean(before.values()):.3f} to {fmean(after.values()):.3f} on {len(unseen)} messages outside the "
             f"gate, {difference_text(paired(after, before).to_json())}. {steps} steps, {len(users.acknowledged)} "
-            f"rewards and {time.monotonic() - began:.0f} s. {_decisions(run, 0)}; {users.requests} requests, none failed."
+            f"rewards and {time.monotonic() - began:.0f} s. {_decisions(run, 0)}; {users.requests} requests."
         )
         await users.teach(_INVERTED_STEPS, inverted=True)
         print(f"RESULT Inverted: {fmean((await users.accuracy(unseen)).values()):.3f}, {_decisions(run, steps)}")
