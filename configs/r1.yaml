@@ -17,5 +17,5 @@ stages:
     use: rl
     steps: 100
     envs: {math: {graders: {language: {use: language, target: en, weight: 0.1}}}}
-  best: {use: select}
+  best: {use: select, among: [polish]}
   student: {use: distill, model: Qwen/Qwen2.5-1.5B, teacher: best, steps: 100}

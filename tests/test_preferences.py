@@ -161,3 +161,31 @@ def test_no_prompt_is_both_trained_and_held_out_and_length_alone_is_the_baseline
     row = prepared.examples.method.summarise(train, held_out, [{"values": torch.zeros(2).numpy()}] * len(held_out))
     assert (row["score"], row["n"]) == (0.5, len(held_out) / 3) and "1 pairs of equal replies" in prepared.notes[0]
     assert (row["baseline"]["name"], row["baseline"]["score"]) == ("length only", 1)
+
+
+def test_a_held_out_prompt_is_not_trained_with_other_replies(project):
+    pairs = [{"prompt": f"Topic {n // 3}", "chosen": f"good {n}", "rejected": f"bad {n}"} for n in range(9)]
+    write_rows(project / "pairs.jsonl", pairs[1:])
+    write_rows(project / "held.jsonl", pairs[:1])
+    examples = prepare(
+        load_recipe("recipe.yaml", ["stages.a={use: dpo, train: pairs.jsonl, eval: held.jsonl}"])
+    ).examples
+    assert (len(examples.train), len(examples.held_out)) == (6, 1)
+
+
+def test_no_part_of_a_prompt_is_lost_or_repeated():
+    assert (
+        pair_of("", {"instruction": "Sum up", "input": "Text", "chosen": "a", "rejected": "b"})[0] == "Sum up\n\nText"
+    )
+    opening = "\n\nHuman: Hi\n\nAssistant:"
+    assert pair_of("", {"chosen": f"{opening} a{opening} c", "rejected": f"{opening} b"}) == (
+        opening,
+        f" a{opening} c",
+        " b",
+    )
+
+
+def test_a_reward_model_never_reads_reasoning(tiny):
+    encoder = RewardEncoder(ModelFiles(str(tiny)), Renderer(ModelFiles(str(tiny))))
+    with_it, without = ([{"role": "assistant", "content": text}] for text in ("<think>Hm.</think>3", "3"))
+    assert encoder.outcome(with_it) == encoder.outcome(without)

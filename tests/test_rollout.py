@@ -167,3 +167,9 @@ def test_a_reply_is_blamed_for_breaking_the_environment_only_if_another_did_not(
         (True, False),
     ]
     assert all(attempt.infrastructure_failed for attempt in play(renderer, "parse", 2, "x", "y"))
+
+
+def test_the_templates_end_of_turn_stops_a_base_model(tmp_path):
+    folder = models.save(tmp_path, template=models.TEMPLATE.replace("<|end|>", "<|start|>"))
+    renderer = Renderer(ModelFiles(str(folder)))
+    assert renderer.tokenizer.convert_tokens_to_ids("<|start|>") in renderer.stop_ids

@@ -7,7 +7,7 @@ from rl.config.outer import ENDLESS, LIVE
 from rl.config.resilience import GuardConfig
 from rl.config.schema import CheckpointConfig, CorrectionConfig, EnvConfig, Recipe
 from rl.config.section import Schedule
-from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, SamplingStage
+from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage
 from rl.core.errors import UserError, nearest
 
 JUDGE = "constitution"
@@ -16,6 +16,8 @@ JUDGE = "constitution"
 
 def apply_stage(recipe: Recipe) -> None:
     stage = recipe.stage
+    if isinstance(stage, RowStage | DistillConfig) and (name := recipe.stage_name) in recipe.envs:
+        raise UserError(f"stages.{name}: its held-out score would share a name with envs.{name}.\nRename one of them.")
     if isinstance(stage, RewardModelConfig) and recipe.learner.lora:
         recipe.learner.lora.export = "merged"
     if isinstance(stage, DistillConfig):

@@ -85,12 +85,26 @@ class ModelFiles:
 
     def stop_ids(self, tokenizer: Any) -> list[int]:
         """Every id that ends a reply. Nothing else is taken from `generation_config.json`."""
-        found = [tokenizer.eos_token_id]
+        found = [tokenizer.eos_token_id, end_of_turn(tokenizer)]
         for name in ("config.json", "generation_config.json"):
             path = self.folder(weights=False) / name
             ids = json.loads(path.read_text()).get("eos_token_id") if path.is_file() else None
             found += ids if isinstance(ids, list) else [ids]
         return sorted({token for token in found if token is not None})
+
+
+def end_of_turn(tokenizer: Any) -> int | None:
+    """The special token that the chat template puts after a reply. Base models often do not list it as an EOS."""
+    from jinja2 import TemplateError
+
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The reply."}]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False) if tokenizer.chat_template else ""
+    except (TemplateError, TypeError):  # It needs more than this, which is reported when it gets real messages.
+        return None
+    after = text.partition("The reply.")[2].lstrip()
+    special = ((id_, token) for id_, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return next((id_ for id_, token in special if after.startswith(token.content)), None)
 
 
 def heads_of(config: Any) -> tuple[int, int, int]:

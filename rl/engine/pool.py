@@ -25,6 +25,8 @@ class Route:
     group: int | None = None
     """Keeps the group together if its engine is lost."""
     cohort: int | None = None
+    max_losses: int | None = None
+    """Gives up after losing this many engines, for a request that nobody vouches for."""
 
 
 _ANYWHERE = Route()
@@ -44,7 +46,7 @@ class EnginePool:
     async def generate(self, context: list[int], sampling: Sampling, seed: int, route: Route = _ANYWHERE) -> Output:
         """While there is no engine it waits, under the deadline of the episode or the grader that called."""
         output, request = Output(""), Request("", context, sampling, seed, 0, route.min_version, route.cohort)
-        failed: set[str] = set()
+        failed, lost = set[str](), set[str]()
         while True:
             name = route.engine
             if name in failed or name not in self._clients:
@@ -58,6 +60,9 @@ class EnginePool:
             except EngineLost as error:
                 log.info("A generation leaves %s after %d tokens: %s", name, len(output.ids), error)
                 failed.add(name)
+                lost.add(name)
+                if len(lost) == route.max_losses:
+                    raise
             if done := len(output.ids):
                 request = dataclasses.replace(
                     request,

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rl.core.model import ModelFiles, classifier_of, pad_id
+from rl.core.model import ModelFiles, classifier_of, end_of_turn, pad_id
 from rl.weights.naming import published_form
 
 _SHARD_BYTES = 1 << 30
@@ -87,5 +86,10 @@ def write_model(
         config.reward_kind, config.pad_token_id = reward_kind, pad_id(config, tokenizer)
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if (generation := source.folder() / "generation_config.json").is_file():
-        shutil.copyfile(generation, folder / generation.name)
+    generation = source.folder() / "generation_config.json"
+    settings = json.loads(generation.read_text()) if generation.is_file() else {}
+    listed = settings.get("eos_token_id", tokenizer.eos_token_id)
+    if end_of_turn(tokenizer) not in (None, *(listed if isinstance(listed, list) else [listed])):
+        settings["eos_token_id"] = source.stop_ids(tokenizer)  # It was trained to stop there.
+    if settings:
+        (folder / generation.name).write_text(json.dumps(settings, indent=2) + "\n")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles, is_classifier, pad_id
-from rl.core.types import Message
+from rl.core.types import Message, Reply
 from rl.engine.protocol import Reading, Sampling
 from rl.rollout.policy import Generate
 from rl.rollout.rendering import Renderer
@@ -28,7 +28,7 @@ class RewardEncoder:
 
     def outcome(self, messages: list[Message]) -> list[int]:
         """The model is read at the last of these, which is where transformers reads it."""
-        ids = self._renderer.encode(self._renderer.text(messages, open_reply=False)).ids
+        ids = self._renderer.encode(self._renderer.text(list(map(_without_reasoning, messages)), open_reply=False)).ids
         while len(ids) > 1 and ids[-1] == self._pad:
             ids.pop()
         return ids
@@ -40,6 +40,14 @@ class RewardEncoder:
             ids += self._renderer.continuation(ids[-1], step.strip() + STEP_SEPARATOR)
             ends.append(len(ids) - 1)
         return ids, ends
+
+
+def _without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant" or not isinstance(message["content"], str):
+        return message
+    return {k: v for k, v in message.items() if k != "reasoning_content"} | {
+        "content": Reply(message["content"]).completion
+    }
 
 
 def require_classifier(model: ModelFiles) -> None:

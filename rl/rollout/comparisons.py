@@ -1,5 +1,6 @@
 """From rows of preferences or step labels to sequences."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,19 @@ def _value(value: Any) -> Any:
     return value if isinstance(value, list) else [value] if isinstance(value, dict) and "role" in value else str(value)
 
 
+def _prompt(row: dict[str, Any]) -> Any:
+    column = next(filter(row.get, _PROMPTS), None)
+    if column == "instruction" and row.get("input"):
+        return f"{row[column]}\n\n{row['input']}"
+    return _value(row[column]) if column else ""
+
+
 def pair_of(place: str, row: dict[str, Any]) -> tuple[Any, Any, Any]:
     """The prompt and both replies, each as text or messages. Whole conversations lose their common opening."""
     if row.get("chosen") is None or row.get("rejected") is None:
         raise UserError(f"{place}: a row needs `chosen` and `rejected`, but this has: {_columns(row)}.\nRename them.")
     chosen, rejected = _value(row["chosen"]), _value(row["rejected"])
-    prompt = _value(next(filter(None, map(row.get, _PROMPTS)), ""))
+    prompt = _prompt(row)
     if isinstance(chosen, list) and isinstance(rejected, list):
         if not chosen or not rejected or not all(isinstance(m, dict) and "role" in m for m in (*chosen, *rejected)):
             raise UserError(
@@ -39,9 +47,10 @@ def pair_of(place: str, row: dict[str, Any]) -> tuple[Any, Any, Any]:
             opening = as_messages(prompt, "user") if prompt and chosen[0]["role"] == "assistant" else []
             prompt, chosen, rejected = opening + chosen[:shared], chosen[shared:], rejected[shared:]
     elif not prompt and isinstance(chosen, str) and isinstance(rejected, str):
-        opening_text, turn, _ = chosen.rpartition("\n\nAssistant:")  # As in Anthropic's hh-rlhf.
-        if turn and rejected.startswith(prompt := opening_text + turn):
-            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+        opening_text, turn, _ = common.rpartition("\n\nAssistant:")  # As in Anthropic's hh-rlhf.
+        prompt = opening_text + turn
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     if not prompt:
         raise UserError(f"{place}: this pair has no prompt. It has: {_columns(row)}.\nAdd the column `prompt`.")
     return prompt, chosen, rejected
@@ -71,7 +80,7 @@ def outcome_pair(place: str, row: dict[str, Any], encoder: RewardEncoder) -> Seq
 
 def steps_of(place: str, row: dict[str, Any]) -> tuple[list[Message], list[str], list[bool]]:
     """The prompt, all steps, and whether each is right, up to the first that is not."""
-    prompt, steps = next(filter(None, map(row.get, _PROMPTS)), None), row.get("steps", row.get("completions"))
+    prompt, steps = _prompt(row), row.get("steps", row.get("completions"))
     if not prompt or not steps or not isinstance(steps, list) or row.get("labels", row.get("label")) is None:
         raise UserError(
             f"{place}: a row needs `prompt`, a list of `steps`, and `labels` or `label`, but this has: "
@@ -86,7 +95,7 @@ def steps_of(place: str, row: dict[str, Any]) -> tuple[list[Message], list[str],
             "the first wrong one, from 0, or -1.\nCorrect the row."
         )
     known = labels[: labels.index(False) + 1] if False in labels else labels
-    return as_messages(_value(prompt), "user"), list(map(str, steps)), list(map(bool, known))
+    return as_messages(prompt, "user"), list(map(str, steps)), list(map(bool, known))
 
 
 def labelled_steps(place: str, row: dict[str, Any], encoder: RewardEncoder) -> Sequence:

@@ -55,7 +55,7 @@ class RecordingPolicy:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ValueError(f"policy.chat needs max_new_tokens of 1 or more, not {max_new_tokens}")
         messages = pickle.loads(pickle.dumps(list(messages)))  # A deep copy, several times faster.
-        if (size := sum(len(str(message.get("content"))) for message in messages)) > _LONGEST_TOKEN * self._max_seq_len:
+        if (size := len(str(messages)) + len(str(tools))) > _LONGEST_TOKEN * self._max_seq_len:
             raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
         context = self._context(messages, tools)
         room = self._max_seq_len - len(context.ids)

@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 # Changing these would apply a checkpoint to another model, or draw tasks twice.
 _FIXED = ("model", "seed", "learner.lora", "algorithm.critic")
-_FIXED_IN_STAGE = ("use", "kind", "teacher", "mode")
+_FIXED_IN_STAGE = ("use", "kind", "teacher", "mode", "tasks", "tasks_per_step", "samples", "principles", "judge")
 _FREE = ("learner.lora.export", *(f"algorithm.critic.{key}" for key in ("lr", "clip", "weight", "warmup")))
 
 

@@ -1,6 +1,7 @@
 """The routes of `rl serve`."""
 
 import asyncio
+import json
 import logging
 import secrets
 import sqlite3
@@ -14,7 +15,7 @@ from pydantic import BaseModel, Field
 from rl.agents import server
 from rl.agents.wire import ChatRequest, Refusal
 from rl.config.schema import Recipe
-from rl.core.errors import UserError
+from rl.core.errors import EngineLost, UserError
 from rl.core.threads import to_the_end
 from rl.engine.protocol import Sampling
 from rl.serving.access import Access
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _MODEL = "policy"
 _LARGEST_REWARD = 1e6
+_METADATA_BYTES = 16 << 10
 _UNKNOWN = "No reply with this id is stored. It may have asked not to be, or have passed the limits of retention."
 
 
@@ -111,12 +113,16 @@ class Front:
         self._require_ready()
         if (chat.n or 1) > 1:
             raise Refusal(400, "invalid_request", "n: feedback is for a reply's id, so send a request for each.")
+        if len(json.dumps(chat.metadata)) > _METADATA_BYTES:
+            raise Refusal(413, "metadata_too_large", f"metadata may have at most {_METADATA_BYTES:,} bytes.")
         policy, timeout_s = self.servers.policy(self._sampling(chat)), self.recipe.serve.timeout_s
         try:
             async with asyncio.timeout(timeout_s):
                 replies = await server.sample(policy, chat)
         except TimeoutError as error:
             raise Refusal(504, "timeout", f"The reply was not complete within {timeout_s:g} s.") from error
+        except EngineLost as error:  # Not a status that clients retry, since the request may be the cause.
+            raise Refusal(422, "engine_lost", "Two engines failed while they had this request.") from error
         call, name = self.servers.by_step(policy.calls[0]), f"chatcmpl-{secrets.token_hex(16)}"
         if chat.store is not False:
             try:
@@ -131,7 +137,7 @@ class Front:
         """Only a reply that will never train may be sampled otherwise than the learner scores it."""
         rollout, is_free = self.recipe.rollout, chat.store is False
         temperature = chat.temperature if is_free and chat.temperature is not None else rollout.temperature
-        top_p = chat.top_p if is_free and chat.top_p else 1.0
+        top_p = max(chat.top_p, 1e-4) if is_free and chat.top_p else 1.0  # Less could round to no token at all.
         return Sampling(rollout.max_new_tokens, temperature * (temperature >= 0.01), top_p, stop=tuple(rollout.stop))
 
     async def _feedback(self, request: web.Request) -> web.Response:

@@ -1,8 +1,6 @@
 """The held-out gate between the learner and users."""
 
-import json
-
-import xxhash
+from pathlib import Path
 
 from rl.orchestrator.remote import in_thread
 from rl.serving.lineage import Scores, Version, weights_of
@@ -11,7 +9,7 @@ from rl.serving.verdict import judge, means
 from rl.stages.evaluation import Evaluation, eval_sampling
 from rl.stages.launch import Setting
 from rl.stages.loop import Loop, learners_turn
-from rl.stages.prepared import Prepared
+from rl.stages.prepared import Prepared, fingerprint
 from rl.stages.session import resolve
 from rl.telemetry.summary import task_scores
 
@@ -24,7 +22,7 @@ class Gate:
     def __init__(self, setting: Setting, releases: Releases) -> None:
         self._run, self._cast, self._config = setting.run, setting.cast, setting.prepared.recipe.serve
         self._releases, self._display = releases, setting.display
-        self._identity = _identity(setting.prepared)
+        self._identity = _identity(setting.prepared, releases.hardware)
         self.depth = self._resets = 0
 
     def state(self) -> dict[str, int]:
@@ -46,7 +44,9 @@ class Gate:
         async with self._releases.lock:
             lineage = self._releases.lineage
             if not lineage.versions:
-                lineage = lineage.promoted(0, Version(depths={0: 0}, probe=await self._keep(0)), 1)
+                lineage = lineage.promoted(
+                    0, Version(depths={0: 0}, probe=await self._keep(0), hardware=self._releases.hardware), 1
+                )
             await self._releases.record(lineage)
 
     async def align(self) -> None:
@@ -104,7 +104,15 @@ class Gate:
         lineage = self._releases.lineage
         depths = {ancestor: lineage.served.depths[ancestor] for ancestor in self.staleness()} | {step: self.depth}
         best = {env: max(mean, lineage.served.best[env]) for env, mean in means(scores).items()}
-        return Version(depths=depths, parent=lineage.step, probe=probe, gate=self._identity, scores=scores, best=best)
+        return Version(
+            depths=depths,
+            parent=lineage.step,
+            probe=probe,
+            hardware=self._releases.hardware,
+            gate=self._identity,
+            scores=scores,
+            best=best,
+        )
 
     async def _keep(self, step: int) -> list[float] | None:
         """Writes the learner's weights. Gives its scores of the probe, which servers must match."""
@@ -126,9 +134,11 @@ def _scores(results: list[Evaluation]) -> Scores:
     return task_scores(episode for result in results for episode in result.episodes)
 
 
-def _identity(prepared: Prepared) -> str:
+def _identity(prepared: Prepared, hardware: str) -> str:
     """Scores can be compared only while this stays the same."""
-    recipe, envs = prepared.recipe, resolve(prepared.recipe)["envs"]
-    tasks = {env: [(t.id, t.messages, t.data) for t in own] for env, own in prepared.held_out.items()}
-    settings = recipe.seed, recipe.eval.samples, vars(eval_sampling(recipe)), recipe.rollout.chat_template_kwargs
-    return xxhash.xxh3_64_hexdigest(json.dumps([tasks, envs, settings], default=str).encode())
+    recipe, resolved = prepared.recipe, resolve(prepared.recipe)
+    files = (use.use.rpartition(":")[0] for keys, use in recipe.uses().items() if keys[0] == "envs")
+    code = [Path(file).read_bytes() for file in files if file.endswith(".py")]
+    sampling = recipe.seed, recipe.eval.samples, vars(eval_sampling(recipe)), recipe.rollout.chat_template_kwargs
+    settings = [resolved["envs"], resolved["frozen"], code, sampling, prepared.max_seq_len, hardware]
+    return fingerprint(*prepared.held_out.values(), beside=settings)

@@ -22,6 +22,8 @@ class Version(BaseModel):
     """For itself and each recent ancestor, how many steps went into it. Discarded steps do not count."""
     parent: int | None = None
     probe: list[float] | None = None
+    hardware: str | None = None
+    """The device and dtype behind `probe`."""
     gate: str | None = None
     """Identifies the tasks and settings behind `scores` and `best`."""
     scores: Scores = {}

@@ -2,13 +2,16 @@
 
 import asyncio
 import dataclasses
+import functools
+import logging
 import secrets
 import time
+from typing import Any
 
 import torch
 
 from rl.core.types import Call
-from rl.engine.pool import EnginePool
+from rl.engine.pool import EnginePool, Route
 from rl.engine.protocol import Sampling
 from rl.learner.storage import saved_policy
 from rl.orchestrator.activity import Activity
@@ -23,14 +26,16 @@ from rl.weights.naming import layout_of, skeleton
 from rl.weights.publisher import Publisher
 from rl.weights.release import Release
 
+log = logging.getLogger(__name__)
+
 
 class Servers:
     """They have a supervisor of their own, so that no failure of learning reaches them."""
 
     def __init__(self, setting: Setting, host: str) -> None:
         prepared, fleet = setting.prepared, setting.cast.supervisor.fleet
-        self.activity = Activity()
-        self._supervisor = Supervisor(fleet, prepared.recipe.supervision, self.activity, setting.journal)
+        self.activity, self._journal = Activity(), setting.journal
+        self._supervisor = Supervisor(fleet, prepared.recipe.supervision, self.activity, self.report)
         self._supervisor.unit = "minutes"
         spec = dataclasses.replace(engine_spec(prepared, setting.plan), gpu_share=None, sleeps=False)
         self.engines = Engines(self._supervisor, spec, prepared.recipe, setting.cast.probe, "server")
@@ -42,6 +47,12 @@ class Servers:
         self._steps: list[int] = []
         """The step behind each of these engines' versions, which only ever rise."""
         self.activity.spawn(self._count_minutes())
+
+    def report(self, kind: str, text: str, **details: Any) -> None:
+        try:
+            self._journal(kind, text, **details)
+        except OSError:  # A full disk must not cost users their replies.
+            log.exception("This event could not be recorded: %s", text)
 
     def _connect(self) -> None:
         self._pool.connect({name: RemoteEngine(remote) for name, remote in self.engines.roster.items()})
@@ -64,7 +75,8 @@ class Servers:
         self.engines.take_reports()
 
     def policy(self, sampling: Sampling) -> RecordingPolicy:
-        return RecordingPolicy(self._renderer, self._pool.generate, sampling, self._max_seq_len, secrets.randbits(63))
+        generate = functools.partial(self._pool.generate, route=Route(max_losses=2))
+        return RecordingPolicy(self._renderer, generate, sampling, self._max_seq_len, secrets.randbits(63))
 
     def by_step(self, call: Call) -> Call:
         """The call, with each token's version named by its step."""

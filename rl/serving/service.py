@@ -49,10 +49,12 @@ async def launch(
     async with AsyncExitStack() as cleanup:
         access = Access(settle_keys(run), config)
         store = cleanup.enter_context(closing(Store(run.path / "traffic.db", config)))
+        await store.reopen()
         setting = await cleanup.enter_async_context(set_up(prepared, plan, cluster, run, display))
         servers, metrics, cast = Servers(setting, cluster.host), ServeMetrics(setting.exporter.registry), setting.cast
         cleanup.push_async_callback(servers.close)
-        front = Front(recipe, access, store, servers, Releases(run, servers, setting.journal, metrics), metrics)
+        releases = Releases(run, servers, metrics, f"{plan.device} {plan.dtype}")
+        front = Front(recipe, access, store, servers, releases, metrics)
         await cleanup.enter_async_context(serving(listener, front.routes(), config.max_request_bytes, _DRAIN_S))
         run.update_info(serve_url=(url := _url(listener, cluster)))
         servers.activity.spawn(_keep_house(front))
@@ -92,7 +94,7 @@ async def _learn(recovery: Recovery, setting: Setting, front: Front) -> None:
         front.metrics.learning.set(0)
         await setting.cast.supervisor.activity.close()
         setting.cast.learner.stop()
-        setting.journal("learning_stopped", f"Learning has stopped, but users are still served. {describe(error)}")
+        front.servers.report("learning_stopped", f"Learning has stopped, but users are still served. {describe(error)}")
         setting.display.status("Serving, without learning")
         await setting.stop.wait()
         raise

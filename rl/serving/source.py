@@ -1,10 +1,12 @@
 """A source of batches from live traffic. Each reply is to another request, so the batch is their baseline."""
 
 import asyncio
+import logging
+import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from rl.config.outer import LIVE
 from rl.core.types import Attempt, Draw, Episode, Message, Task
@@ -17,7 +19,11 @@ from rl.stages.crediting import Credited, Crediting
 from rl.stages.launch import Setting
 from rl.stages.loop import Batch
 
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
 _POLL_S = 0.25
+_TRIES, _RETRY_S = 30, 5
 _WARN_EVERY_S = 60
 
 
@@ -45,6 +51,9 @@ class LiveSource(Crediting):
         self._restored = step
 
     async def wait(self) -> None:
+        await _patiently(self._fill)
+
+    async def _fill(self) -> None:
         config, store = self._config, self._store
         if self._restored is not None:
             if undone := await store.undo(self._restored):
@@ -84,7 +93,8 @@ class LiveSource(Crediting):
         """Replies are closed on disk before they train, so that no kill can make one train twice."""
         held, self._held = self._held, {}
         behind = self._gate.staleness()
-        feedback = await self._store.settle([n for n in held if held[n][0] in behind], "trained", step + 1)
+        fresh = [name for name in held if held[name][0] in behind]
+        feedback = await _patiently(lambda: self._store.settle(fresh, "trained", step + 1))
         group = [self._credited(held[name][1], reward, step) for name, reward in feedback.items()]
         batch = await self._batch([group] if group else [], step)
         self._gate.depth += 1
@@ -103,6 +113,17 @@ class LiveSource(Crediting):
     def _credited(self, attempt: Attempt, feedback: float | None, step: int) -> Credited:
         counted = (feedback or 0.0) if passes_gates(attempt, self._config.graders) else min(0.0, feedback or 0.0)
         return Credited(Draw(LIVE, attempt.episode.task.id, 0), attempt, counted + self._reward(LIVE, attempt, step))
+
+
+async def _patiently(work: Callable[[], Awaitable[T]]) -> T:
+    """Someone else may hold the store's lock for a while, as to erase a user's replies."""
+    for _ in range(_TRIES - 1):
+        try:
+            return await work()
+        except sqlite3.OperationalError:
+            log.exception("The store failed, and is tried again")
+            await asyncio.sleep(_RETRY_S)
+    return await work()
 
 
 def _asked(messages: list[Message]) -> tuple[str, ...]:

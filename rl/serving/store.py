@@ -186,6 +186,10 @@ class Store:
         """The learner has gone back to this step. What later ones trained is not trained again."""
         return await self._move("trained", "undone", "step > ?", step)
 
+    async def reopen(self) -> int:
+        """Feedback that a grader's failure left out gets another try, since the grader may have been corrected."""
+        return await self._move("left_out", "waiting", "reward IS NOT NULL")
+
     async def _move(self, old: str, new: str, condition: str, *values: int) -> int:
         def work() -> int:
             query = f"UPDATE replies SET state = ? WHERE state = ? AND {condition}"

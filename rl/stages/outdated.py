@@ -20,13 +20,17 @@ _KEYS = (
     "zero_stage",
     "tensor_parallel",
     "timeout_s",
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "offload",
 )
 _OTHERS = ("checkpoint.every", "checkpoint.keep", "share_gpu")
 
 
 def _is_operational(key: str) -> bool:
     parts = key.split(".")
-    in_role = parts[0] in ("rollout", "learner", "frozen") and parts[-1] in _KEYS
+    at = {"rollout": 1, "learner": 1, "frozen": 2}.get(parts[0], len(parts))
+    in_role = at < len(parts) and parts[at] in _KEYS
     return in_role or parts[0] in _SECTIONS or key in _OTHERS or (parts[0], *parts[2:3]) == ("stages", "gate")
 
 
@@ -37,7 +41,9 @@ def follow_move(run: RunFolder) -> None:
         run.write_recipe(json.loads(json.dumps(stored).replace(old, new)))
 
 
-def why_outdated(run: RunFolder, resolved: dict[str, Any], data: dict[str, str], upstream: str | None) -> str | None:
+def why_outdated(
+    run: RunFolder, resolved: dict[str, Any], data: dict[str, str], upstream: str | None, held_out: str | None = None
+) -> str | None:
     """None if the stage may be kept, or go on from where it is."""
     if not (info := run.info()) or not run.recipe():
         return None
@@ -46,6 +52,8 @@ def why_outdated(run: RunFolder, resolved: dict[str, Any], data: dict[str, str],
     if info.get("data", {}) != data:
         return "its data has changed"
     is_settled = info.get("status") == "finished"
+    if is_settled and info.get("held_out") != held_out:
+        return "its held-out data has changed"
     for change in changes(with_defaults(run.recipe(), Recipe), resolved):
         goes_on = change.key == "steps" and change.new > change.old
         if change.corrupts or (is_settled and not goes_on and not _is_operational(change.key)):

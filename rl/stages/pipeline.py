@@ -1,5 +1,6 @@
 """Running a chain of stages, each in a run folder of its own, and keeping the top folder's summary."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -31,6 +32,9 @@ def prepare_stages(pipeline: Pipeline, place: bool = False) -> list[Prepared]:
         try:
             if isinstance(recipe.stage, SelectConfig):
                 scores = _selectable(recipe, evaluated)
+                _require_comparable(
+                    [r for n, r in pipeline.stages.items() if pipeline.folder(n) in sources(recipe)], scores
+                )
             else:
                 found.append(prepared := prepare_without_models(recipe))
                 own = prepared.teacher or getattr(recipe.stage, "eval", None) or getattr(recipe.stage, "eval_share", 0)
@@ -54,6 +58,17 @@ def _selectable(recipe: Recipe, evaluated: dict[Path, list[str]]) -> list[str]:
     if unknown := [env for env in getattr(recipe.stage, "objective", ()) if env not in shared]:
         raise UserError(f"the objective names {unknown[0]}.\nChoose from: {', '.join(shared)}.")
     return shared
+
+
+def _require_comparable(recipes: list[Recipe], envs: list[str]) -> None:
+    for env in envs:
+        graders = {recipe.stage_name: resolve(recipe)["envs"].get(env, {}).get("graders") for recipe in recipes}
+        for (name, own), (other, theirs) in itertools.pairwise(graders.items()):
+            if own != theirs:
+                raise UserError(
+                    f"{name} and {other} grade {env} differently, so their scores cannot be compared.\n"
+                    "Give them the same graders, or choose among fewer stages, with `among`."
+                )
 
 
 def train_pipeline(pipeline: Pipeline, display: Display, cluster_of: ClusterOf) -> None:
@@ -103,14 +118,15 @@ def _run_stage(
         prepared, resolved = None, resolve(recipe) | {"steps": run.recipe().get("steps", 0)}
     else:
         prepared, resolved = prepare_without_models(recipe), resolve(recipe)
-    if why := why_outdated(run, resolved, prepared.fingerprints() if prepared else {}, upstream):
+    data, held_out = (prepared.fingerprints(), prepared.held_out_fingerprint()) if prepared else ({}, None)
+    if why := why_outdated(run, resolved, data, upstream, held_out):
         display.say(f"Running it again, because {why}. The old folder is now {_set_aside(top, run)}")
     elif run.info().get("status") == "finished" and resolved["steps"] <= run.recipe()["steps"]:
         display.say("It has already finished.")
         return run
     remove_folder(top.model)  # It came from stages that are now out of date, whose folders still have it.
     if prepared:
-        run_prepared(prepared, display, cluster_of, upstream=upstream)
+        run_prepared(prepared, display, cluster_of, upstream=upstream, held_out=held_out)
     else:
         run_selection(recipe, display, upstream=upstream)
     return run

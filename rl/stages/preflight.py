@@ -11,7 +11,8 @@ import torch
 from rl.algorithms.credit import advantages_of
 from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import Recipe
-from rl.config.stages import DistillConfig, RowStage, SamplingStage
+from rl.config.section import Schedule
+from rl.config.stages import DistillConfig, SamplingStage
 from rl.core.api import asks_once
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles, is_classifier
@@ -42,9 +43,7 @@ def prepare(recipe: Recipe, training: bool = True) -> Prepared:
     envs = read_envs(prepared, renderer)
     if training and not recipe.on_rows:
         _try_algorithm(recipe)
-    if (
-        training and isinstance(recipe.stage, RowStage) and recipe.stage.train
-    ):  # Earlier stages may have yet to write it.
+    if training and recipe.on_rows:
         prepared.examples = read_examples(prepared, renderer, {name: env.held_out for name, env in envs.items()})
     if recipe.serves and not prepared.held_out:
         raise UserError("envs: the gate needs held-out tasks.\nGive an environment some, such as with `eval: FILE`.")
@@ -54,6 +53,9 @@ def prepare(recipe: Recipe, training: bool = True) -> Prepared:
         )
     if training and isinstance(stage := recipe.stage, SamplingStage):
         tasks = stage.tasks or sum(map(len, prepared.train.values()))
+        if not stage.tasks and len(prepared.train) > 1:  # So that each task is drawn once.
+            for name, own in prepared.train.items():
+                recipe.envs[name].weight = Schedule(value=len(own))
         recipe.steps = math.ceil(tasks / stage.tasks_per_step)
         recipe.algorithm.groups_per_step = math.ceil(tasks / recipe.steps)
     elif (warmup := recipe.learner.lr.warmup) > recipe.steps:

@@ -1,5 +1,6 @@
 """What is known about a run before weights load."""
 
+import json
 from dataclasses import dataclass, field
 
 import xxhash
@@ -43,13 +44,12 @@ class Prepared:
         """What identifies each set of training data, by its key in the recipe."""
         ids = {f"envs.{env}": tasks.ids for env, tasks in self.train.items()}
         if self.examples:  # By their tokens, since a file may be edited or moved.
-            paths = (path for example in self.examples.train.values() for path in example.sequence.paths)
-            ids = {
-                f"stages.{self.examples.name}": [
-                    xxhash.xxh3_64_hexdigest(p.ids.tobytes() + p.targets.tobytes()) for p in paths
-                ]
-            }
+            ids = {f"stages.{self.examples.name}": list(map(_of_example, self.examples.train.values()))}
         return {key: xxhash.xxh3_64_hexdigest("\0".join(names).encode()) for key, names in ids.items()}
+
+    def held_out_fingerprint(self) -> str:
+        rows = list(map(_of_example, self.examples.held_out if self.examples else ()))
+        return fingerprint(*self.held_out.values(), beside=rows)
 
     def settle_long(self, problem: str) -> None:
         if self.recipe.rollout.long_prompts == "error":
@@ -58,3 +58,15 @@ class Prepared:
                 "or leave them out with rollout.long_prompts=drop."
             )
         self.warnings.append(f"{problem}. They are left out.")
+
+
+def _of_example(example: Example) -> str:
+    arrays = [array for path in example.sequence.paths for array in (path.ids, path.targets)]
+    labels = example.sequence.fields.get("labels", arrays[0][:0])
+    return xxhash.xxh3_64_hexdigest(b"".join(array.tobytes() for array in (*arrays, labels)))
+
+
+def fingerprint(*sets: list[Task], beside: object = None) -> str:
+    """Of tasks' contents, and of anything else that decides their scores."""
+    tasks = [[(task.id, task.messages, task.data) for task in own] for own in sets]
+    return xxhash.xxh3_64_hexdigest(json.dumps([tasks, beside], default=str).encode())

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 
 from rl.config.stages import RowStage
@@ -25,7 +27,8 @@ _PROMPTS = ("prompt", "question", "instruction", "input")
 _REPLIES = ("completion", "response", "answer", "output", "tools")
 
 
-def read_examples(prepared: Prepared, renderer: Renderer, evaluated: Mapping[str, TaskSet]) -> Examples:
+def read_examples(prepared: Prepared, renderer: Renderer, evaluated: Mapping[str, TaskSet]) -> Examples | None:
+    """None if earlier stages have yet to write the training rows. The rest has then been checked."""
     recipe, name, stage = prepared.recipe, prepared.recipe.stage_name, prepared.recipe.stage
     assert isinstance(stage, RowStage)
     method, splits = method_of(stage, prepared.model, renderer), {"train": TaskSet(), "eval": TaskSet()}
@@ -37,16 +40,23 @@ def read_examples(prepared: Prepared, renderer: Renderer, evaluated: Mapping[str
                 splits[given].removed["pairs of equal replies"] += 1
             elif lengths.within(place, max(len(path.ids) for path in example.sequence.paths)):
                 task = _as_task(place, example.about or row)
-                example.prompt, example.about = derive_seed(json.dumps(task.messages, sort_keys=True, default=str)), {}
+                example.prompt, example.about = _prompt_of(task), {}
                 split = "eval" if example.prompt % 10_000 < 10_000 * stage.eval_share else given
                 examples[split][place] = example
                 splits[split].add(task)
         if lengths.count:
             prepared.settle_long(f"stages.{name}: {lengths.report(given, 'row')}")
+    if not stage.train:
+        return None
     for tasks in splits.values():
         remove_duplicates(tasks, "exact" if stage.dedupe else "none")
     kept = remove_overlap(splits["train"], {**evaluated, name: splits["eval"]}, "near" if stage.dedupe else "none")
     prepared.warnings += [f"stages.{name}: {warning}" for warning in kept]
+    if stage.dedupe:  # A prompt that several of an environment's tasks share does not identify one.
+        counts = Counter(_prompt_of(task) for tasks in evaluated.values() for task in tasks)
+        asked = {prompt for prompt in counts if counts[prompt] == 1} | {e.prompt for e in examples["eval"].values()}
+        shared = np.array([examples["train"][place].prompt in asked for place in splits["train"].ids], bool)
+        splits["train"].remove(shared, "with a held-out prompt")
     if not (train := {place: examples["train"][place] for place in splits["train"].ids}):
         raise UserError(
             f"stages.{name}.train: {', '.join(stage.train)} has no rows to train on.\n"
@@ -61,6 +71,10 @@ def read_examples(prepared: Prepared, renderer: Renderer, evaluated: Mapping[str
         f"and {len(held_out):,} held out{report_removed(*splits.values())}"
     )
     return Examples(name, method, train, held_out)
+
+
+def _prompt_of(task: Task) -> int:
+    return derive_seed(json.dumps(task.messages, sort_keys=True, default=str))
 
 
 def _example(method: Method, place: str, row: dict[str, Any]) -> Example | None:

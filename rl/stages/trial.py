@@ -44,21 +44,18 @@ def evaluate_once(recipe: Recipe, url: str | None, key_variable: str) -> Evaluat
 
 async def _evaluate(recipe: Recipe, held_out: dict[str, list[Task]], play: Play, display: Display) -> Evaluation:
     with closing(Grading(recipe, display)) as grading:
-        return await grading.evaluate(held_out, play)
+        return await evaluate(recipe, held_out, functools.partial(grading.graded, play))
 
 
 class Grading:
     def __init__(self, recipe: Recipe, display: Display) -> None:
-        self._recipe, self._patience = recipe, Patience(recipe.grading.outage_s, display.warn)
+        self._patience = Patience(recipe.grading.outage_s, display.warn)
         self._panel = Panel(recipe.graders, recipe.grading.processes)
 
-    async def evaluate(self, tasks: dict[str, list[Task]], play: Play) -> Evaluation:
-        async def graded(request: GroupRequest) -> list[Attempt]:
-            attempts = await play(request)
-            scores = await self._patience.graded(lambda: self._panel.grade(request.env, attempts))
-            return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
-
-        return await evaluate(self._recipe, tasks, graded)
+    async def graded(self, play: Play, request: GroupRequest) -> list[Attempt]:
+        attempts = await play(request)
+        scores = await self._patience.graded(lambda: self._panel.grade(request.env, attempts))
+        return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
 
     def close(self) -> None:
         self._panel.close()

@@ -1,6 +1,7 @@
 """Trying one candidate on a set of tasks."""
 
 import asyncio
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
@@ -9,8 +10,10 @@ from typing import Any
 from rl.config.schema import Recipe
 from rl.core.api import Env, Policy
 from rl.core.errors import INFRASTRUCTURE, RunError, describe
-from rl.core.types import Attempt, Episode, Task
+from rl.core.types import Attempt, Episode, Score, Task
+from rl.orchestrator.remote import together
 from rl.rollout.runner import GroupRequest, play
+from rl.stages.evaluation import evaluate
 from rl.stages.trial import Grading, Policies
 from rl.tuning.history import Candidate, Row
 
@@ -42,31 +45,29 @@ class Bench:
 
     async def measure(self, candidate: Candidate, tasks: list[Task], with_data: bool) -> tuple[Row, list[Row]]:
         """Its scores and traces. An episode that fails scores the minimum, so no candidate can pass over a task."""
-        harness, slots, worked = (
-            self._harness(candidate),
-            asyncio.Semaphore(self.recipe.tune.concurrency),
-            Counter[bool](),
-        )
+        harness, slots = self._harness(candidate), asyncio.Semaphore(self.recipe.tune.concurrency)
+        begun, worked, is_decided = itertools.count(), Counter[bool](), asyncio.Event()
 
         async def episode(request: GroupRequest, index: int) -> Attempt:
-            async with slots:
-                if worked[False] >= _HOPELESS and not worked[True]:
+            if next(begun) >= _HOPELESS:
+                await is_decided.wait()
+                if not worked[True]:
                     return Attempt(Episode(request.task), f"not played, since the first {_HOPELESS} episodes failed")
-                attempt, failure = await self._play(harness, request, index)
-                if failure:
-                    attempt, failure = await self._play(harness, request, index)
-                # The candidate is to blame if the starting harness gets through.
-                if failure and (await self._play(self._harness(self.start), request, index))[1]:
-                    raise RunError(
-                        f"No harness can be run: {describe(failure)}\nCorrect that, and the same command resumes."
-                    )
-                attempt.infrastructure_failed = False
-                worked[not attempt.error] += 1
-                return attempt
+            async with slots:
+                attempt = await self._blamed(harness, request, index)
+            worked[not attempt.error] += 1
+            if worked[True] or worked[False] == _HOPELESS:
+                is_decided.set()
+            return attempt
 
-        result = await self.grading.evaluate(
-            {self.env: tasks}, lambda request: asyncio.gather(*(episode(request, n) for n in range(request.episodes)))
-        )
+        async def group(request: GroupRequest) -> list[Attempt]:
+            attempts = await self.grading.graded(lambda r: together(episode(r, n) for n in range(r.episodes)), request)
+            graders = self.recipe.envs[self.env].graders
+            for scores in (attempt.scores for attempt in attempts if candidate != self.start):
+                scores |= {n: Score(graders[n].traits.minimum, s.error) for n, s in scores.items() if s.value is None}
+            return attempts
+
+        result = await evaluate(self.recipe, {self.env: tasks}, group)
         messages = {task.id: task.messages for task in tasks}
         traces = [_trace(record, messages[record["task"]], with_data) for record in result.episodes]
         errors = Counter(
@@ -84,6 +85,16 @@ class Bench:
 
     def _harness(self, candidate: Candidate) -> Env:
         return self.recipe.envs[self.env].model_copy(update={"files": list(map(str, candidate.files))}).plugin.build()
+
+    async def _blamed(self, harness: Env, request: GroupRequest, index: int) -> Attempt:
+        """Even a failure of the sandbox is the candidate's, if the starting harness gets through."""
+        attempt, failure = await self._play(harness, request, index)
+        if failure:
+            attempt, failure = await self._play(harness, request, index)
+        if failure and (await self._play(self._harness(self.start), request, index))[1]:
+            raise RunError(f"No harness can be run: {describe(failure)}\nCorrect that, and the same command resumes.")
+        attempt.infrastructure_failed = False
+        return attempt
 
     async def _play(self, harness: Env, request: GroupRequest, index: int) -> tuple[Attempt, Exception | None]:
         watched, timeout_s = _Watched(harness), self.recipe.envs[self.env].timeout_s

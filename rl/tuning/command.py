@@ -1,13 +1,10 @@
 """`rl tune-harness`: from a recipe to a folder that is up to date."""
 
 import asyncio
-import json
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-
-import xxhash
 
 from rl.config.load import load_tuning
 from rl.config.schema import Recipe
@@ -18,7 +15,7 @@ from rl.runs.files import remove_folder
 from rl.runs.folder import RunFolder
 from rl.stages import session
 from rl.stages.preflight import prepare
-from rl.stages.prepared import Prepared
+from rl.stages.prepared import Prepared, fingerprint
 from rl.stages.trial import Grading, local_policies
 from rl.telemetry.display import Display
 from rl.tuning import result
@@ -100,8 +97,8 @@ def _resume(
     recipe, resolved, ((env, held_out),) = prepared.recipe, session.resolve(prepared.recipe), prepared.held_out.items()
     data = {
         "The starting harness": identity(start),
-        "The search's tasks": _of(tasks),
-        "The held-out tasks": _of(held_out),
+        "The search's tasks": fingerprint(tasks),
+        "The held-out tasks": fingerprint(held_out),
     }
     if any(candidate.scores for candidate in history.all()):
         changes = session.recipe_changes(run, resolved)
@@ -121,10 +118,6 @@ def _resume(
     history.describe(recipe.envs[env].plugin.options["command"], limit, recipe.tune.show_answers)
     if not history.all():
         history.add(start, "The starting harness.\n")
-
-
-def _of(tasks: list[Task]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps([(task.messages, task.data) for task in tasks], default=str).encode())
 
 
 def _work(run: RunFolder, history: History, prepared: Prepared, tasks: list[Task], display: Display) -> None:
