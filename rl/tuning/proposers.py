@@ -141,7 +141,7 @@ async def _ask(config: ProposerConfig, desk: Path, best: str, notes: list[str]) 
     conversation = Conversation(
         frozen_model(config.model or ""),
         [{"role": "user", "content": _briefing(desk, best, source)}],
-        map(Tool.of, (tools.list_files, tools.read_file, tools.write_file)),
+        [Tool.of(tools.list_files), Tool.of(tools.read_file), Tool.of(tools.write_file)],
         Limits(max_turns=config.max_turns, max_output_chars=_PAGE + 100),
         lambda: False,
     )

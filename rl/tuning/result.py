@@ -82,6 +82,7 @@ def write_recipe(
     resolved, original = resolve(recipe), find_recipe(name, Path.cwd())
     values: Row = {"extends": str(original)}
     changed = [tuple(override.partition("=")[0].split(".")) for override in overrides]
+    settings: dict[tuple[str, ...], Any]
     settings = {keys: functools.reduce(_below, keys, resolved) for keys in changed if keys[0] != "tune"}
     left_out = [".".join(keys) for keys, value in settings.items() if HIDDEN in str(value)]
     settings |= {
