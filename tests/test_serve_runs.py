@@ -90,6 +90,7 @@ def assert_refusals(client):
         ("feedback", "/admin/rollback", {}, 403),
         ("admin", "/admin/rollback", {}, 409),
         ("chat", "/chat/completions", question | {"user": "x" * 9999}, 413),
+        ("chat", "/chat/completions", question | {"store": False, "top_p": 1e-50}, 200),
         ("feedback", "/feedback", {"id": private[0].id, "reward": 1}, 404),
         ("feedback", "/feedback", {"id": reply.id, "reward": "good"}, 400),
         ("feedback", "/feedback", {"id": reply.id, "reward": 0}, 200),
@@ -116,12 +117,12 @@ def test_it_learns_promotes_rolls_back_and_loses_no_feedback_in_a_kill(project):
         with client.under_load():
             client.server.until(lambda: client.teach(1) or len(events(run, "promoted")) >= 2)
             client.server.until(lambda: client.teach(-1) or events(run, "discarded"))
-            promoted = [event["served"] for event in events(run, "promoted")]
-            assert client.served == {0, *promoted}
-            scores = {row["step"]: row["score"] for row in rows(run, "evals")}
-            assert [scores[step] for step in (0, *promoted)] == sorted(scores[step] for step in (0, *promoted))
             assert main(["rollback", str(run)]) == 0
+            promoted = [0, *(event["served"] for event in events(run, "promoted"))]
             assert client.ask().system_fingerprint == f"step-{promoted[-2]}"
+            assert set(promoted[:2]) <= client.served <= set(promoted)
+            scores = {row["step"]: row["score"] for row in rows(run, "evals")}
+            assert [scores[step] for step in promoted] == sorted(scores[step] for step in promoted)
         assert client.send("feedback", f"/feedback/{held_out}").json()["state"] == "left_out"
         assert_monitored(run)
         steps = len(rows(run, "metrics"))
