@@ -10,12 +10,12 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
+from rl.core.disk import write_atomically
 from rl.core.errors import UserError
 from rl.report.blobs import Blobs
 from rl.report.episodes import FLAGS, Episodes
 from rl.report.figures import compare_runs, describe_run
 from rl.report.lineage import lineage
-from rl.runs.files import write_atomically
 from rl.runs.folder import RunFolder
 
 _SCRIPTS = ("basics.js", "charts.js", "timeline.js", "episodes.js", "main.js")

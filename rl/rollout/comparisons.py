@@ -87,7 +87,7 @@ def steps_of(place: str, row: dict[str, Any]) -> tuple[list[Message], list[str],
             f"{_columns(row)}.\nSee docs/stages.md."
         )
     labels = row.get("labels")
-    if labels is None and (wrong := str(row["label"])) in map(str, range(-1, len(steps))):
+    if labels is None and (wrong := str(row["label"]).removesuffix(".0")) in map(str, range(-1, len(steps))):
         labels = [at != int(wrong) for at in range(len(steps))]
     if not isinstance(labels, list) or len(labels) != len(steps) or not all(label in (0, 1) for label in labels):
         raise UserError(

@@ -9,9 +9,10 @@ from typing import Any
 
 import xxhash
 
+from rl.core.disk import sync, write_atomically
 from rl.core.errors import UserError
 from rl.core.secrets import scrub
-from rl.runs.files import by_step, remove_folder, replace_folder, sync, write_atomically
+from rl.runs.files import by_step, remove_folder, replace_folder
 
 FORMAT = 1
 

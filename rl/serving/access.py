@@ -12,9 +12,9 @@ from math import ceil
 from rl.agents.server import digest
 from rl.agents.wire import Refusal
 from rl.config.outer import ServeConfig
+from rl.core.disk import write_atomically
 from rl.core.errors import UserError
 from rl.core.secrets import hide
-from rl.runs.files import sync
 from rl.runs.folder import RunFolder
 
 RIGHTS = ("chat", "feedback", "admin")
@@ -56,11 +56,8 @@ def settle_keys(run: RunFolder) -> Keys:
     """A right that has no key in the environment gets one in the run's folder."""
     given, stored = given_keys(), stored_keys(run)
     if made := {right: [f"sk-{secrets.token_urlsafe(24)}"] for right in RIGHTS if right not in given | stored}:
-        partial = run.path / ".keys.partial"
-        partial.touch(0o600)
-        partial.write_text(json.dumps({right: keys[0] for right, keys in (stored | made).items()}, indent=2) + "\n")
-        sync(partial)
-        partial.replace(run.path / "keys.json")
+        text = json.dumps({right: keys[0] for right, keys in (stored | made).items()}, indent=2) + "\n"
+        write_atomically(run.path / "keys.json", text, 0o600)
     found = stored | made | given
     hide(key for keys in found.values() for key in keys)
     return found

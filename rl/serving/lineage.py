@@ -6,9 +6,9 @@ from pathlib import Path
 import pydantic
 from pydantic import BaseModel
 
+from rl.core.disk import sync, write_atomically
 from rl.core.errors import UserError
 from rl.runs.checkpoints import Checkpoint
-from rl.runs.files import sync, write_atomically
 from rl.runs.folder import RunFolder
 
 FORMAT = 1

@@ -10,8 +10,9 @@ from rl.config.implied import JUDGE
 from rl.config.pipeline import DATA_FILES
 from rl.config.schema import Recipe
 from rl.config.stages import ConstitutionConfig, SamplingStage
+from rl.core.disk import sync
 from rl.core.types import THINK, Message, Reply
-from rl.runs.files import read_lines, remove_folder, replace_folder, sync, to_lines
+from rl.runs.files import read_lines, remove_folder, replace_folder, to_lines
 from rl.runs.folder import RunFolder
 
 Row = dict[str, Any]

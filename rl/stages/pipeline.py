@@ -9,11 +9,12 @@ from typing import Any
 from rl.config.pipeline import Pipeline, in_stage, makes_policy
 from rl.config.schema import Recipe
 from rl.config.stages import SamplingStage, SelectConfig
+from rl.core.disk import write_atomically
 from rl.core.errors import UserError, describe
 from rl.orchestrator.cluster import cluster_address, this_machine
 from rl.orchestrator.placement import make_plan
 from rl.report.lineage import lineage
-from rl.runs.files import remove_folder, replace_folder, to_lines, write_atomically
+from rl.runs.files import remove_folder, replace_folder, to_lines
 from rl.runs.folder import RunFolder
 from rl.stages.choosing import run_selection, sources
 from rl.stages.gates import GateClosed, require_measurable, require_passed

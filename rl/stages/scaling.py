@@ -6,9 +6,9 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from rl.core.disk import write_atomically
 from rl.core.errors import RunError, UserError
 from rl.core.events import Report
-from rl.runs.files import write_atomically
 from rl.runs.folder import RunFolder
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import xxhash
 
+from rl.core.disk import write_atomically
 from rl.core.errors import UserError
 
 
@@ -18,7 +19,7 @@ def announced(
     folder = folder or run.parent / ".targets"
     # Only runs that lie side by side are sure to differ in name.
     name = run.name if folder.parent == run.parent else f"{run.name}-{xxhash.xxh32_hexdigest(bytes(run))[:6]}"
-    path, partial = folder / f"{name}.json", folder / f"{name}.partial"
+    path = folder / f"{name}.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for other in folder.glob("*.json"):  # A run that failed on this port would be given this one's figures.
@@ -26,8 +27,7 @@ def announced(
                 if f'"{address}"' in other.read_text():
                     other.unlink()
         # With the name as `instance` too, a series goes on when a resumed run has another port.
-        partial.write_text(json.dumps([{"targets": [address], "labels": {"run": name, "instance": name}}]))
-        partial.replace(path)
+        write_atomically(path, json.dumps([{"targets": [address], "labels": {"run": name, "instance": name}}]))
     except OSError as error:
         raise UserError(
             f"metrics.targets: {folder} cannot be written: {error.strerror}.\nName another folder."

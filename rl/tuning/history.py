@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl.core.disk import sync, write_atomically
 from rl.core.secrets import scrub
-from rl.runs.files import remove_folder, replace_folder, sync, to_lines, write_atomically
+from rl.runs.files import remove_folder, replace_folder, to_lines
 from rl.tuning.source import Source, read_source, write_source
 
 Row = dict[str, Any]

@@ -10,9 +10,10 @@ import yaml
 
 from rl.config.layers import find_recipe
 from rl.config.schema import Recipe
+from rl.core.disk import write_atomically
 from rl.core.secrets import HIDDEN
 from rl.core.types import Task
-from rl.runs.files import read_lines, to_lines, write_atomically
+from rl.runs.files import read_lines, to_lines
 from rl.runs.folder import RunFolder
 from rl.stages.session import resolve
 from rl.telemetry.display import Display, difference_text
