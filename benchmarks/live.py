@@ -29,7 +29,7 @@ from rl.runs.folder import RunFolder
 from rl.telemetry.display import difference_text
 from rl.telemetry.statistics import paired
 
-_STEPS, _INVERTED_STEPS, _ROUND = 36, 8, 16
+_STEPS, _INVERTED_STEPS, _ROUND = 24, 8, 16
 _DEADLINE_S = 3600
 
 
