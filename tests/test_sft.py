@@ -2,10 +2,12 @@
 
 import pytest
 
+from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.core.model import ModelFiles
 from rl.rollout.demonstrations import demonstration
 from rl.rollout.rendering import Renderer
+from rl.stages.preflight import prepare
 from tests import models
 from tests.helpers import write, write_rows
 from tests.runs import rows, train
@@ -53,6 +55,25 @@ def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
 def test_rows_that_would_teach_the_wrong_thing_are_refused(tiny, row, message):
     with pytest.raises(UserError, match=f"rows, line 1: .*{message}"):
         learned(Renderer(ModelFiles(str(tiny))), row)
+
+
+def test_stray_reasoning_tags_are_learned_if_the_template_keeps_them(tiny):
+    reply = "7 <think>63</think> or <think>67"
+    assert learned(Renderer(ModelFiles(str(tiny))), {"prompt": "Q", "completion": reply}) == [f"{reply}<|end|>"]
+
+
+def test_a_sampled_row_that_the_template_garbles_is_left_out_unless_all_are(project):
+    def read(*lines):
+        write_rows(project / "chats.jsonl", lines)
+        return prepare(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.jsonl}"]))
+
+    whole, garbled = {"messages": CHAT}, {"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}
+    sampled = garbled | {"labelled_by": "model"}
+    prepared = read(whole, sampled)
+    assert len(prepared.examples.train) == 1 and "left out 1 model-labelled" in "".join(prepared.warnings)
+    for lines in ((whole, garbled), (sampled,)):
+        with pytest.raises(UserError, match="would not be learned"):
+            read(*lines)
 
 
 def test_a_supervised_run_on_two_ranks_learns_and_is_scored_by_an_environment(project):

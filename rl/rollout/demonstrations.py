@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 from rl.core.errors import UserError, describe
@@ -13,6 +14,10 @@ from rl.rollout.tool_messages import native
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
 
 
+class PartlyRendered(UserError):
+    """The chat template would leave out part of a reply."""
+
+
 def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_template: bool = True) -> Sequence:
     try:
         prompt, completion = _prompt_and_completion(row)
@@ -21,6 +26,8 @@ def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_temp
         else:
             context = as_messages(prompt, "user")
             calls = _assistant_calls(context + as_messages(completion, "assistant"), len(context), row, renderer)
+    except PartlyRendered as error:
+        raise PartlyRendered(f"{place}: {error}") from error
     except UserError as error:
         raise UserError(f"{place}: {error}") from error
     except Exception as error:
@@ -78,9 +85,9 @@ def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], r
 def _require_rendered(message: Message, reply: str) -> None:
     """Templates drop what they do not know, and some drop reasoning, without a word."""
     content = message["content"] if isinstance(message["content"], str) else ""
-    parts = [*content.replace(THINK, "").split(END_THINK), message.get("reasoning_content") or ""]
+    parts = [*re.split(f"{THINK}|{END_THINK}", content), message.get("reasoning_content") or ""]
     if lost := next((part.strip() for part in parts if part.strip() not in reply), None):
-        raise UserError(
+        raise PartlyRendered(
             f"the model's chat template leaves out part of this reply, which would not be learned: {lost[:40]!r}.\n"
             "Give `prompt` and `completion` as formatted text, with chat_template: false."
         )

@@ -17,6 +17,7 @@ from rl.data.duplicates import remove_duplicates, remove_overlap, report_removed
 from rl.data.likeness import column_name
 from rl.data.rows import read_rows
 from rl.data.tasks import TaskSet
+from rl.rollout.demonstrations import PartlyRendered
 from rl.rollout.lengths import LengthCheck
 from rl.rollout.rendering import Renderer
 from rl.stages.methods import Example, Method, method_of
@@ -34,9 +35,16 @@ def read_examples(prepared: Prepared, renderer: Renderer, evaluated: Mapping[str
     method, splits = method_of(stage, prepared.model, renderer), {"train": TaskSet(), "eval": TaskSet()}
     examples: dict[str, dict[str, Example]] = {"train": {}, "eval": {}}
     for given, sources in (("train", stage.train), ("eval", filter(None, [stage.eval]))):
-        lengths = LengthCheck(renderer, prepared.max_seq_len)
+        lengths, garbled = LengthCheck(renderer, prepared.max_seq_len), list[str]()
         for place, row in (found for source in sources for found in read_rows(source, given)):
-            if not (example := _example(method, place, row := _standard(row))):
+            try:
+                example = _example(method, place, row := _standard(row))
+            except PartlyRendered as error:
+                if row.get("labelled_by") != "model":
+                    raise
+                garbled.append(str(error))  # A sampled reply may misplace its tags, which must not end a pipeline.
+                continue
+            if not example:
                 splits[given].removed["pairs of equal replies"] += 1
             elif lengths.within(place, max(len(path.ids) for path in example.sequence.paths)):
                 task = _as_task(place, example.about or row)
@@ -44,6 +52,11 @@ def read_examples(prepared: Prepared, renderer: Renderer, evaluated: Mapping[str
                 split = "eval" if example.prompt % 10_000 < 10_000 * stage.eval_share else given
                 examples[split][place] = example
                 splits[split].add(task)
+        if garbled and not examples[given]:
+            raise UserError(garbled[0])
+        if garbled:
+            first = garbled[0].splitlines()[0]
+            prepared.warnings.append(f"stages.{name}: left out {len(garbled):,} model-labelled rows, such as {first}")
         if lengths.count:
             prepared.settle_long(f"stages.{name}: {lengths.report(given, 'row')}")
     if not stage.train:
