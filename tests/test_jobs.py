@@ -2,21 +2,20 @@
 
 import json
 import re
-import shutil
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
-import httpx
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rl.cli import main
 from tests.helpers import rl_command, write
-from tests.runs import BIN, Started, assert_accounted, events, free_port, ray_head, ray_node, rows, wait_for
-from tests.test_launch import MONITORING, lint
+from tests.monitoring import MONITORING, dashboard_queries, documented_page, needs_prometheus, prometheus
+from tests.runs import BIN, Started, assert_accounted, events, ray_head, ray_node, rows, wait_for
+from tests.test_launch import lint
 
 KEY = "a-key-for-the-judge-0123"
 OVERRIDES = [
@@ -30,38 +29,14 @@ OVERRIDES = [
 ]
 
 
-@contextmanager
-def prometheus(folder, runs):
-    """With the shipped files, but scraping faster. Gives a function from a query to its series."""
-    config = (MONITORING / "prometheus.yml").read_text().replace("/runs", str(runs))
-    write(folder / "prometheus.yml", re.sub(r"_interval: \d+s", "_interval: 1s", config))
-    shutil.copy(MONITORING / "alerts.yml", folder)
-    address = f"127.0.0.1:{free_port()}"
-    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-
-    def query(text):
-        answer = httpx.get(f"http://{address}/api/v1/query", params={"query": text}, timeout=30).json()
-        assert answer["status"] == "success", answer
-        return answer["data"]["result"]
-
-    with Started([*command, f"--web.listen-address={address}"], folder) as server:
-        server.until(lambda: "Server is ready" in server.output)
-        yield query
-
-
 def assert_monitored(query, run):
-    dashboard = json.loads((MONITORING / "grafana/dashboard.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
-    queries = [text.replace("$run", "run") for text in queries]
+    queries = dashboard_queries(serving=False)
     wait_for(lambda: query("deriv(rl_step[1m]) > 0") and query("rl_kl_nats"))
-    assert len(queries) > 30 and [text for text in queries if not query(text) and "rl_serve" not in text] == []
+    assert len(queries) > 30 and [text for text in queries if not query(text)] == []
     assert {series["metric"]["run"] for series in query("rl_step")} == {"run"}
     for name in set(re.findall(r"rl_[a-z_]+", (MONITORING / "alerts.yml").read_text())):
         assert query(name) or name.startswith("rl_serve"), name
-    page = httpx.get(json.loads((run / "run.json").read_text())["metrics_url"], timeout=30).text
-    lint("promtool", "check", "metrics", input=page)
-    documented = (MONITORING.parent.parent / "docs/monitoring.md").read_text()
-    assert [name for name in re.findall(r"# TYPE (\w+)", page) if f"`{name}" not in documented] == []
+    lint("promtool", "check", "metrics", input=documented_page(run))
 
 
 def is_alive(process):
@@ -70,7 +45,7 @@ def is_alive(process):
     return False
 
 
-@pytest.mark.skipif(not shutil.which("prometheus"), reason="Prometheus is not installed")
+@needs_prometheus
 def test_a_job_on_two_nodes_is_watched_stopped_and_resumed_beside_another(project, tmp_path_factory):
     write(project / ".gitignore", "*.jsonl\n")
     write(project / "words.txt", "0")

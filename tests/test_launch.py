@@ -15,10 +15,10 @@ from rl.config.bundle import bundle
 from rl.config.load import load_recipe, read_job, read_layers
 from rl.core.errors import UserError
 from tests.helpers import ROOT, write
+from tests.monitoring import MONITORING
 from tests.runs import free_port
 
 LAUNCH = ROOT / "launch"
-MONITORING = LAUNCH / "monitoring"
 
 
 def lint(program, *arguments, **options):

@@ -1,7 +1,7 @@
 """`rl serve` on a tiny model, as clients and an operator see it."""
 
 import json
-import re
+import shutil
 import signal
 import sqlite3
 import threading
@@ -13,9 +13,9 @@ import openai
 import pytest
 
 from rl.cli import main
-from tests.helpers import ROOT, write
-from tests.runs import BIN, Started, events, free_port, rows, strike
-from tests.test_launch import MONITORING
+from tests.helpers import write
+from tests.monitoring import dashboard_queries, documented_page, prometheus
+from tests.runs import BIN, Started, events, free_port, rows, strike, wait_for
 
 
 class Client:
@@ -100,18 +100,32 @@ def assert_refusals(client):
         assert client.send(right, path, body).status_code == status, (right, path)
 
 
+def assert_replies_outlast_the_store(client):
+    stored, refuse = client.ask().id, "BEGIN SELECT RAISE(ABORT, 'no room'); END"
+    with closing(sqlite3.connect(client.run / "traffic.db")) as database:
+        database.execute(f"CREATE TRIGGER a BEFORE INSERT ON replies {refuse}")
+        database.execute(f"CREATE TRIGGER b BEFORE UPDATE OF reward ON replies {refuse}")
+        unstored = client.ask().id
+        assert client.send("feedback", "/feedback", {"id": stored, "reward": 0}).status_code == 503
+        database.executescript("DROP TRIGGER a; DROP TRIGGER b")
+    assert client.send("feedback", "/feedback", {"id": stored, "reward": 0}).json()["repeated"] is False
+    assert client.send("feedback", f"/feedback/{unstored}").status_code == 404
+
+
 def assert_monitored(run):
-    page = httpx.get(json.loads((run / "run.json").read_text())["metrics_url"], timeout=30).text
-    drawn = set(re.findall(r"rl_serve_\w+", (MONITORING / "grafana/dashboard.json").read_text()))
-    assert len(drawn) > 5 and [name for name in drawn if f"\n{name}" not in page] == []
-    documented = (ROOT / "docs/monitoring.md").read_text()
-    assert [name for name in re.findall(r"# TYPE (\w+)", page) if f"`{name}" not in documented] == []
+    assert "rl_serve_unstored_replies_total 1.0" in documented_page(run)
+    if shutil.which("prometheus"):
+        with prometheus(run.parent / "prometheus", run.parent) as query:
+            queries = dashboard_queries(serving=True)
+            assert len(queries) > 5
+            wait_for(lambda: all(map(query, queries)), timeout_s=60)
 
 
 def test_it_learns_promotes_rolls_back_and_loses_no_feedback_in_a_kill(project):
     run = project / "run"
     with serving(project) as client:
         assert_refusals(client)
+        assert_replies_outlast_the_store(client)
         held_out = client.ask("Guess 50").id
         client.send("feedback", "/feedback", {"id": held_out, "reward": 1})
         with client.under_load():

@@ -20,6 +20,7 @@ from rl.orchestrator.placement import make_plan
 from rl.runs.folder import RunFolder
 from rl.serving.access import Access, settle_keys
 from rl.serving.lineage import Lineage, Version
+from rl.serving.source import _patiently
 from rl.serving.store import Store, Stored
 from rl.serving.verdict import judge, means
 from tests.helpers import ROOT, call
@@ -68,6 +69,25 @@ def test_retention_spares_waiting_feedback_until_it_is_too_old(tmp_path):
 
     with_store(tmp_path / "t.db", fill, max_replies=4)
     with_store(tmp_path / "t.db", age, retention_days=1e-9)
+
+
+def test_the_learner_outwaits_a_lock_and_a_full_disk_leaves_the_counts_right(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("rl.serving.store._BUSY_S", 0)
+    monkeypatch.setattr("rl.serving.source._RETRY_S", 0.05)
+
+    async def work(store):
+        await add(store, "ab")
+        with closing(sqlite3.connect(tmp_path / "t.db")) as other:
+            other.execute("BEGIN IMMEDIATE")
+            asyncio.get_running_loop().call_later(0.2, other.commit)
+            assert await _patiently(lambda: store.settle("a", "trained", 1)) == {"a": None}
+        assert "database is locked" in caplog.text
+        store._db.execute("PRAGMA max_page_count = 1")  # SQLite takes that as the size that it has now.
+        with pytest.raises(sqlite3.OperationalError, match="full"):
+            await store.settle("b", "left_out", reason="x" * 99_999)
+        assert +store.counts == {"trained": 1, "unrated": 1} and await store.rate("b", 1) == "stored"
+
+    with_store(tmp_path / "t.db", work)
 
 
 def test_traffic_of_format_1_opens_whole(tmp_path):
