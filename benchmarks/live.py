@@ -29,7 +29,7 @@ from rl.runs.folder import RunFolder
 from rl.telemetry.display import difference_text
 from rl.telemetry.statistics import paired
 
-_STEPS, _INVERTED_STEPS, _ROUND = 24, 8, 16
+_STEPS, _INVERTED_STEPS, _ROUND, _FLOODS = 24, 24, 16, 20
 _DEADLINE_S = 3600
 
 
@@ -41,6 +41,7 @@ class Users:
         self.chat = openai.AsyncOpenAI(base_url=url, api_key=self.keys["chat"], max_retries=0)
         self.http = httpx.AsyncClient(base_url=url, timeout=600, limits=httpx.Limits(max_connections=None))
         self.acknowledged: dict[str, float] = {}
+        self._late: deque[list[tuple[str, float]]] = deque()
         self.requests, self._tasks, self._random = 0, tasks, random.Random(len(run.rows("metrics")))
 
     def key(self, right: str) -> dict[str, str]:
@@ -61,8 +62,10 @@ class Users:
 
     async def teach(self, steps: int, inverted: bool = False) -> None:
         """Feedback comes two rounds late. Users slow down while a batch is waiting, but never stop."""
-        until, deadline, late = len(self.run.rows("metrics")) + steps, time.monotonic() + _DEADLINE_S, deque()
-        while len(self.run.rows("metrics")) < until and time.monotonic() < deadline:
+        until, deadline, late = len(self.run.rows("metrics")) + steps, time.monotonic() + _DEADLINE_S, self._late
+        while len(self.run.rows("metrics")) < until:
+            if time.monotonic() > deadline:
+                sys.exit("The server has stopped learning.")
             status = (await self.http.get("/admin/status", headers=self.key("admin"))).json()
             if status["replies"].get("waiting", 0) >= 2 * _ROUND:
                 await asyncio.gather(self.ask(self._random.choice(self._tasks), store=False), asyncio.sleep(4))
@@ -114,9 +117,10 @@ async def _measure(run: RunFolder) -> None:
             f"gate, {difference_text(paired(after, before).to_json())}. {steps} steps, {len(users.acknowledged)} "
             f"rewards and {time.monotonic() - began:.0f} s. {_decisions(run, 0)}; {users.requests} requests."
         )
-        await users.teach(_INVERTED_STEPS, inverted=True)
+        while "discarded" not in _decisions(run, steps) and len(run.rows("metrics")) < steps + _INVERTED_STEPS:
+            await users.teach(1, inverted=True)
         print(f"RESULT Inverted: {fmean((await users.accuracy(unseen)).values()):.3f}, {_decisions(run, steps)}")
-        for _ in range(6):
+        for _ in range(_FLOODS):
             statuses = await users.flood(2 << 20, 50) + await users.flood(500_000, 300)
             print(f"RESULT Flood: {dict(statuses)}, {server.memory_info().rss / 1e6:.0f} MB in the server's process")
         await users.teach(1)

@@ -7,12 +7,14 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 
 from rl.cli import main
+from rl.stages.comparison import _model
 from tests.helpers import write
 from tests.monitoring import dashboard_queries, documented_page, prometheus
 from tests.runs import BIN, Started, events, free_port, rows, strike, wait_for
@@ -134,6 +136,7 @@ def test_it_learns_promotes_rolls_back_and_loses_no_feedback_in_a_kill(project):
             assert main(["rollback", str(run)]) == 0
             promoted = [0, *(event["served"] for event in events(run, "promoted"))]
             assert client.ask().system_fingerprint == f"step-{promoted[-2]}"
+            assert _model("run", SimpleNamespace(url=None)).name == f"run@{promoted[-2]}"
             assert set(promoted[:2]) <= client.served <= set(promoted)
             scores = {row["step"]: row["score"] for row in rows(run, "evals")}
             assert [scores[step] for step in promoted] == sorted(scores[step] for step in promoted)

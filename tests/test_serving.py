@@ -18,8 +18,8 @@ from rl.core.errors import UserError
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import make_plan
 from rl.runs.folder import RunFolder
+from rl.runs.lineage import Lineage, Version
 from rl.serving.access import Access, settle_keys
-from rl.serving.lineage import Lineage, Version
 from rl.serving.source import _patiently
 from rl.serving.store import Store, Stored
 from rl.serving.verdict import judge, means

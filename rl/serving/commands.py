@@ -10,8 +10,8 @@ import httpx
 from rl.config.schema import Recipe
 from rl.core.errors import RunError, UserError
 from rl.runs.folder import RunFolder
+from rl.runs.lineage import Lineage, withdrawal
 from rl.serving.access import given_keys, stored_keys, variable
-from rl.serving.lineage import Lineage, withdrawal
 from rl.telemetry.display import Display
 
 _ROLLBACK_S = 3600

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rl.orchestrator.remote import in_thread
-from rl.serving.lineage import Scores, Version, weights_of
+from rl.runs.lineage import Scores, Version, weights_of
 from rl.serving.releases import Releases
 from rl.serving.verdict import judge, means
 from rl.stages.evaluation import Evaluation, eval_sampling

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from rl.orchestrator.remote import in_thread
 from rl.runs.folder import RunFolder
-from rl.serving.lineage import Lineage, weights_of, withdrawal
+from rl.runs.lineage import Lineage, weights_of, withdrawal
 from rl.serving.metrics import ServeMetrics
 from rl.serving.servers import Servers
 

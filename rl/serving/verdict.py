@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Literal
 
 from rl.config.outer import ServeConfig
-from rl.serving.lineage import Scores, Version
+from rl.runs.lineage import Scores, Version
 from rl.telemetry.statistics import paired, weighted
 
 Decision = Literal["promoted", "held", "discarded"]

@@ -19,6 +19,7 @@ from rl.core.model import ModelFiles
 from rl.rollout.frozen import declared
 from rl.runs.files import to_lines
 from rl.runs.folder import RunFolder
+from rl.runs.lineage import Lineage
 from rl.stages.evaluation import Evaluation
 from rl.stages.extraction import extract, is_adapter, kept_steps, require_kept
 from rl.stages.result import short
@@ -82,6 +83,8 @@ def _model(name: str, trial: Trial) -> Subject:
         if step is not None or not run.model.is_dir():
             raise UserError(f"--model {name}: this pipeline has no such model.\nName one of its stages' folders.")
         return Subject(name, (_use(run.model),))
+    if step is None and (lineage := Lineage.read(run)).versions:
+        step = lineage.step  # A later checkpoint may have failed the gate.
     if step == 0:
         return Subject(name, (_use(run.base_model().folder()),))
     step = require_kept(run, step)
