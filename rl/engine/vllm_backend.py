@@ -49,6 +49,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "enable_prefix_caching": True,
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
         # The learner must be able to reproduce the distribution: temperature, and nothing else.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
