@@ -56,6 +56,7 @@ CASES = {
     "RunStalled": ({}, {PROGRESS: "60x30", DURATION: "20x30"}, {PROGRESS: "60x30", DURATION: "600x30"}),
     "WeightMismatch": ({}, {"rl_weight_mismatches_total{": "0x25 1x5"}, {"rl_weight_mismatches_total{": "0 1x29"}),
     "GradersFailing": (GRADER, {CALLS: "0+100x30", ERRORS: "0+20x30"}, {CALLS: "0+100x30", ERRORS: "0+5x30"}),
+    "LearningStopped": ({}, {"rl_serve_learning{": "1x25 0x5"}, {"rl_serve_learning{": "1x30"}),
     "RewardGamed": ({"kind": "k"}, {'rl_alarm{kind="k",': "0x25 1x5"}, {'rl_alarm{kind="k",': "1x25 0x5"}),
 }
 

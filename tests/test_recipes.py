@@ -7,6 +7,7 @@ import pytest
 from rl.cli import main
 from rl.config.layers import shipped_recipes
 from rl.config.load import load_recipe
+from rl.config.pipeline import load_training
 from rl.core.errors import UserError
 from rl.core.secrets import without_secrets
 from rl.stages.preflight import prepare
@@ -173,7 +174,12 @@ def test_arithmetic_splits_are_disjoint_even_with_operands_swapped():
 
 @pytest.mark.parametrize("name", sorted(shipped_recipes()))
 def test_shipped_recipes_load(name):
-    assert load_recipe(name).run_dir.endswith(name)
+    assert str(load_training(name).run_dir).endswith(name)
+
+
+def test_a_pipeline_without_shared_environments_cannot_be_evaluated():
+    with pytest.raises(UserError, match="stages share none"):
+        load_recipe("rlhf")
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_a_sampled_row_that_the_template_garbles_is_left_out_unless_all_are(proj
 
 
 def test_a_supervised_run_on_two_ranks_learns_and_is_scored_by_an_environment(project):
-    for name, numbers in (("chats", range(64)), ("held", range(70, 80))):
+    asked = range(50, 62)  # By the environment's evaluation, so these do not train.
+    for name, numbers in (("chats", [*asked, *range(100, 164)]), ("held", range(70, 80))):
         write_rows(project / f"{name}.jsonl", [{"prompt": f"Guess {n}", "completion": "42"} for n in numbers])
     write(
         project / "sft.yaml",

@@ -60,6 +60,11 @@ def read_interpolated(name: str, overrides: Sequence[str], suffix: str = "") -> 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Of a pipeline, this is what its stages have in common."""
     parts = list(split(layers := read_interpolated(name, overrides)).values())
+    if len(parts) > 1 and not layers.values.get("envs"):
+        raise UserError(
+            "envs: this pipeline's stages share none.\n"
+            "Put them at the top of the recipe, or use a stage's own: RUN/stages/NAME/config.yaml."
+        )
     return build_recipe(parts[0].layers if len(parts) == 1 else without_stages(layers))
 
 
