@@ -78,6 +78,14 @@ def test_a_search_survives_bad_candidates_hides_the_answers_and_resumes(harness,
     assert main([*command, "tune.candidates=4", "tune.tasks=9"]) == 2 and "tasks changed" in capsys.readouterr().err
 
 
+def test_a_candidate_cannot_pass_over_a_task_by_crashing(harness):
+    source = SOLVER + "\nassert int(prompt.split()[-1].strip('?')) % 2"
+    write(harness / "propose.py", f"open('candidate/mine.py', 'w').write({source!r})")
+    assert main([*TUNE, "tune.proposer.command=python propose.py", "tune.candidates=1", "tune.tasks=20"]) == 0
+    row = read_rows(harness / "run/history/summary.jsonl")[1]
+    assert (row["status"], row["score"], row["n"], row["failed"]) == ("scored", 0.5, 20, 10)
+
+
 def test_a_model_proposes_through_an_endpoint(harness):
     replies = iter(
         [
