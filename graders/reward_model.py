@@ -22,6 +22,8 @@ class RewardModel:
         self._model = rl.frozen_model(self.model)
 
     async def __call__(self, episode: rl.Episode) -> rl.Score:
+        if len(labels := await self._model.labels()) > 1 and self.label not in labels:
+            raise rl.UserError(f"{self.model} has the labels {', '.join(labels)}. Set `label` to the one to reward")
         earlier = episode.messages[:-1] if episode.calls else episode.task.messages
         reply = {"role": "assistant", "content": episode.completion}
         found = await self._model.classify([*earlier * (self.reads == "conversation"), reply])
@@ -36,8 +38,7 @@ class RewardModel:
         """A lone logit as it is, and otherwise the probability of `label`."""
         if len(logits) == 1:
             return next(iter(logits.values()))
-        if self.label not in logits:
-            raise rl.UserError(f"{self.model} has the labels {', '.join(logits)}. Set `label` to the one to reward")
+        assert self.label is not None
         weights = {label: math.exp(logit - max(logits.values())) for label, logit in logits.items()}
         return weights[self.label] / sum(weights.values())
 

@@ -15,6 +15,7 @@ from rl.rollout.classifier import RewardEncoder
 from rl.rollout.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of
 from rl.rollout.rendering import Renderer
 from rl.stages.preflight import prepare
+from rl.stages.session import prepare_without_models
 from tests import models
 from tests.helpers import assert_same_gradients, episode, grade, take_gradients, write_rows
 from tests.test_algorithms import TRL_SETTINGS
@@ -113,7 +114,7 @@ def test_a_batch_of_replies_gets_the_scores_that_transformers_gives_each_alone(t
         assert found.value == pytest.approx(classifier(**inputs).logits.item(), abs=1e-4)
 
 
-def test_an_encoder_with_several_labels_rewards_the_one_that_is_named(tmp_path):
+def test_an_encoder_with_several_labels_rewards_the_one_that_is_named(project, tmp_path):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.5}
     config = transformers.BertConfig(vocab_size=models.VOCABULARY, id2label={0: "rude", 1: "kind"}, **sizes)
     (model := transformers.BertForSequenceClassification(config).eval()).save_pretrained(tmp_path)
@@ -125,6 +126,9 @@ def test_an_encoder_with_several_labels_rewards_the_one_that_is_named(tmp_path):
         assert found.value == pytest.approx(expected.item(), abs=1e-4)
     (unnamed,) = grade("reward_model", [episode("hello")], model=str(tmp_path))
     assert unnamed.value is None and "rude, kind" in unnamed.error
+    liked = "envs.toy.graders.liked={use: reward_model, model: taste, label: Kind}"
+    with pytest.raises(UserError, match="rude, kind"):
+        prepare_without_models(load_recipe("recipe.yaml", [f"frozen.taste.model={tmp_path}", liked]))
 
 
 def test_pairs_are_read_in_the_usual_forms():

@@ -124,6 +124,7 @@ def test_steps_without_signal_skip_cleanly_and_a_failing_grader_ends_the_run_wit
         status=1,
     )
     assert "grader digits failed: ConnectionError: the judge went away" in output and "Traceback" not in output
+    assert "staleness 0  nothing to learn from" in output
     metrics = rows(project / "run", "metrics")
     assert [(row["updates"], row["logprob_gap"]) for row in metrics] == [(0, None)] * 3
     assert json.loads((project / "run/run.json").read_text())["status"] == "failed"

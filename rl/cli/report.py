@@ -18,4 +18,4 @@ def run(arguments: argparse.Namespace) -> None:
     runs, display = [RunFolder.open(output(folder)) for folder in arguments.folders], Display()
     path = output(arguments.to or (runs[0].path / "report.html" if len(runs) == 1 else "report.html"))
     write_report(runs, path, arguments.max_mb, display.warn)
-    display.say(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")
+    display.say(f"Wrote {path} ({max(0.1, path.stat().st_size / 1e6):.1f} MB)")

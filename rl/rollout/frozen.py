@@ -27,6 +27,7 @@ class FrozenModel:
         self._config, self._link, self.max_new_tokens = config, link, config.max_new_tokens
         self._new_policy: Callable[[], Policy] | None = None
         self._classifier: Classifier | None = None
+        self._labels: list[str] = []
         self._connecting = asyncio.Lock()
 
     async def chat(
@@ -50,6 +51,14 @@ class FrozenModel:
             self._classifier = self._classifier or await asyncio.to_thread(self._connect_classifier)
         return await self._classifier(messages)
 
+    async def labels(self) -> list[str]:
+        """Those of a sequence classifier. No weights are loaded for this."""
+        async with self._connecting:
+            if not self._labels:
+                config = await asyncio.to_thread(lambda: self._classifier_spec().model.config())
+                self._labels = list(config.id2label.values())
+        return self._labels
+
     def _connect(self) -> Callable[[], Policy]:
         from rl.engine.protocol import Sampling
         from rl.rollout.endpoint import Endpoint, EndpointPolicy
@@ -66,14 +75,20 @@ class FrozenModel:
         return lambda: RecordingPolicy(renderer, generate, sampling, spec.max_seq_len, next(seeds))
 
     def _connect_classifier(self) -> Classifier:
-        from rl.rollout.classifier import Classifier, require_classifier
+        from rl.rollout.classifier import Classifier
+
+        spec = self._classifier_spec()
+        return Classifier(spec.model, *self._engine(spec), spec.max_seq_len)
+
+    def _classifier_spec(self) -> EngineSpec:
+        from rl.rollout.classifier import require_classifier
 
         if self._config._pending:
             raise NotLoaded
         if self._config.url:
             raise UserError(f"{self._config.model} is an endpoint, which cannot classify. Use a local model")
         require_classifier((spec := frozen_spec(self._config, "transformers")).model)
-        return Classifier(spec.model, *self._engine(spec), spec.max_seq_len)
+        return spec
 
     def _engine(self, spec: EngineSpec) -> tuple[Renderer, Generate]:
         from rl.engine.client import EngineClient, LocalEngine

@@ -79,7 +79,8 @@ class Lineage(BaseModel):
         target = self.served.parent if to is None else to
         if target is None or target not in self.versions or target == self.step:
             others = ", ".join(str(step) for step in self.versions if step != self.step)
-            cause = "it has no earlier version that is still kept" if to is None else f"{to} is no other kept version"
+            cause = "it has no earlier version that is still kept" if to is None else f"step {to} is not kept"
+            cause = "--to names that very step" if to == self.step else cause
             remedy = f"Choose one of these steps with --to: {others}." if others else "Nothing else has been promoted."
             raise UserError(f"Step {self.step} is being served, and {cause}.\n{remedy}")
         weights_of(run, target)

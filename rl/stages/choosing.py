@@ -34,7 +34,8 @@ def run_selection(recipe: Recipe, display: Display, **info: Any) -> None:
         for candidate in own:
             places[offset + candidate.step] = source, candidate.step
             candidate.step += offset
-        display.say(f"Steps {offset + 1} to {own[-1].step} are those of {source.path.name}.")
+        numbers = ", ".join(f"{c.step} (its {c.step - offset})" if offset else str(c.step) for c in own)
+        display.say(f"From {source.path.name}: step{'s' * (len(own) > 1)} {numbers}")
         candidates, offset = candidates + own, own[-1].step
     limits = stage.max_regression
     regressions = [f"{env}={fall}" for env, fall in limits.items()] if isinstance(limits, dict) else [str(limits)]
@@ -58,4 +59,4 @@ def run_selection(recipe: Recipe, display: Display, **info: Any) -> None:
             shared = (row for env, row in candidate.rows.items() if all(env in other.rows for other in candidates))
             run.append("evals", [row | {"step": candidate.step, "elapsed_s": 0} for row in shared])
         run.finish(chosen=f"step {step} of {source.path.name}")
-    display.say(f"Step {step} of {source.path.name} is in {run.model}", "green")
+    display.say(f"The choice, {source.path.name}'s own step {step}, is in {run.model}", "green")

@@ -121,7 +121,7 @@ def compare(trial: Trial, everyone: list[Subject], episodes: Path | None, as_jso
     results: dict[str, Evaluation] = {}
     try:
         for subject in everyone:
-            if len(everyone) > 1:
+            if len(everyone) > 1 or subject.step_of:
                 print(f"Evaluating {subject.name}", file=sys.stderr)
             evaluate = _evaluate if trial.url or len(everyone) == 1 else _evaluate_apart
             results[subject.name] = evaluate(trial, subject)
@@ -175,7 +175,8 @@ def _with_ends(row: Row, key: str, digits: int) -> str:
 
 def _show_examples(episodes: list[Row], display: Display) -> None:
     graded = [episode for episode in episodes if episode["reward"] is not None and episode["calls"]]
-    for label, pick in (("best", max), ("worst", min)) if graded else ():
+    picks = (("best", max), ("worst", min)) if len({episode["reward"] for episode in graded}) > 1 else (("one", max),)
+    for label, pick in picks if graded else ():
         episode = pick(graded, key=lambda episode: episode["reward"])
         asked = short(episode["calls"][0]["messages"][-1]["content"])
         display.say(f"  {label:<6}{asked}\n        {short(episode['completion'])}  (reward {episode['reward']:g})")

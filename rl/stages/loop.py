@@ -232,7 +232,7 @@ class Loop:
         self._write_timeline()
         for outlet in self.outlets:
             outlet.step(row)
-        self.display.step(row, self.recipe.steps)
+        self.display.step(row, self.recipe.steps, self.recipe.has_learner)
         self.watchers.step(row, batch.episodes)
         self.watchers.skipped(self.step, len(updates), row["skipped_updates"])
 
