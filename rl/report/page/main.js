@@ -39,7 +39,7 @@ function showEvents() {
     [event.text, event.examples.length > 0 && tag("details", {}, tag("summary", { class: "faint" }, "Examples"), event.examples.map((text) => tag("pre", {}, text)))],
   ])));
   show(find("#events"), rows.length ? tag("div", { class: "card" }, table(["Step", "Event", ""], rows),
-    tag("div", { class: "faint" }, "Steps that a restart of the learner or a rollback undid were trained again. The curves show the second time.")) :
+    tag("div", { class: "faint" }, "Where a step was undone and trained again, the curves show the second time.")) :
     tag("p", { class: "good" }, "No restart, rollback, weight mismatch or alarm."));
 }
 
