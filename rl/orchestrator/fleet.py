@@ -68,7 +68,7 @@ class Fleet:
         }
         if not loose and seat in self.plan.seats:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
-        if _CLASSES[seat.role] is actors.EngineActor:  # A thread for each worker's wait, and some for everything else.
+        if issubclass(_CLASSES[seat.role], actors.EngineActor):  # A thread for each worker's wait, and some to spare.
             options["max_concurrency"] = 2 * (len(self.plan.of("env")) + len(self.plan.of("grader"))) + 6
         elif seat.role != "learner":
             options["max_concurrency"] = _MAX_CALLS
