@@ -58,7 +58,8 @@ class Fleet:
 
     def spawn(self, seat: Seat, again: bool = False) -> Remote:
         """Ray restores a lost node's reservations all or none, so a worker's replacement goes without."""
-        loose = again and seat.role in ("env", "grader")
+        is_worker = seat.role in ("env", "grader")
+        loose = again and is_worker
         custom = {} if loose else dict(seat.resources)
         options: dict[str, Any] = {
             "num_cpus": custom.pop("CPU", 0),
@@ -68,10 +69,10 @@ class Fleet:
         }
         if not loose and seat in self.plan.seats:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
-        if issubclass(_CLASSES[seat.role], actors.EngineActor):  # A thread for each worker's wait, and some to spare.
-            options["max_concurrency"] = 2 * (len(self.plan.of("env")) + len(self.plan.of("grader"))) + 6
-        elif seat.role != "learner":
+        if is_worker:  # Only these are async. For any other actor, Ray would start that many threads.
             options["max_concurrency"] = _MAX_CALLS
+        elif seat.role != "learner":  # A thread for each worker's wait, and some for everything else.
+            options["max_concurrency"] = 2 * (len(self.plan.of("env")) + len(self.plan.of("grader"))) + 6
         setup = actors.Setup(self._logs / f"{seat.name}.log", self.secret, self._environment(seat), hidden())
         return Remote(seat.name, ray.remote(_CLASSES[seat.role]).options(**options).remote(setup), setup.log)
 

@@ -6,6 +6,7 @@ import asyncio
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rl.core.api import Policy
@@ -55,7 +56,7 @@ class FrozenModel:
         """Those of a sequence classifier. No weights are loaded for this."""
         async with self._connecting:
             if not self._labels:
-                config = await asyncio.to_thread(lambda: self._classifier_spec().model.config())
+                config = await asyncio.to_thread(lambda: self._classifier_spec.model.config())
                 self._labels = list(config.id2label.values())
         return self._labels
 
@@ -77,9 +78,10 @@ class FrozenModel:
     def _connect_classifier(self) -> Classifier:
         from rl.rollout.classifier import Classifier
 
-        spec = self._classifier_spec()
+        spec = self._classifier_spec
         return Classifier(spec.model, *self._engine(spec), spec.max_seq_len)
 
+    @cached_property
     def _classifier_spec(self) -> EngineSpec:
         from rl.rollout.classifier import require_classifier
 

@@ -102,11 +102,13 @@ class Display:
         step_s = statistics.fmean(recent["step_s"] for recent in self._recent)
         parts = [f"step {row['step']}" if steps == ENDLESS else f"step {row['step']:>{len(str(steps))}}/{steps}"]
         if "reward" in row:
-            speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
-            parts += [f"reward {row['reward']:.3f}"]
-            parts += [f"{speed:,.0f} tokens/s"] * (steps != ENDLESS)  # A server's steps wait for feedback.
-            parts += [f"staleness {row['staleness_max']}"]
-            parts += ["nothing to learn from"] * (learns and row.get("updates") == 0 and not row.get("skipped_updates"))
+            parts.append(f"reward {row['reward']:.3f}")
+            if steps != ENDLESS:  # A server's steps wait for feedback.
+                speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
+                parts.append(f"{speed:,.0f} tokens/s")
+            parts.append(f"staleness {row['staleness_max']}")
+            if learns and row.get("updates") == 0 and not row.get("skipped_updates"):
+                parts.append("nothing to learn from")
             parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []
             parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row.get(key)]
         elif row.get("loss") is not None:
