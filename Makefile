@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup quickstart test test-long lint
+.PHONY: setup quickstart test test-long test-gpu lint
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ test: .venv/.foreign
 
 test-long: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m long $(ARGS)
+
+# One at a time, because each takes much of a GPU's memory. The other targets hide the GPUs.
+test-gpu: $(READY)
+	RL_TEST_DEVICE=cuda $(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -35,6 +35,9 @@ class InstantEngine(_Instant):
         self._version = 0
         self._done: dict[str, queue.SimpleQueue[list[Output]]] = defaultdict(queue.SimpleQueue)
 
+    def import_libraries(self, spec: Any) -> None:
+        pass
+
     def start(self, spec: Any) -> str:
         return ""
 
@@ -61,7 +64,8 @@ class InstantLearner(_Instant):
     def call(self, method: str, *arguments: Any) -> Any:
         if method == "export":
             Path(arguments[0]).mkdir()
-        return {"sees": True, "publish": (None, None), "update": ({"tokens": 1}, 0.0)}.get(method)
+        answers = {"sees": True, "build": [], "has_saved": True, "publish": (None, None)}
+        return (answers | {"update": ({"tokens": 1}, 0.0)}).get(method)
 
 
 def _start_embedded(*arguments: Any, start: Any = cluster._start_embedded) -> None:

@@ -20,6 +20,25 @@ case $device in
   *) echo "DEVICE is '$device'. Use cpu or gpu." >&2 && exit 2 ;;
 esac
 
+# Both faults would otherwise show only in the first run, after gigabytes of downloads.
+if [ "$device" = gpu ] && [ "${GPU_CHECKS:-on}" != off ]; then
+  least=580
+  # Where an image is being built, there is no driver to ask.
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+[.]' | head -n 1)
+  if [ -n "$driver" ] && [ "${driver%%.*}" -lt $least ]; then
+    echo "The NVIDIA driver is $driver, but the GPU pins are built for CUDA 13, which needs $least or later." >&2
+    echo "Upgrade the driver. If you have CUDA's forward-compatibility package, run: make setup GPU_CHECKS=off" >&2
+    exit 2
+  fi
+  headers=$("$python" -c 'import sysconfig; print(sysconfig.get_paths()["include"])')
+  compiler=${CC:-$(command -v gcc || command -v clang || echo gcc)}
+  if ! echo '#include <Python.h>' | "$compiler" -I"$headers" -fsyntax-only -x c - 2>/dev/null; then
+    echo "Triton builds its GPU launcher with a C compiler, but $compiler cannot compile against Python.h." >&2
+    echo "Install a compiler and Python's headers (Debian, Ubuntu: apt install gcc python3-dev), or set CC." >&2
+    exit 2
+  fi
+fi
+
 [ -x .venv/bin/pip ] || "$python" -m venv .venv
 install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
 

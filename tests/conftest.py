@@ -1,10 +1,11 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from rl.weights.publisher import Publisher
-from tests import helpers, models
+from tests import DEVICE, helpers, models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,6 +14,11 @@ for name in ("RAY_ADDRESS", "RL_HOME"):
     os.environ.pop(name, None)
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Or the test beside a cluster would starve its actors.
+
+
+def pytest_sessionstart():
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.exit("torch finds no GPU here. `make test` runs the same tests on the CPU.", 2)
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,8 @@ def around(owner, name):
 
 
 def plant_in_engine(engine):
+    engine._receiver._shared_memory = False  # As on another node.
+
     @around(engine._receiver, "accept")
     def _(accept, chunk, kind, data):
         hold("transfer")
@@ -59,13 +61,13 @@ def plant_in_engine(engine):
     kept = []
 
     @around(engine._backend, "load")
-    def _(load, layout, buffer):
-        tensor = next(t for name, t in layout.tensors(buffer.tensor) if "down_proj" in name)
+    def _(load, source):
+        tensor = next(t for name, t in source.tensors() if "down_proj" in name)
         sent = tensor.clone()
         kept[:] = kept or [sent]
         if take("ignore") or plant("always-ignore").exists():
             tensor.copy_(kept[0])
-        load(layout, buffer)
+        load(source)
         tensor.copy_(sent)
 
 

@@ -1,6 +1,7 @@
 """Real learner ranks, each in a process of its own, with a few windows into them."""
 
 import dataclasses
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -11,9 +12,9 @@ from rl.config.schema import LearnerConfig
 from rl.core.model import ModelFiles
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.weights.release import Release
+from tests import DEVICE
 from tests.helpers import SECRET, in_process
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from tests.runs import wait_for
 
 
 def _plain(name):
@@ -35,7 +36,9 @@ class Poisoned(Fitting):
 
 
 class Inspected(LearnerRank):
-    def __init__(self, *arguments):
+    def __init__(self, index, *arguments):
+        if DEVICE == "cuda":  # As Ray would.
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[index]
         super().__init__(*arguments)
         torch.set_num_threads(1)
 
@@ -95,16 +98,22 @@ class Ranks:
     def __getattr__(self, method):
         return lambda *arguments: self.each(lambda rank, _: getattr(rank, method)(*arguments))[0]
 
-    def spec(self, folder, dtype="float32", reference=False, critic=False, critic_model=None, **settings):
+    def spec(self, folder, dtype="float32", reference=False, critic=False, critic_model=None, direct=None, **settings):
         if settings.get("zero_stage") == 3:  # By default DeepSpeed leaves tensors as small as these whole.
             settings["deepspeed"] = {"zero_optimization": {"stage3_param_persistence_threshold": 200}}
-        config = LearnerConfig(ranks=len(self._ranks), timeout_s=60, **settings)
+        config = LearnerConfig(ranks=len(self._ranks), timeout_s=60, **{"compile": False} | settings)
         critic_model = critic_model and ModelFiles(str(critic_model))
-        return LearnerSpec(ModelFiles(str(folder)), config, DEVICE, dtype, 0, reference, critic, critic_model)
+        return LearnerSpec(
+            ModelFiles(str(folder)), config, DEVICE, dtype, 0, reference, critic, critic_model, direct=direct
+        )
 
     def start(self, folder, **settings):
         self.build(self.spec(folder, **settings))
         return self
+
+    def save(self, folder):
+        self.each(lambda rank, _: rank.save(folder))
+        wait_for(lambda: all(self.each(lambda rank, _: rank.has_saved())))
 
     def release(self, version):
         published = self.each(lambda rank, _: rank.publish())
@@ -114,7 +123,9 @@ class Ranks:
 @contextmanager
 def learner(count):
     with ExitStack() as stack, ThreadPoolExecutor(count) as pool:
-        ranks = list(pool.map(lambda _: stack.enter_context(in_process(Inspected, "127.0.0.1", SECRET)), range(count)))
+        ranks = list(
+            pool.map(lambda i: stack.enter_context(in_process(Inspected, i, "127.0.0.1", SECRET)), range(count))
+        )
         group, at = Ranks(ranks), ranks[0].open()
         group.each(lambda rank, index: rank.join(group.spec("."), at, index))
         yield group

@@ -14,6 +14,7 @@ from tests.ranks import DEVICE, learner
 from tests.test_engine import BACKENDS, TOLERANCE, Client, prompt
 from tests.test_zero import trained
 
+pytestmark = pytest.mark.gpu
 CONTEXT = prompt(40)
 
 

@@ -4,7 +4,9 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -14,10 +16,12 @@ from rl.core.errors import UserError
 from rl.learner.memory import GIB, estimate
 from rl.orchestrator.cluster import Cluster, loopback_environment
 from rl.orchestrator.placement import make_plan
+from rl.stages.planning import host_bytes, show_memory, show_plan
+from rl.telemetry.display import Display
 from tests.runs import Started
-from tests.test_engine import needs_vllm
+from tests.test_engine import BUILDS
 
-pytestmark = needs_vllm
+pytestmark = pytest.mark.skipif(not BUILDS, reason="vLLM is not installed")
 
 
 def qwen2(hidden, inner, heads, key_heads, tied):
@@ -38,11 +42,79 @@ def test_gpus_go_to_ranks_and_to_engines_by_tensor_parallelism(project):
     overrides = ["rollout.backend=auto", "rollout.engines=2", "rollout.tensor_parallel=2", "learner.ranks=4"]
     plan = make_plan(load_recipe("recipe.yaml", overrides), gpus(4, 4))
     assert (plan.device, plan.dtype, plan.sharing) == ("cuda", "bfloat16", None)
-    assert [bundle["GPU"] for bundle in plan.bundles if "GPU" in bundle] == [1, 1, 1, 1, 2, 2]
+    assert [bundle["GPU"] for bundle in plan.bundles if "GPU" in bundle] == [4, 2, 2]
+    assert [bundle["GPU"] for bundle in plan.ranks_apart.bundles if "GPU" in bundle] == [1, 1, 1, 1, 2, 2]
     with pytest.raises(UserError, match=r"needs 8 GPU \(4 learner x 1, 2 engine x 2\), but the cluster has 6"):
         make_plan(load_recipe("recipe.yaml", overrides), gpus(4, 2))
     with pytest.raises(UserError, match="2 GPU on one node"):
         make_plan(load_recipe("recipe.yaml", overrides), gpus(*[1] * 8))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ranks", "by_node"),
+    [((8, 8), 8, [8]), ((8, 8, 8), 12, [8, 4]), ((2, 6, 4), 7, [6, 1]), ((1,) * 3, 2, [1, 1])],
+)
+def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
+    plan = make_plan(load_recipe("recipe.yaml", [f"learner.ranks={ranks}"]), gpus(*nodes))
+    assert list(Counter(seat.bundle for seat in plan.of("learner")).values()) == by_node
+    assert sorted({seat.bundle for seat in plan.seats}) == list(range(len(plan.bundles)))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "count", "direct"),
+    [
+        ([], 2, None),
+        ([], 1, "ipc"),
+        (["rollout.transport=collective"], 2, "broadcast"),
+        (["rollout.transport=collective"], 1, "ipc"),
+        (["rollout={transport: collective, engines: 2}", "learner.ranks=2", "share_gpu=split"], 2, None),
+        (["learner.lora=true"], 1, None),
+    ],
+)
+def test_nccl_is_never_used_on_a_shared_gpu(project, capsys, overrides, count, direct):
+    recipe = load_recipe("recipe.yaml", overrides)
+    assert (plan := make_plan(recipe, gpus(count))).direct == direct
+    show_plan(recipe, plan, Display())
+    assert ("NCCL cannot" in capsys.readouterr().out) == ("collective" in str(overrides) and direct != "broadcast")
+
+
+def test_fp8_needs_gpus_and_is_corrected_for_unless_the_recipe_says_otherwise(project):
+    overrides = ["rollout={quantization: fp8, backend: vllm}"]
+    assert (recipe := load_recipe("recipe.yaml", overrides)).algorithm.correction.use == "truncated"
+    assert load_recipe("recipe.yaml", [*overrides, "algorithm.correction=null"]).algorithm.correction is None
+    assert make_plan(recipe, gpus(2)).dtype == "bfloat16"
+    with pytest.raises(UserError, match="needs vLLM on GPUs"):
+        make_plan(recipe, gpus(0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_them", "chosen"),
+    [("auto", True, "float32"), ("fastest", True, "bfloat16"), ("fastest", False, "float32")],
+)
+def test_a_cpu_uses_bfloat16_only_if_the_recipe_asks_and_the_processor_has_it(
+    project, monkeypatch, dtype, has_them, chosen
+):
+    monkeypatch.setattr("rl.orchestrator.placement.has_bfloat16_products", lambda: has_them)
+    assert make_plan(load_recipe("recipe.yaml", [f"dtype={dtype}"]), gpus(0)).dtype == chosen
+
+
+def test_host_memory_counts_two_snapshots_and_a_staging_buffer_for_each_engine(project, capsys):
+    """Qwen2.5-32B has 65.5 GB of weights, and each of 24 processes is given 2 GiB."""
+    config = transformers.Qwen2Config(
+        hidden_size=5120,
+        intermediate_size=27648,
+        num_hidden_layers=64,
+        num_attention_heads=40,
+        num_key_value_heads=8,
+        vocab_size=152064,
+    )
+    recipe = load_recipe(
+        "recipe.yaml", ["rollout={engines: 4, tensor_parallel: 4}", "learner={ranks: 8, zero_stage: 3}"]
+    )
+    memory = estimate(recipe, config, None, 1024)
+    assert host_bytes(recipe, memory) - 24 * 2 * GIB == pytest.approx(6 * 65.5e9, rel=0.01)
+    show_memory(SimpleNamespace(recipe=recipe, max_seq_len=1024, memory=lambda _: memory), gpus(24), Display())
+    assert "Estimated host memory beside them: 414." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("gib", "mode"), [(22.5, "split"), (15, "turns")])
@@ -69,7 +141,7 @@ from rl.orchestrator.cluster import connect
 from rl.orchestrator.placement import make_plan
 
 def seat(_):
-    return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
+    return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids(), os.environ.get("NCCL_SOCKET_IFNAME")
 
 nodes = ray.cluster_utils.Cluster()
 for options in ({"include_dashboard": False}, {}):
@@ -83,10 +155,17 @@ with connect() as cluster:
     for name in sys.argv[1:]:
         recipe = load_recipe(name, ["share_gpu=split"] * (name == "gpu-lora"))
         fleet = Fleet(make_plan(recipe, cluster), cluster, pathlib.Path("nowhere"))
-        asyncio.run(fleet.reserve())
+        asyncio.run(fleet.reserve(sys.exit))
         actors = {s.name: fleet.spawn(s).handle for s in fleet.plan.seats if "GPU" in s.resources}
         placed[name] = {k: ray.get(actor.__ray_call__.remote(seat), timeout=200) for k, actor in actors.items()}
         fleet.close()
+
+    # Another job holds a GPU on each node, so no node has eight for the learner.
+    other = ray.util.placement_group([{"GPU": 1}] * 2, "STRICT_SPREAD")
+    ray.get(other.ready(), timeout=60)
+    sys.modules[Fleet.__module__]._TOGETHER_TIMEOUT_S = 1
+    fleet = Fleet(make_plan(load_recipe("gpu-dapo", ["rollout.engines=1"]), cluster), cluster, pathlib.Path("nowhere"))
+    asyncio.run(fleet.reserve(print))
     pathlib.Path("placed.json").write_text(json.dumps(placed))
 """
 
@@ -101,5 +180,8 @@ def test_the_gpu_recipes_are_placed_on_a_cluster_of_two_nodes_with_declared_gpus
     lora, gsm8k, dapo = json.loads((tmp_path / "placed.json").read_text()).values()
     assert lora["engine-0"] == lora["learner-0"] and len(lora["engine-0"][1]) == 1
     assert gsm8k["engine-0"] != gsm8k["learner-0"]
-    assert sorted(len(ids) for _, ids in dapo.values()) == [1] * 8 + [2] * 4
-    assert len({(node, gpu) for node, ids in dapo.values() for gpu in ids}) == 16
+    assert sorted(len(ids) for _, ids, _ in dapo.values()) == [1] * 8 + [2] * 4
+    assert len({(node, gpu) for node, ids, _ in dapo.values() for gpu in ids}) == 16
+    assert len({node for name, (node, _, _) in dapo.items() if name.startswith("learner")}) == 1
+    assert {interface for _, _, interface in dapo.values()} == {"lo"}
+    assert "its ranks may talk over the network" in script.output

@@ -11,11 +11,13 @@ from rl.algorithms.objective import PolicyObjective
 from rl.core.plugins import Plugin
 from rl.core.sequences import Path, Sequence
 from rl.learner.attention import TreeAttention
+from rl.learner.fast_paths import speed_up
+from rl.learner.kernels import Flex
 from rl.learner.packing import pack
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate
 from rl.learner.tree import build_tree, count_nodes
-from tests import models
+from tests import DEVICE, models
 from tests.helpers import (
     assert_same_gradients,
     call,
@@ -26,13 +28,14 @@ from tests.helpers import (
     take_gradients,
 )
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.gpu
 CLIPPED = Plugin("loss", "rl.algorithms.losses:clipped")
 
 
 def scorer_of(family):
     scorer = Scorer(models.build(family).train().to(DEVICE))
     scorer.choose_attention()
+    assert not speed_up(scorer, torch.device(DEVICE), compiles=False).warnings
     return scorer
 
 
@@ -131,7 +134,8 @@ def test_packing_keeps_the_budget_and_gives_ranks_equal_counts(rows, budget, ran
 @pytest.mark.parametrize("window", [40, 300, 1 << 30])
 def test_the_gpu_kernels_lists_of_blocks_cover_the_dense_mask(window):
     paths = [path for calls in random_episodes(0, longest=400) for path in Sequence.of_calls(calls).paths]
-    mask = (tree := TreeAttention(build_tree(paths), torch.device("cpu"), flex=True))._block_mask(window)
+    tree = TreeAttention(build_tree(paths), torch.device("cpu"), Flex)
+    mask = Flex(tree.tree, window, torch.device("cpu"), torch.float32).mask
     nodes, count = torch.arange(len(tree.ids)), len(tree.ids) // 128
     dense = mask.mask_mod(0, 0, nodes[:, None], nodes).view(count, 128, count, 128).transpose(1, 2).flatten(2)
     for row in range(count):

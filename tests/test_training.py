@@ -17,10 +17,11 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
+from rl.runs.files import read_lines
 from rl.runs.folder import RunFolder
 from rl.stages.extraction import extract
 from tests.helpers import ROOT, rl_command, write
-from tests.runs import (
+from tests.runs import start_planted, (
     Started,
     assert_accounted,
     episodes_of,
@@ -228,3 +229,37 @@ def test_two_ranks_broadcast_to_two_engines(project):
     output, metrics = train(project, *overrides, "steps=12"), rows(project / "run", "metrics")
     assert "Warning" not in output and "The learner waited" in output
     assert max(row["logprob_gap"] or 0 for row in metrics) < 1e-3 and metrics[-1]["weight_bytes"]
+
+
+# Held-out episodes wait for the file `open`.
+GATED = """
+import pathlib, time
+
+def gated(episode):
+    while "Guess" in str(episode.task.messages) and not pathlib.Path("open").exists():
+        time.sleep(0.05)
+    return len(episode.completion)
+"""
+
+
+def test_training_goes_on_beside_an_evaluation_and_a_save_and_a_stop_loses_neither(project):
+    write(project / "gated.py", GATED)
+    overrides = ["envs.toy.graders.digits={use: 'gated.py:gated', timeout_s: 200}", "grading.processes=4", "eval={every: 4, tasks: 2}"]
+    run = project / "run"
+    with start_planted(project, {1: "save"}, *overrides, "steps=50", "checkpoint.every=2", "rollout.max_staleness=2") as started:
+        # Three batches may come from version 0. The third trains while the checkpoint of the second is being written.
+        started.until(lambda: len(rows(run, "metrics")) == 3)
+        assert not rows(run, "evals") and not list(run.glob("checkpoints/step-*"))
+        started.until((held := project / "plants/save.taken").exists)
+        held.unlink()
+        started.process.terminate()
+        started.until(lambda: "Finishing the evaluation of step 0" in started.output)
+        assert RunFolder(run).checkpoints.latest(pytest.fail).step == 3
+        (project / "open").touch()
+        assert started.process.wait(100) == 1 and [row["step"] for row in rows(run, "evals")] == [0], started.output
+    train(project, *overrides, "steps=10")
+    assert [row["step"] for row in rows(run, "evals")] == [0, 4, 8, 10] and len(rows(run, "metrics")) == 10
+    steps = {row["version"]: row["step"] for row in rows(run, "versions")}
+    for step, path in RunFolder(run).episode_steps("eval_episodes").items():
+        (version,) = {version for episode in read_lines(path) for version in episode["calls"][0]["versions"]}
+        assert steps[version] == step

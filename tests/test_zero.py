@@ -18,6 +18,7 @@ from tests.test_algorithms import as_groups
 from tests.test_batches import batch_of
 from tests.test_step import CLIPPED
 
+pytestmark = pytest.mark.gpu
 GRPO, STAGES = PolicyObjective(CLIPPED), [0, 1, 2, 3]
 EPISODES = random_episodes(4)
 ADVANTAGES = np.linspace(-1, 1, len(EPISODES))

@@ -1,15 +1,17 @@
 """From rewards to sequences whose tokens carry an advantage and a share of the loss."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl.config.schema import OverlongConfig
 from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
+
+if TYPE_CHECKING:
+    from rl.config.schema import OverlongConfig
 
 Advantage = Callable[..., Tensor]
 
@@ -61,7 +63,7 @@ def whiten(sequences: list[Sequence]) -> None:
         sequence.fill("advantages", (sequence.fields["advantages"] - mean) / scale if np.ptp(values) else 0.0)
 
 
-def overlong_penalty(length: int, limit: int, config: OverlongConfig) -> float:
+def overlong_penalty(length: int, limit: int, config: "OverlongConfig") -> float:
     """DAPO's: nothing until the last `buffer` tokens of the limit, then linear up to the whole penalty."""
     buffer = min(limit, config.buffer or max(1, limit // 5))
     return -config.penalty * min(1.0, max(0.0, (length - (limit - buffer)) / buffer))

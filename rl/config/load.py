@@ -13,7 +13,7 @@ from rl.config.implied import apply_serving, apply_stage
 from rl.config.layers import Keys, Layers, find_recipe
 from rl.config.operations import JobConfig
 from rl.config.places import lasting, portable
-from rl.config.schema import Recipe
+from rl.config.schema import CorrectionConfig, Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.config.splitting import split, without_stages
 from rl.config.stages import DistillConfig
@@ -115,6 +115,9 @@ def build_recipe(layers: Layers) -> Recipe:
             "algorithm.critic goes with an advantage that takes `values`, such as gae, and with no other.\n"
             "Set both or neither, or choose algorithm.use=ppo."
         )
+    if recipe.rollout.quantization and ("algorithm", "correction") not in layers.removed:
+        # The engine samples from a slightly different policy than the one that the learner scores.
+        recipe.algorithm.correction = recipe.algorithm.correction or CorrectionConfig(use="truncated")
     apply_stage(recipe)
     return recipe
 

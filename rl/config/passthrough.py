@@ -16,15 +16,13 @@ _VLLM = {
     "tensor_parallel_size": "set rollout.tensor_parallel.",
     "data_parallel_size": "set rollout.engines.",
     "enable_lora": "set learner.lora.",
-    "async_scheduling": "tokens would get the wrong version. Remove it.",
+    "quantization": "set rollout.quantization.",
     "worker_extension_cls": "weight updates need it. Remove it.",
     **dict.fromkeys(
         ("logprobs_mode", "generation_config", "override_generation_config", "logits_processors", "hf_overrides"),
         _MISMATCH,
     ),
-    **dict.fromkeys(
-        ("pipeline_parallel_size", "enable_expert_parallel", "quantization", "speculative_config"), UNSUPPORTED
-    ),
+    **dict.fromkeys(("pipeline_parallel_size", "enable_expert_parallel", "speculative_config"), UNSUPPORTED),
 }
 _DEEPSPEED = {
     **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), _STEP),

@@ -134,6 +134,8 @@ class RolloutConfig(Placed):
     chat_template_kwargs: dict[str, Any] = {}
     max_staleness: NonNegativeInt = 2
     transport: Literal["zeromq", "collective"] = "zeromq"
+    deltas: Literal["auto", "always", "never"] = "auto"
+    quantization: Literal["fp8"] | None = None
     kv_cache: Literal["keep", "recompute"] = "keep"
     vllm: dict[str, Any] = {}
 
@@ -200,6 +202,7 @@ class LearnerConfig(Placed):
     max_grad_norm: NonNegativeFloat = 1.0
     micro_batch_tokens: PositiveInt | None = None
     activation_checkpointing: bool = False
+    compile: Literal["auto"] | bool = "auto"
     offload: Literal["none", "optimizer", "all"] = "none"
     lora: Annotated[LoraConfig | None, Switch] = None
     deepspeed: dict[str, Any] = {}
@@ -244,7 +247,8 @@ class Recipe(Section):
     steps: PositiveInt = 100
     deterministic: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
+    float32_logits: bool = False
     share_gpu: Literal["auto", "never", "split", "turns"] = "auto"
     stages: dict[str, StageConfig] = {}
     """At most one. A pipeline is a recipe for each of its stages."""
@@ -331,6 +335,14 @@ class Recipe(Section):
     @property
     def needs_reference(self) -> bool:
         return isinstance(self.stage, DpoConfig) or (isinstance(self.stage, RlConfig) and not self.algorithm.kl.is_zero)
+
+    @property
+    def may_snapshot_on_gpu(self) -> bool:
+        """Whether ranks may keep a copy of their share on the GPU, for engines to take from there."""
+        if self.learner.lora:  # An adapter is small, and vLLM reads it from a file.
+            return False
+        could_share = self.share_gpu != "never" and self.learner.ranks == self.rollout.engines == 1
+        return self.rollout.transport == "collective" or (could_share and self.learner.offload == "none")
 
     def uses(self) -> dict[tuple[str, ...], Use]:
         """Every plugin of the recipe, by its path of keys."""

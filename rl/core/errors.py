@@ -46,6 +46,14 @@ class Superseded(Exception):
     """The publisher has replaced the version being fetched. Fetch the newest one instead."""
 
 
+class TransferFault(Exception):
+    """Weights did not arrive whole from the learner's device. It is `lasting` if another try would fail too."""
+
+    def __init__(self, cause: str, lasting: bool) -> None:
+        super().__init__(cause, lasting)
+        self.cause, self.lasting = cause, lasting
+
+
 class MissingColumn(KeyError):
     """A plugin read a column that the task's row lacks."""
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl.core import hub
 from rl.core.errors import UserError
-
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 
 
 @dataclass(frozen=True)
@@ -41,23 +40,15 @@ class ModelFiles:
         return self._download(weights)
 
     def _download(self, weights: bool) -> Path:
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-        patterns = _SMALL_FILES + ["*.safetensors"] * weights
         try:
-            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-            if self.revision and isinstance(cached, str) and (not weights or _has_weights(Path(cached).parent)):
-                return Path(cached).parent
-            folder = Path(
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns=["*/*"])
-            )
+            folder = hub.download(self.name, self.revision, weights)
         except Exception as error:
             raise UserError(
                 f"model: {self.name} is not a folder, and the hub did not supply it: "
                 f"{str(error).strip().splitlines()[0]}\n"
                 "Check the name and the network. For a private or gated model, run `hf auth login`."
             ) from error
-        if weights and not _has_weights(folder):
+        if weights and not hub.has_weights(folder):
             raise UserError(
                 f"model: no complete safetensors weights were found for {self.name}.\n"
                 "Check the network, or save the model to a folder with transformers and name that."
@@ -131,9 +122,3 @@ def pad_id(config: Any, tokenizer: Any) -> int | None:
     """A decoder that classifies is read at its last token that is not this one."""
     known = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
     return next((token for token in known if token is not None), None)
-
-
-def _has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    names = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
-    return all((folder / name).is_file() for name in set(names))

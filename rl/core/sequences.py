@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rl.core.types import Call
+if TYPE_CHECKING:
+    from rl.core.types import Call
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Sequence:
         self.fields[name] = np.broadcast_to(np.asarray(values, dtype=np.float32), len(self)).copy()
 
     @classmethod
-    def of_calls(cls, calls: Iterable[Call]) -> "Sequence":
+    def of_calls(cls, calls: Iterable["Call"]) -> "Sequence":
         """Targets are the sampled ids, in order. A call that continues the one before shares its path."""
         runs: list[tuple[list[int], list[int]]] = []
         logprobs: list[float] = []

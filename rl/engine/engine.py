@@ -1,25 +1,30 @@
 """The engine: one thread that steps a backend, labels tokens and swaps weights between steps."""
 
+import functools
 import logging
 import queue
 import threading
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 
-from rl.core.errors import RunError, describe
+from rl.core.errors import RunError, TransferFault, describe
 from rl.core.types import FinishReason
 from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
-from rl.weights.collective import Collective, Membership
+from rl.engine.self_check import require_consistent
+from rl.weights.broadcasts import Asker
+from rl.weights.direct import Direct
+from rl.weights.layout import Source, Staged
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.receiver import Receiver
-from rl.weights.release import Relay, Release
+from rl.weights.release import Chunk, Relay, Release
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +58,10 @@ class Engine:
             self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
         self._asleep = False
         self._host = host
-        self._receiver = Receiver(secret, host=host)
-        self._collectives: dict[Membership, Collective] = {}
+        self._receiver = Receiver(secret, host=host, deltas=spec.deltas)
+        self._asker = Asker(spec.name, uuid.uuid4().hex, spec.tensor_parallel)
         self._loaded: object = None
+        self._half_loaded = False
         self._loads = 0
         self._updating = threading.Lock()
         self._commands: queue.Queue[tuple[Callable[[], Any], Future[Any]] | None] = queue.Queue(_MAX_COMMANDS)
@@ -113,48 +119,66 @@ class Engine:
         release: Release,
         recompute: bool = False,
         relay: Relay | None = None,
-        groups: Sequence[Membership] = (),
+        direct: bool = False,
         probe: list[int] | None = None,
         afresh: bool = False,
     ) -> UpdateReport:
         """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens.
 
-        Running sequences keep their KV cache, unless `recompute`. With `groups`, each part is being broadcast in one.
-        `probe` is scored under the new weights. `afresh` trusts nothing that the engine holds.
+        Running sequences keep their KV cache, unless `recompute`. With `direct`, it first tries to load straight from
+        the ranks' devices. `probe` is scored under the new weights. `afresh` trusts nothing that the engine holds.
         """
         release.layout.require(self._layout)
+
         with self._updating:
-            began = time.monotonic()
+            began, fault = time.monotonic(), None
             if afresh:
                 self._loaded = None
-            self._receiver.begin(release, afresh)
-            fault = self._join_broadcasts(release, groups) if groups else None
-            received = self._receiver.fetch(release, relay)
-            transfer_s = time.monotonic() - began
-            pause_s = self._on_thread(lambda: self._swap(release, recompute, probe)).result(_SWAP_TIMEOUT_S)
+            swap = functools.partial(self._swap_in, release, recompute=recompute, probe=probe)
+            received, bad_chunks, pause_s = release.layout.size, 0, None
+            if _contents(release) == self._loaded and direct:
+                received, pause_s = 0, swap(None)
+            elif direct:
+                try:
+                    pause_s = swap(self._direct(release))
+                except TransferFault as error:
+                    log.warning("Version %d did not come from the learner's device: %s", release.version, error.cause)
+                    fault = error.cause if error.lasting else None
+            if pause_s is None:
+                received, bad_chunks = self._receiver.fetch(release, relay, afresh), self._receiver.bad_chunks
+                assert self._receiver.buffer is not None
+                is_new = _contents(release) != self._loaded
+                pause_s = swap(Staged(release.layout, self._receiver.buffer.place) if is_new else None)
+            transfer_s = time.monotonic() - began - pause_s
             scores = self._scores.result(_SWAP_TIMEOUT_S) if probe and self._scores else None
-            bad_chunks = self._receiver.bad_chunks
         return UpdateReport(
             release.version, received, transfer_s, pause_s, len(self._running), fault, bad_chunks, scores
         )
+
+    def _direct(self, release: Release) -> Direct:
+        shares = tuple(part.share for part in release.parts if part.share)
+        if all(share.handle for share in shares):
+            return Direct(release.layout, shares)
+        answers = self._receiver.request_broadcasts(release, self._asker.encode())
+        groups = tuple(self._asker.membership(answer, self._spec.device) for answer in answers)
+        return Direct(release.layout, shares, groups, self._host)
+
+    def _swap_in(self, release: Release, source: Source | None, recompute: bool, probe: list[int] | None) -> float:
+        """Returns how long generation paused. Without a `source`, only the version's number is new."""
+        outcome = self._on_thread(lambda: self._swap(release, source, recompute, probe)).result(_SWAP_TIMEOUT_S)
+        if isinstance(outcome, TransferFault):
+            raise outcome
+        return outcome
 
     def abandon(self, version: int) -> None:
         """Ends any fetch of this version or an earlier one, whose publisher is gone."""
         self._receiver.abandoned = version
 
-    def _join_broadcasts(self, release: Release, groups: Sequence[Membership]) -> str | None:
-        try:
-            for part, group in zip(release.parts, groups, strict=True):
-                self._collectives.setdefault(group, Collective(group, self._host)).receive(self._receiver, part)
-        except RuntimeError as error:
-            log.exception("The broadcast of weights failed")
-            return describe(error)
-        return None
-
     def set_asleep(self, asleep: bool) -> None:
         """A sleeping engine leaves the GPU to the learner. Requests wait, and none is lost."""
 
         def change() -> None:
+            self._deliver(self._backend.drain())
             self._backend.set_asleep(asleep)
             self._asleep = asleep
 
@@ -178,7 +202,8 @@ class Engine:
     def _loop(self) -> None:
         while True:
             has_work = self._running or (self._scores and not self._scores.done())
-            if has_work and self._commands.empty() and not self._failure and not self._asleep:
+            can_step = not (self._failure or self._asleep or self._half_loaded)
+            if has_work and can_step and self._commands.empty():
                 self._guarded(self._step, Future())
             elif item := self._commands.get():
                 self._guarded(*item)
@@ -213,6 +238,8 @@ class Engine:
             from rl.engine.transformers_backend import TransformersBackend
 
             self._backend = TransformersBackend(self._spec)
+        if self._spec.overlaps_steps:
+            require_consistent(self._backend, self._spec)
         if self._spec.deterministic:
             self._backend = Lockstep(self._backend)
 
@@ -238,8 +265,10 @@ class Engine:
         return self._scores
 
     def _step(self) -> None:
-        tokens = self._backend.step()
+        self._deliver(self._backend.step())
         self._cache_use = self._backend.cache_use()
+
+    def _deliver(self, tokens: list[Token]) -> None:
         with self._delivery:
             finished = [token.request for token in tokens if self._record(token)]
         self._remove(finished)
@@ -284,22 +313,31 @@ class Engine:
         for request in requests:
             del self._running[request]
 
-    def _swap(self, release: Release, recompute: bool, probe: list[int] | None) -> float:
+    def _swap(
+        self, release: Release, source: Source | None, recompute: bool, probe: list[int] | None
+    ) -> float | TransferFault:
         began = time.monotonic()
-        contents = [chunk for part in release.parts for chunk in part.chunks]
-        self.version = release.version
         waiting: list[Request] = []
-        if changes := contents != self._loaded:
-            assert self._receiver.buffer is not None
-            self._backend.load(release.layout, self._receiver.buffer)
-            self._loaded, self._loads = contents, self._loads + 1
+        if source:
+            self._deliver(self._backend.drain())  # Under the old version, which computed them.
+            try:
+                self._backend.load(source)
+            except TransferFault as fault:  # Returned, because whatever is raised on this thread is final.
+                self._loaded, self._half_loaded = None, True
+                return fault
+            self._loaded, self._half_loaded, self._loads = _contents(release), False, self._loads + 1
             # A request with no token yet counts as new, so it must not find the old version's cache.
             waiting = [running.request for running in self._running.values() if not running.ids]
             self._backend.remove([request.id for request in waiting])
             if recompute:
                 self._backend.recompute()
+        self.version = release.version
         if probe:  # Ahead of the queue, which may be minutes long.
             self._score(probe)
         for request in waiting:
             self._backend.add(request, f"load-{self._loads}")
-        return time.monotonic() - began if changes else 0.0
+        return time.monotonic() - began if source else 0.0
+
+
+def _contents(release: Release) -> list[Chunk]:
+    return [chunk for part in release.parts for chunk in part.chunks]

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from rl.config.schema import LoraConfig
 from rl.core.model import ModelFiles
-from rl.core.types import FinishReason
 
 if TYPE_CHECKING:
-    from rl.weights.layout import Layout, SharedBuffer
+    from rl.config.schema import LoraConfig
+    from rl.core.types import FinishReason
+    from rl.weights.layout import Source
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Output:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: "FinishReason | None" = None
     error: str | None = None
     behind: bool = False
     """The engine does not have the request's `min_version` yet."""
@@ -77,7 +77,8 @@ class UpdateReport(NamedTuple):
     pause_s: float
     requests: int = 0
     """How many the engine has, running or waiting."""
-    broadcast_fault: str | None = None
+    direct_fault: str | None = None
+    """Why weights can no longer come straight from the learner's device."""
     bad_chunks: int = 0
     """How many arrived damaged, and were fetched again."""
     probe: list[float] | None = None
@@ -92,12 +93,23 @@ class EngineSpec:
     dtype: str = "float32"
     tensor_parallel: int = 1
     seed: int = 0
-    lora: LoraConfig | None = None
+    lora: "LoraConfig | None" = None
     gpu_share: float | None = None
     """The part of the GPU's memory that it may use, if a learner uses the rest."""
     sleeps: bool = False
     vllm: dict[str, Any] = field(default_factory=dict)
     deterministic: bool = False
+    name: str = "engine"
+    deltas: Literal["auto", "always", "never"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    float32_logits: bool = False
+    conservative: bool = False
+    """Whether vLLM must run as it does on a CPU: with its older model runner, and one step at a time."""
+
+    @property
+    def overlaps_steps(self) -> bool:
+        """Whether vLLM runs with its defaults for GPUs, which no CPU can test."""
+        return (self.backend, self.device) == ("vllm", "cuda") and not (self.conservative or self.deterministic)
 
 
 class Backend(Protocol):
@@ -112,14 +124,17 @@ class Backend(Protocol):
     def step(self) -> list[Token]:
         """Advances the batch, by at most one token a request. Log-probabilities include temperature."""
 
+    def drain(self) -> list[Token]:
+        """Ends the steps that are under way, and begins none. Their tokens are of the weights that it holds now."""
+
     def cache_use(self) -> float:
         """The share of its room for KV caches that running requests hold."""
 
     def remove(self, requests: Iterable[str]) -> None:
         """Forgets requests, finished or not."""
 
-    def load(self, layout: "Layout", buffer: "SharedBuffer") -> None:
-        """Copies in new weights. The caches of running requests are left as they are."""
+    def load(self, source: "Source") -> None:
+        """Copies in new weights, after `drain`. The caches of running requests are left as they are."""
 
     def recompute(self) -> None:
         """Discards the caches of running requests, so that they are built again."""

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
 from rl.weights.adapters import add_adapter, peft_config
-from rl.weights.layout import Layout, SharedBuffer
+from rl.weights.layout import Source
 from rl.weights.naming import trained_parameters
 
 _MAX_SEQUENCES = 128
@@ -51,6 +52,9 @@ class TransformersBackend:
             model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
         if spec.lora:
             add_adapter(model, peft_config(model, spec.lora))
+        if spec.float32_logits:
+            head = model.get_output_embeddings()
+            head.forward = lambda hidden: float32_logits(hidden, head.weight, head.bias)
         self._model = model.to(self._device).eval()
         self._parameters = trained_parameters(self._model)
         self._waiting: list[_Sequence] = []
@@ -72,13 +76,18 @@ class TransformersBackend:
         logits = [self._decode(cohort) for cohort in self._cohorts]
         if admitted := self._admit():
             logits.append(self._prefill(admitted))
-        tokens = []
-        for cohort, rows in zip(self._cohorts, logits, strict=True):
-            for sequence, row in zip(cohort.sequences, rows, strict=True):
-                token, logprob = _sample(row, sequence.request.sampling, sequence.random)
-                sequence.ids.append(token)
-                tokens.append(Token(sequence.request.id, token, logprob))
-        return tokens
+        sequences = [sequence for cohort in self._cohorts for sequence in cohort.sequences]
+        rows = [row for of_cohort in logits for row in of_cohort]
+        drawn = [_sample(row, s.request.sampling, s.random) for s, row in zip(sequences, rows, strict=True)]
+        if not drawn:
+            return []
+        ids, logprobs = (torch.cat(column).tolist() for column in zip(*drawn, strict=True))  # One wait for the device.
+        for sequence, token in zip(sequences, ids, strict=True):
+            sequence.ids.append(token)
+        return list(map(Token, (sequence.request.id for sequence in sequences), ids, logprobs))
+
+    def drain(self) -> list[Token]:
+        return []
 
     def _admit(self) -> list[_Sequence]:
         active = [sequence for cohort in self._cohorts for sequence in cohort.sequences]
@@ -138,8 +147,8 @@ class TransformersBackend:
         self._cohorts = [cohort for cohort in self._cohorts if cohort.sequences]
 
     @torch.no_grad()
-    def load(self, layout: Layout, buffer: SharedBuffer) -> None:
-        for name, tensor in layout.tensors(buffer.tensor):
+    def load(self, source: Source) -> None:
+        for name, tensor in source.tensors():
             self._parameters[name].copy_(tensor)
 
     def recompute(self) -> None:
@@ -153,10 +162,11 @@ class TransformersBackend:
             torch.cuda.empty_cache()
 
 
-def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> tuple[int, float]:
+def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A token and its log-probability, each of shape [1]."""
     if sampling.temperature == 0:
-        token = int(logits.argmax())
-        return token, float(logits.log_softmax(dim=0)[token])
+        token = logits.argmax(dim=0, keepdim=True)
+        return token, logits.log_softmax(dim=0)[token]
     logits = logits / sampling.temperature
     if 0 < sampling.top_k < len(logits):
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
@@ -164,5 +174,5 @@ def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> tupl
         ranked, order = logits.softmax(dim=0).sort(descending=True)
         logits = logits.index_fill(0, order[ranked.cumsum(dim=0) - ranked >= sampling.top_p], -torch.inf)
     logprobs = logits.log_softmax(dim=0)
-    token = int(torch.multinomial(logprobs.exp(), 1, generator=random))
-    return token, float(logprobs[token])
+    token = torch.multinomial(logprobs.exp(), 1, generator=random)
+    return token, logprobs[token]

@@ -1,10 +1,13 @@
-"""vLLM, stepped in this process so that the boundary between two tokens is exact."""
+"""vLLM, stepped in this process so that it is known which weights computed each token."""
 
+import importlib
 import itertools
+import logging
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +17,10 @@ from rl.core.errors import RunError, describe
 from rl.core.model import heads_of
 from rl.engine.protocol import EngineSpec, Request, Token
 from rl.weights.adapters import peft_config, write_adapter
-from rl.weights.layout import Layout, SharedBuffer
+from rl.weights.layout import Source
 from rl.weights.naming import skeleton
+
+log = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM has slots for.
@@ -25,10 +30,12 @@ def set_environment(spec: EngineSpec) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     # All of an engine's processes are on one node.
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_WORKER_MULTIPROC_METHOD="spawn")
-    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")  # The runner that CPUs use, and so the tested one.
+    if not spec.overlaps_steps:
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
     if spec.device == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # It would need a C++ compiler.
+        # Compiling would need a C++ compiler. torch has read the variable already, so it is for child processes.
+        torch._dynamo.config.disable = os.environ.setdefault("TORCH_COMPILE_DISABLE", "1") == "1"
 
 
 def _cpu_cache_bytes(spec: EngineSpec) -> int:
@@ -53,10 +60,15 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         # The learner must be able to reproduce the distribution: temperature, and nothing else.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
-        # Otherwise a step could still be running on the old weights when the version changes.
-        "async_scheduling": False,
         "worker_extension_cls": "rl.engine.vllm_worker.WeightLoader",
     }
+    if not spec.overlaps_steps:
+        arguments["async_scheduling"] = False
+    if spec.float32_logits:
+        arguments["hf_overrides"] = {"head_dtype": "float32"}
+    if spec.quantization:
+        # With a scale for each token, and not for the batch, a reply does not depend on its company.
+        arguments["quantization"] = "fp8_per_channel"
     if spec.tensor_parallel > 1:
         arguments["distributed_executor_backend"] = "mp"
     if spec.device == "cpu":
@@ -75,28 +87,54 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     return arguments | spec.vllm
 
 
+@contextmanager
+def _explaining_failure(spec: EngineSpec) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RunError(
+            f"vLLM is installed but did not start on {spec.device}: {describe(error)}\n"
+            "Repair it (docs/install.md), or set rollout.backend=transformers to go without it."
+        ) from error
+
+
+def import_vllm(spec: EngineSpec) -> None:
+    set_environment(spec)
+    with _explaining_failure(spec):
+        importlib.import_module("vllm.v1.engine.llm_engine")
+
+
 class VllmBackend:
     def __init__(self, spec: EngineSpec, stop_ids: list[int]) -> None:
-        set_environment(spec)
-        try:
+        import_vllm(spec)
+        with _explaining_failure(spec):
             import vllm
+            from vllm.usage.usage_lib import UsageContext
 
-            self._llm = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**engine_arguments(spec)))
-        except Exception as error:
-            raise RunError(
-                f"vLLM is installed but did not start on {spec.device}: {describe(error)}\n"
-                "Repair it (docs/install.md), or set rollout.backend=transformers to go without it."
-            ) from error
+            # The context gives the batch limits that suit the device. Without it they are 128 sequences on any GPU.
+            arguments = vllm.EngineArgs(**engine_arguments(spec))
+            self._llm = vllm.LLMEngine.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        # Requests go straight to vLLM's core. The layer above it would build several objects for every token.
+        self._client, self._core = self._llm.engine_core, self._llm.engine_core.engine_core
         self._stop_ids = stop_ids
         self._adapter_config = spec.lora and peft_config(skeleton(spec.model.config()), spec.lora)
         self._adapter: Any = None
         # vLLM still knows a removed request until its next step, so a name is never used twice.
         self._serial = itertools.count()
         self._aliases: dict[str, str] = {}
-        self._scoring: dict[str, tuple[list[int], Future[list[float]]]] = {}
+        self._scoring: dict[str, Future[list[float]]] = {}
+        log.info(self.describe())
+
+    def describe(self) -> str:
+        config = self._llm.vllm_config
+        runner, limits = 2 if config.use_v2_model_runner else 1, config.scheduler_config
+        return (
+            f"vLLM runs up to {limits.max_num_seqs} sequences and {limits.max_num_batched_tokens} tokens a step, "
+            f"on model runner {runner}, {'with' if limits.async_scheduling else 'without'} asynchronous scheduling"
+        )
 
     def add(self, request: Request, salt: str) -> None:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import SamplingParams
 
         sampling = request.sampling
         parameters = SamplingParams(
@@ -109,52 +147,64 @@ class VllmBackend:
             detokenize=False,
             ignore_eos=True,
             stop_token_ids=self._stop_ids,
-            output_kind=RequestOutputKind.DELTA,
         )
-        self._aliases[request.id] = alias = f"{next(self._serial)}/{request.id}"
-        prompt = {"type": "token", "prompt_token_ids": request.context, "cache_salt": salt}
-        self._llm.add_request(alias, prompt, parameters, lora_request=self._adapter)
+        self._aliases[request.id] = self._submit(request.id, request.context, parameters, salt)
 
     def score(self, ids: list[int]) -> Future[list[float]]:
         from vllm.sampling_params import SamplingParams
 
-        alias = f"{next(self._serial)}/score"
-        self._scoring[alias] = ids, Future()
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        prompt = {"type": "token", "prompt_token_ids": ids, "cache_salt": f"score-{next(self._serial)}"}
-        self._llm.add_request(alias, prompt, parameters, lora_request=self._adapter)
-        return self._scoring[alias][1]
+        alias = self._submit("score", ids, parameters, f"score-{next(self._serial)}")
+        return self._scoring.setdefault(alias, Future())
+
+    def _submit(self, name: str, ids: list[int], parameters: Any, salt: str) -> str:
+        alias, prompt = f"{next(self._serial)}/{name}", {"type": "token", "prompt_token_ids": ids, "cache_salt": salt}
+        tasks = self._llm.get_supported_tasks()
+        self._client.add_request(
+            self._llm.input_processor.process_inputs(alias, prompt, parameters, tasks, lora_request=self._adapter)
+        )
+        return alias
 
     def step(self) -> list[Token]:
         tokens = []
-        for result in self._llm.step():
-            if result.request_id in self._scoring:
-                ids, future = self._scoring.pop(result.request_id)
-                future.set_result([result.prompt_logprobs[at][ids[at]].logprob for at in range(1, len(ids))])
-                continue
-            request, output = result.request_id.partition("/")[2], result.outputs[0]
-            if result.finished and output.finish_reason not in ("stop", "length"):
-                raise RunError(f"vLLM ended a request with the reason {output.finish_reason!r}.")
-            for token, logprobs in zip(output.token_ids, output.logprobs or (), strict=True):
-                tokens.append(Token(request, token, logprobs[token].logprob))
+        for output in self._client.get_output().outputs:
+            if output.finish_reason is not None and str(output.finish_reason) not in ("stop", "length"):
+                raise RunError(f"vLLM ended a request with the reason {str(output.finish_reason)!r}.")
+            # The first column of log-probabilities is of the token that was given or sampled.
+            if output.request_id in self._scoring:
+                scores = output.new_prompt_logprobs_tensors.logprobs[:, 0].tolist()
+                self._scoring.pop(output.request_id).set_result(scores)
+            elif output.new_token_ids:
+                request = output.request_id.partition("/")[2]
+                tokens.append(Token(request, output.new_token_ids[0], output.new_logprobs.logprobs.item(0)))
+        return tokens
+
+    def drain(self) -> list[Token]:
+        tokens: list[Token] = []
+        if self._core.batch_queue:
+            self._core.pause_scheduler(mode="keep", clear_cache=False)
+            while self._core.batch_queue:
+                tokens += self.step()
+            self._core.resume_scheduler()
         return tokens
 
     def cache_use(self) -> float:
-        return self._llm.engine_core.engine_core.scheduler.get_kv_cache_usage()
+        return self._core.scheduler.get_kv_cache_usage()
 
     def remove(self, requests: Iterable[str]) -> None:
-        self._llm.abort_request([self._aliases.pop(request) for request in requests])
+        self._client.abort_requests([self._aliases.pop(request) for request in requests])
 
-    def load(self, layout: Layout, buffer: SharedBuffer) -> None:
+    def load(self, source: Source) -> None:
         if not self._adapter_config:
-            self._llm.collective_rpc("load_staged_weights", args=(layout, buffer.path))
+            for fault in filter(None, self._llm.collective_rpc("load_new_weights", args=(source,))):
+                raise fault
             return
         from vllm.lora.request import LoRARequest
 
         # One slot, overwritten in place, so that running requests go on with the new adapter. vLLM reads
         # adapters only from files, and does not read this one again.
         with tempfile.TemporaryDirectory(prefix="rl-adapter-") as folder:
-            write_adapter(Path(folder), self._adapter_config, layout.tensors(buffer.tensor))
+            write_adapter(Path(folder), self._adapter_config, source.tensors())
             self._llm.add_lora(LoRARequest("policy", 1, folder, load_inplace=True))
         self._adapter = self._adapter or LoRARequest("policy", 1, folder)
 

@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl.core.model import heads_of
 from rl.learner import attention
+from rl.learner.kernels import Blocks, Flash, Flex, Kernel
+from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
 
 
@@ -21,6 +20,8 @@ class Backbone(nn.Module):
         self.model = model
         self.config = model.config.get_text_config()
         self.shares_prefixes = False
+        self.kernels: set[type[Kernel]] = set()
+        """The fast ones that have passed their trial."""
         self._native = "eager" if getattr(self.config, "attn_logit_softcapping", None) else None
         self._native = self._native or model.config._attn_implementation
 
@@ -28,24 +29,29 @@ class Backbone(nn.Module):
         self.shares_prefixes = share
         self.model.set_attn_implementation(attention.NAME if share else self._native)
 
+    def _kernel_for(self, tree: Tree) -> type[Kernel]:
+        if Flash in self.kernels and not tree.branches:
+            return Flash
+        return Flex if Flex in self.kernels else Blocks
+
     def forward(self, tree: Tree) -> Tensor:
-        """The last hidden state of each node."""
-        device = self.model.get_input_embeddings().weight.device
+        """The last hidden state of each node that predicts a target."""
+        device, wanted = self.model.get_input_embeddings().weight.device, tree.predictions.nodes
         if not self.shares_prefixes:
             # Padding comes last, so no causal layer lets it reach a real token, recurrent ones included.
-            lengths = np.diff(np.flatnonzero(tree.positions == 0), append=len(tree)).tolist()
-            ids = pad_sequence(list(torch.from_numpy(tree.ids).split(lengths)), batch_first=True).to(device)
-            hidden = self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
-            return hidden[torch.arange(ids.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]]
-        cap = getattr(self.config, "attn_logit_softcapping", None)
-        flex = device.type == "cuda" and attention.flex_works(device, self.model.dtype, *heads_of(self.config), cap)
-        nodes = attention.TreeAttention(tree, device, flex)
+            lengths = np.diff(tree.bounds)
+            is_real = np.arange(lengths.max()) < lengths[:, None]
+            ids = np.zeros(is_real.shape, np.int64)
+            ids[is_real] = tree.ids
+            hidden = self.model.base_model(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
+            return hidden.flatten(0, 1).index_select(0, to_device(np.flatnonzero(is_real)[wanted], device))
+        nodes = attention.TreeAttention(tree, device, self._kernel_for(tree))
         output = self.model.base_model(
             input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
         )
-        if not nodes.windows or (self._has_windows() and nodes.windows == {None}):
+        if not nodes.windows or (self._has_windows() and list(nodes.windows) == [None]):
             raise NotImplementedError("its layers do not pass their attention, or its window, to transformers")
-        return output.last_hidden_state[0]
+        return output.last_hidden_state.squeeze(0).index_select(0, to_device(wanted, device))
 
     def _has_windows(self) -> bool:
         kinds = getattr(self.config, "layer_types", None)

@@ -1,16 +1,69 @@
-"""From hidden states to the targets' log-probabilities, without holding all the logits."""
+"""From hidden states to the targets' log-probabilities and the entropy, without ever holding all the logits."""
 
-import functools
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-# Logits held at once: 128 MiB in float32 on a CPU, and 1 GiB on a GPU.
-_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-_KEPT_CHUNKS = 2
-_CACHED_LOGITS = 1 << 19  # As many as stay in a CPU's cache between passes.
+from rl.core.logits import float32_logits
+from rl.learner.transfer import to_device
+from rl.learner.tree import Predictions
+
+# Logits in a chunk: 128 MiB in float32 on a CPU, and 1 GiB on a GPU.
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+KEPT_CHUNKS = 2
+"""The last ones stay for the backward pass. The others are computed again there."""
+_CACHED_LOGITS = 1 << 17  # With their temporaries, as many as stay in a CPU's cache between passes.
+
+
+class Shaping(NamedTuple):
+    """What turns the output layer's products into the scores that are sampled from."""
+
+    scale: float
+    cap: float | None
+    temperature: float
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return torch.tanh(logits.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
+        gain = self.scale / self.temperature
+        return logits.float() if gain == 1 else logits.float() * gain
+
+    def chain(self, slopes: Tensor, scores: Tensor) -> Tensor:
+        """From slopes at the scores to slopes at the logits."""
+        if self.cap:
+            slopes = slopes * (1 - (scores * (self.temperature / self.cap)).square())
+        gain = self.scale / self.temperature
+        return slopes if gain == 1 else slopes * gain
+
+
+def _summarise(logits: Tensor, shaping: Shaping) -> tuple[Tensor, Tensor]:
+    """Each row's log-normaliser and entropy."""
+    scores = shaping(logits)
+    top = scores.amax(dim=1)
+    shifted = scores - top[:, None]
+    weights = shifted.exp()
+    total = weights.sum(dim=1)
+    return top + total.log(), total.log() - (weights * shifted).sum(dim=1) / total
+
+
+def _slopes(
+    logits: Tensor, shaping: Shaping, normaliser: Tensor, level: Tensor, tilt: Tensor | None, own: Tensor | None = None
+) -> Tensor:
+    """The loss's slope at logits: probability times (`level` + `tilt` x log-probability), plus a target's `own`."""
+    scores = shaping(logits)
+    logprobs = scores - normaliser
+    slopes = logprobs.exp() * (level if tilt is None else level + tilt * logprobs)
+    return shaping.chain(slopes if own is None else slopes + own, scores)
+
+
+def _overwrite_with_slopes(
+    logits: Tensor, shaping: Shaping, normaliser: Tensor, level: Tensor, tilt: Tensor | None
+) -> None:
+    logits.copy_(_slopes(logits, shaping, normaliser, level, tilt))
 
 
 class Head(nn.Module):
@@ -20,62 +73,133 @@ class Head(nn.Module):
     however many chunks each has.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, float32: bool = False) -> None:
+        """With `float32`, logits are not rounded to the weights' dtype."""
         super().__init__()
         linear, config = model.get_output_embeddings(), model.config.get_text_config()
         self.weight, self.bias = linear.weight, linear.bias
+        self.float32 = float32
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.chunk_logits: int | None = None
+        self.fuse(None)
+
+    def fuse(self, compiler: Callable[[Any], Any] | None) -> None:
+        """Compiles each pass over the logits into one kernel, or with None goes back to plain torch."""
+        passes = _summarise, _overwrite_with_slopes
+        self.summarise, self.overwrite_with_slopes = map(compiler, passes) if compiler else passes
+        self.is_fused = compiler is not None
 
     def forward(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+        self, hidden: Tensor, predictions: Predictions, temperature: float, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability, and the entropy there. Target `i` is predicted by `hidden[rows[i]]`."""
-        score = functools.partial(self._score, temperature=temperature, entropy_gradient=entropy_gradient)
-        size = max(1, (self.chunk_logits or _CHUNK_LOGITS[hidden.device.type]) // len(self.weight))
-        if len(hidden) <= size:
-            return score(hidden, rows, targets)
-        order = rows.argsort(stable=True)
-        counts = torch.bincount(rows // size).tolist()
-        chunks = zip(hidden.split(size), (rows[order] % size).split(counts), targets[order].split(counts), strict=True)
-        # All but the last chunks' logits are dropped, and computed again in the backward pass.
-        dropped, again = len(counts) - _KEPT_CHUNKS, functools.partial(checkpoint, score, use_reentrant=False)
-        scored = [(again if index < dropped else score)(*chunk) for index, chunk in enumerate(chunks)]
-        logprobs, entropy = (torch.cat(parts)[order.argsort()] for parts in zip(*scored, strict=True))
-        return logprobs, entropy
+        """Each pair's log-probability, and each row's entropy. `hidden` has a row for each of `predictions.nodes`."""
+        most = max(1, (self.chunk_logits or CHUNK_LOGITS["cpu" if hidden.is_cpu else "cuda"]) // len(self.weight))
+        chunks = list(_chunks(predictions, most, hidden.device))
+        shaping = Shaping(self._scale, self._cap, temperature)
+        return _Scores.apply(hidden, self.weight, self.bias, self, chunks, shaping, entropy_gradient)
 
-    def _score(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return (float32_logits if self.float32 else nn.functional.linear)(hidden, weight, bias)
+
+    def blocks(self, logits: Tensor) -> list[slice]:
+        """The rows that go through a pass together."""
+        size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu and not self.is_fused else len(logits)
+        return [slice(start, start + size) for start in range(0, len(logits), size)]
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    pairs: slice
+    pair_rows: Tensor
+    """Counted from the chunk's first row."""
+    pair_tokens: Tensor
+
+
+def _chunks(predictions: Predictions, most: int, device: torch.device) -> Iterator[_Chunk]:
+    """Of equal size, so that no last one is too small to be efficient."""
+    total = len(predictions.nodes)
+    cuts = np.linspace(0, total, 1 + -(-total // most), dtype=np.int64).tolist()
+    for start, end in itertools.pairwise(cuts):
+        pairs = slice(*np.searchsorted(predictions.rows, [start, end]).tolist())
+        rows, tokens = predictions.rows[pairs] - start, predictions.tokens[pairs]
+        yield _Chunk(slice(start, end), pairs, to_device(rows, device), to_device(tokens, device))
+
+
+class _Scores(torch.autograd.Function):
+    """Written out, because autograd would keep several float32 copies of every chunk's logits."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        chunks: list[_Chunk],
+        shaping: Shaping,
+        entropy_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        logits = nn.functional.linear(hidden, self.weight, self.bias).float()
-        if self._scale != 1:
-            logits = logits * self._scale
-        if self._cap:
-            logits = torch.tanh(logits / self._cap) * self._cap
-        logits = logits if temperature == 1 else logits / temperature
+        context.kept, logprobs, normalisers, entropies = {}, [], [], []
+        hidden_rows = hidden.detach()
+        for index, chunk in enumerate(chunks):
+            logits = head.logits(hidden_rows[chunk.rows], weight, bias)
+            summaries = [head.summarise(logits[block], shaping) for block in head.blocks(logits)]
+            normaliser, entropy = (torch.cat(parts) for parts in zip(*summaries, strict=True))
+            logprobs.append(shaping(logits[chunk.pair_rows, chunk.pair_tokens]) - normaliser[chunk.pair_rows])
+            normalisers.append(normaliser)
+            entropies.append(entropy)
+            if index >= len(chunks) - KEPT_CHUNKS:
+                context.kept[index] = logits
+        entropy = torch.cat(entropies)
+        context.save_for_backward(hidden, weight, bias, torch.cat(normalisers), entropy)
+        context.settings = head, chunks, shaping, entropy_gradient
         if not entropy_gradient:
-            return _Targets.apply(logits, rows, targets)
-        logprobs = logits.log_softmax(dim=1)
-        return logprobs[rows, targets], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
-
-
-class _Targets(torch.autograd.Function):
-    """The same in the logits' own memory, which holds the probabilities and then the gradient."""
+            context.mark_non_differentiable(entropy)
+        return torch.cat(logprobs), entropy
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        chosen, normalisers, entropies = logits[rows, targets], [], []
-        for block in logits.split(max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)):
-            logprobs = block.log_softmax(dim=1)
-            normalisers.append(block.amax(dim=1) - logprobs.amax(dim=1))
-            entropies.append(-logprobs.mul_(torch.exp(logprobs, out=block)).sum(dim=1))
-        context.save_for_backward(logits, rows, targets)
-        context.mark_non_differentiable(entropy := torch.cat(entropies)[rows])
-        return chosen - torch.cat(normalisers)[rows], entropy
+    def backward(context: Any, pair_slopes: Tensor, entropy_slopes: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, normalisers, entropy = context.saved_tensors
+        head, chunks, shaping, entropy_gradient = context.settings
+        _, trains_weight, trains_bias, *_ = context.needs_input_grad
+        of_hidden, of_weight = torch.empty_like(hidden), None
+        of_bias = torch.zeros_like(bias) if trains_bias else None
+        for index, chunk in reversed(list(enumerate(chunks))):
+            states = hidden[chunk.rows]
+            logits = context.kept.pop(index) if index in context.kept else head.logits(states, weight, bias)
+            own = pair_slopes[chunk.pairs]
+            level = own.new_zeros(len(states)).index_add_(0, chunk.pair_rows, -own)
+            tilt = -entropy_slopes[chunk.rows] if entropy_gradient else None
+            if tilt is not None:
+                level += tilt * entropy[chunk.rows]
+            slopes = _logit_slopes(head, logits, chunk, shaping, (normalisers[chunk.rows], level, tilt), own)
+            slopes = slopes.to(weight.dtype)
+            torch.mm(slopes, weight, out=of_hidden[chunk.rows])
+            if trains_weight:
+                of_weight = slopes.T @ states if of_weight is None else of_weight.addmm_(slopes.T, states)
+            if of_bias is not None:
+                of_bias += slopes.sum(dim=0)
+        return of_hidden, of_weight, of_bias, None, None, None, None
 
-    @staticmethod
-    def backward(context: Any, slopes: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-        probabilities, rows, targets = context.saved_tensors
-        totals = slopes.new_zeros(len(probabilities)).index_add_(0, rows, slopes)
-        return probabilities.mul_(-totals[:, None]).index_put_((rows, targets), slopes, accumulate=True), None, None
+
+def _logit_slopes(
+    head: Head,
+    logits: Tensor,
+    chunk: _Chunk,
+    shaping: Shaping,
+    by_row: tuple[Tensor, Tensor, Tensor | None],
+    own: Tensor,
+) -> Tensor:
+    """In the memory of `logits`. `by_row` holds the normaliser, level and tilt of `_slopes`."""
+
+    def select(rows: Any) -> list[Any]:
+        return [None if values is None else values[rows] for values in by_row]
+
+    # A likely target's two terms nearly cancel, so they are added before anything is rounded to bfloat16.
+    places = chunk.pair_rows, chunk.pair_tokens
+    normaliser, level, tilt = select(chunk.pair_rows)
+    at_targets = _slopes(logits[places], shaping, normaliser, level, tilt, own)
+    for block in head.blocks(logits):
+        head.overwrite_with_slopes(logits[block], shaping, *select((block, None)))
+    return logits.index_put_(places, at_targets.to(logits.dtype))

@@ -2,29 +2,35 @@
 
 import ctypes
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rl.config.schema import LearnerConfig, Recipe
 from rl.core.model import heads_of
 from rl.weights.naming import skeleton
 
+if TYPE_CHECKING:
+    from rl.config.schema import Recipe
+
 GIB = 1 << 30
+LOGITS = 4 * GIB
+"""The head's chunks that are kept, and the gradients of one."""
 _WIDTHS = {"float32": 4, "bfloat16": 2}
 _CPU_ACTIVATIONS = 2 * GIB
 _GPU_ACTIVATIONS = 0.2  # Of its memory.
 _RUNTIME = 1.5 * GIB  # The CUDA context, kernels' workspaces and communication buffers.
-_LOGITS = 4 * GIB  # The chunks that are kept, and the gradients of one.
+_PROCESS = 2 * GIB  # Python and the libraries, on the host.
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on each GPU of a role."""
+    """Bytes on each GPU of a role, and on the host for each of its actors."""
 
     engine_weights: float
     engine_cache: float
     """The KV cache of one sequence of full length, which is the least that works."""
     learner_state: float
     learner_activations: float
+    engine_host: float = 0.0
+    learner_host: float = 0.0
 
     @property
     def engine(self) -> float:
@@ -42,7 +48,7 @@ def reuse_freed_memory() -> None:
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
-def activation_bytes(config: Any, learner: LearnerConfig, dtype: str) -> float:
+def activation_bytes(config: Any, dtype: str, checkpointing: bool = False) -> float:
     """What the backward pass keeps for each token."""
     (heads, key_heads, size), hidden, width = heads_of(config), config.hidden_size, _WIDTHS[dtype]
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
@@ -51,19 +57,26 @@ def activation_bytes(config: Any, learner: LearnerConfig, dtype: str) -> float:
     attention = (heads + key_heads) * size
     # Norms keep their input in float32, and some models also have one on each head.
     layer = width * (4 * inner + 4 * hidden + 3 * attention) + 4 * (2 * hidden + attention)
-    if learner.activation_checkpointing:
+    if checkpointing:
         return 2 * layer + config.num_hidden_layers * hidden * width
     return config.num_hidden_layers * layer
 
 
-def token_budget(config: Any, learner: LearnerConfig, dtype: str, gpu_bytes: float | None) -> int:
+def training_bytes(dtype: str, stage: int, ranks: int) -> tuple[float, float]:
+    """Of gradients and of the optimizer, for each trained parameter on each rank."""
+    gradients = 4 / (ranks if stage >= 2 else 1) + (_WIDTHS[dtype] if stage == 1 else 0)
+    # From stage 1 on there are master weights, and a flat copy of the gradient during the step.
+    return gradients, 16 / ranks if stage else 8
+
+
+def token_budget(config: Any, dtype: str, gpu_bytes: float | None, checkpointing: bool = False) -> int:
     room, most = (_GPU_ACTIVATIONS * gpu_bytes, 16384) if gpu_bytes else (_CPU_ACTIVATIONS, 2048)
-    fitting = int(room / activation_bytes(config, learner, dtype))
-    return learner.micro_batch_tokens or min(most, max(256, fitting // 256 * 256))
+    fitting = int(room / activation_bytes(config, dtype, checkpointing))
+    return min(most, max(256, fitting // 256 * 256))
 
 
 def estimate(
-    recipe: Recipe,
+    recipe: "Recipe",
     config: Any,
     critic_config: Any,
     max_seq_len: int,
@@ -72,21 +85,32 @@ def estimate(
 ) -> Estimate:
     """For GPUs of `gpu_bytes`, or of 80 GiB."""
     learner, ranks = recipe.learner, recipe.learner.ranks
-    dtype = "bfloat16" if recipe.dtype == "auto" else recipe.dtype
-    width, stage = _WIDTHS[dtype], learner.stage(dtype)
+    dtype = "float32" if recipe.dtype == "float32" else "bfloat16"
+    width, stage, checkpointing = _WIDTHS[dtype], learner.stage(dtype), learner.activation_checkpointing
     parameters = list(skeleton(config, learner.lora).parameters())
     policy, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     critic = sum(p.numel() for p in skeleton(critic_config).parameters()) if critic_config else 0
     held = policy * (2 if recipe.needs_reference and not learner.lora else 1) + critic
     held += sum(p.numel() for p in skeleton(teacher_config).parameters()) if teacher_config else 0
-    weights = 0 if learner.offload == "all" else held * width / (ranks if stage == 3 else 1)
-    gradients = 4 / (ranks if stage >= 2 else 1) + (width if stage == 1 else 0)
-    optimizer = (12 if stage else 8) / (ranks if stage else 1) + (4 / ranks if stage else 0)
-    per_trained = gradients + optimizer if learner.offload == "none" else gradients * (stage < 3)
-    tokens = max(token_budget(config, learner, dtype, gpu_bytes or 80 * GIB), max_seq_len)
-    activations = sum(activation_bytes(c, learner, dtype) for c in (config, critic_config) if c) * tokens
+
+    weights = held * width / (ranks if stage == 3 else 1)
+    gradients, optimizer = (size * (trained + critic) for size in training_bytes(dtype, stage, ranks))
+    offloaded = optimizer + gradients * (stage == 3) if learner.offload != "none" else 0
+    offloaded += weights if learner.offload == "all" else 0
+    streamed = trained * width if recipe.envs else 0
+    snapshot = streamed / ranks
+    state = weights + gradients + optimizer - offloaded + snapshot * recipe.may_snapshot_on_gpu + _RUNTIME
+
+    budget = learner.micro_batch_tokens or token_budget(config, dtype, gpu_bytes or 80 * GIB, checkpointing)
+    per_token = sum(activation_bytes(c, dtype, checkpointing) for c in (config, critic_config) if c)
     _, key_heads, size = heads_of(config)
     cache = 2 * config.num_hidden_layers * key_heads * size * width * max_seq_len
     parallel = recipe.rollout.tensor_parallel
-    state = weights + (trained + critic) * per_trained + _RUNTIME
-    return Estimate(policy * width / parallel, cache / parallel, state, activations + _LOGITS)
+    return Estimate(
+        engine_weights=policy * width / parallel,
+        engine_cache=cache / parallel,
+        learner_state=state,
+        learner_activations=per_token * max(budget, max_seq_len) + LOGITS,
+        engine_host=streamed + parallel * _PROCESS,
+        learner_host=2 * snapshot + offloaded + _PROCESS,
+    )

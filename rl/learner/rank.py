@@ -4,12 +4,11 @@ import dataclasses
 import json
 import math
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,10 +22,11 @@ from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.core.types import derive_seed
 from rl.learner import step, storage, zero
+from rl.learner.fast_paths import speed_up
 from rl.learner.memory import reuse_freed_memory, token_budget
 from rl.learner.scorer import Critic, Scorer
 from rl.weights import adapters
-from rl.weights.collective import Collective, Membership
+from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import Layout
 from rl.weights.naming import layout_of, trained_parameters
 from rl.weights.publisher import Publisher
@@ -49,6 +49,9 @@ class LearnerSpec:
     """It takes the reference model's place."""
     reward_kind: str | None = None
     """If set, the critic's head is the result, and the model is exported as a sequence classifier."""
+    float32_logits: bool = False
+    direct: Literal["broadcast", "ipc"] | None = None
+    """How engines may take weights straight from its device."""
 
 
 class LearnerRank:
@@ -57,7 +60,7 @@ class LearnerRank:
         self._publisher = Publisher(host, secret)
         self._part: Part | None = None
         self._updates = 0
-        self._collective: Collective | None = None
+        self._writer = storage.BackgroundWriter()
 
     def sees(self, path: Path) -> bool:
         return path.exists()
@@ -74,39 +77,54 @@ class LearnerRank:
             torch.use_deterministic_algorithms(True, warn_only=True)
         zero.join(at, rank, self._ranks, spec.device, spec.config.timeout_s)
 
-    def build(self, spec: LearnerSpec) -> str | None:
-        """Loads the model. Returns why prefix trees are not in use, if they are not."""
+    def build(self, spec: LearnerSpec) -> list[str]:
+        """Loads the model. Returns a warning for each thing that it must do in a slower way."""
         self._spec, self._updates, self._part = spec, 0, None
         config = spec.config
         torch.manual_seed(spec.seed)
         self._model = self._load(AutoModelForCausalLM, spec.model)
-        if config.lora:
-            self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name)
+        self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name) if config.lora else None
+        if self._adapter:
             adapters.add_adapter(self._model, self._adapter)
         own_critic = self._load(AutoModel, spec.critic_model) if spec.critic_model else None
-        self.scorer = Scorer(
-            self._model, Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
-        )
+        critic = Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
+        self.scorer = Scorer(self._model, critic, spec.float32_logits)
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
+        self._share = self._layout.share(self._rank, self._ranks)
+        self._on_device = DeviceSnapshot(self._share, spec.device, spec.direct == "ipc") if spec.direct else None
         obstacle = self.scorer.choose_attention()
-        gpu_bytes = torch.cuda.get_device_properties(0).total_memory if spec.device == "cuda" else None
-        budgets = [token_budget(self._model.config, config, spec.dtype, gpu_bytes)] * self._ranks
-        torch.distributed.all_gather_object(budgets, budgets[0])  # GPUs may differ, but ranks must pack alike.
-        self._division = step.Division(min(budgets), not obstacle, self._rank, self._ranks)
+        warnings = [f"The learner uses plain sequences instead of prefix trees, because {obstacle}."] * bool(obstacle)
+        warnings += self._speed_up(self.scorer, self._adapter)
+        self._division = step.Division(self._token_budget(), not obstacle, self._rank, self._ranks)
         for backbone in self.scorer.backbones if config.activation_checkpointing else ():
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward
-        if spec.teacher:
-            teacher = Scorer(self._load(AutoModelForCausalLM, spec.teacher))
-            self._reference = zero.frozen(teacher, config, spec.dtype, spec.device)
-            teacher.choose_attention()
-        elif spec.reference and not config.lora:
-            reference = Scorer(self._load(AutoModelForCausalLM, spec.model))
-            reference.policy.use_trees(not obstacle)
-            self._reference = zero.frozen(reference, config, spec.dtype, spec.device)
+        if spec.teacher or (spec.reference and not config.lora):
+            frozen = Scorer(self._load(AutoModelForCausalLM, spec.teacher or spec.model), None, spec.float32_logits)
+            self._reference = zero.frozen(frozen, config, spec.dtype, spec.device)
+            if spec.teacher:
+                frozen.choose_attention()
+            else:
+                frozen.policy.use_trees(not obstacle)
+            warnings += self._speed_up(frozen)
         settle_heap(700)  # Python's default, since a cycle here may hold tensors.
-        return obstacle
+        return warnings
+
+    def _speed_up(self, scorer: Scorer, adapter: Any = None) -> list[str]:
+        spec, config = self._spec, self._spec.config
+        # The compiler picks kernels by timing them, so two runs could round differently.
+        compiles = spec.device == "cuda" and not spec.deterministic if config.compile == "auto" else config.compile
+        divided = config.stage(spec.dtype) == 3
+        return speed_up(scorer, torch.device(spec.device), compiles, adapter, divided, spec.deterministic).warnings
+
+    def _token_budget(self) -> int:
+        spec, config = self._spec, self._spec.config
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory if spec.device == "cuda" else None
+        fitting = token_budget(self._model.config, spec.dtype, gpu_bytes, config.activation_checkpointing)
+        budgets = [config.micro_batch_tokens or fitting] * self._ranks
+        torch.distributed.all_gather_object(budgets, budgets[0])  # GPUs may differ, but ranks must pack alike.
+        return min(budgets)
 
     def _load(self, auto: Any, files: ModelFiles) -> Any:
         with zero.partitioned_loading(self._spec.config, self._spec.dtype):
@@ -156,21 +174,20 @@ class LearnerRank:
     def publish(self) -> tuple[Layout, Part]:
         """Offers this rank's share of the weights to engines."""
         if self._part is None:
-            self._part = self._publisher.publish(self._layout.share(self._rank, self._ranks), self._tensors())
+            self._part = self._publisher.publish(self._share, self._tensors(), self._on_device)
         return self._layout, self._part
 
-    def broadcast(self, membership: Membership) -> None:
-        """Starts sending what was last published. Training goes on meanwhile."""
-        self._collective = self._collective or Collective(membership, self._host)
-        threading.Thread(target=self._collective.send, args=(self._publisher, self._part), daemon=True).start()
-
     def save(self, folder: Path, with_optimizer: bool = True) -> None:
+        """Returns when training may go on. The files are whole once every rank says `has_saved`."""
         updates = self._updates * with_optimizer
         for kind in ("weights", *(zero.MOMENTS if updates else ())):
-            parameters = self.sharded.parameters.items()
-            storage.write_shards(folder, kind, ((name, self.sharded.read(p, kind)) for name, p in parameters))
+            tensors = ((name, self.sharded.read(p, kind)) for name, p in self.sharded.parameters.items())
+            storage.write_shards(folder, kind, tensors, self._writer.write)
         if self._rank == 0:
             (folder / "learner.json").write_text(json.dumps({"updates": updates}))
+
+    def has_saved(self) -> bool:
+        return self._writer.is_done()
 
     def load(self, folder: Path) -> None:
         self._updates, self._part = json.loads((folder / "learner.json").read_text())["updates"], None

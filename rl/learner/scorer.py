@@ -11,7 +11,8 @@ from rl.core.errors import UserError
 from rl.core.sequences import Path
 from rl.learner.backbone import Backbone
 from rl.learner.head import Head
-from rl.learner.tree import build_tree
+from rl.learner.transfer import to_device
+from rl.learner.tree import Tree, build_tree
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,10 @@ class Critic(nn.Module):
 class Scorer(nn.Module):
     """The module that the learner trains. It stays in evaluation mode, so dropout is off."""
 
-    def __init__(self, model: Any, critic: Critic | None = None) -> None:
+    def __init__(self, model: Any, critic: Critic | None = None, float32_head: bool = False) -> None:
         super().__init__()
         self.policy = Backbone(model)
-        self.head = Head(model)
+        self.head = Head(model, float32_head)
         self.critic = critic
         self.eval()
 
@@ -42,19 +43,19 @@ class Scorer(nn.Module):
     def backbones(self) -> list[Backbone]:
         return [module for module in self.modules() if isinstance(module, Backbone)]
 
-    def forward(self, paths: list[Path], temperature: float = 1.0, entropy_gradient: bool = False) -> dict[str, Tensor]:
-        """`logprobs`, `entropy` and a critic's `values` for every target, in order; and the `nodes` computed."""
-        tree = build_tree(paths, self.policy.shares_prefixes)
-        hidden = self.policy(tree)
-        predictors, rows, targets = (
-            torch.from_numpy(array).to(hidden.device)
-            for array in (*np.unique(tree.predictors, return_inverse=True), tree.targets)
-        )
-        logprobs, entropy = self.head(hidden[predictors], rows, targets, temperature, entropy_gradient)
-        outputs = {"logprobs": logprobs, "entropy": entropy, "nodes": torch.tensor(len(tree))}
+    def forward(
+        self, paths: list[Path] | Tree, temperature: float = 1.0, entropy_gradient: bool = False
+    ) -> dict[str, Tensor]:
+        """`logprobs`, `entropy` and a critic's `values` for every target, in order."""
+        tree = paths if isinstance(paths, Tree) else build_tree(paths, self.policy.shares_prefixes)
+        hidden, predictions = self.policy(tree), tree.predictions
+        pairs = to_device(predictions.of_target, hidden.device)
+        rows = to_device(predictions.rows[predictions.of_target], hidden.device)
+        logprobs, entropy = self.head(hidden, predictions, temperature, entropy_gradient)
+        outputs = {"logprobs": logprobs.index_select(0, pairs), "entropy": entropy.index_select(0, rows)}
         if self.critic:
             states = self.critic.backbone(tree) if self.critic.backbone else hidden
-            outputs["values"] = self.critic.head(states[predictors]).float()[rows, 0]
+            outputs["values"] = self.critic.head(states).float().squeeze(1).index_select(0, rows)
         return outputs
 
     def _use_trees(self, share: bool) -> None:

@@ -1,18 +1,19 @@
 """The one training step. It needs only torch: the caller supplies `backward`, and steps the optimizer."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from rl.core.sequences import Path, Sequence
 from rl.learner.packing import pack
-from rl.learner.tree import count_nodes
+from rl.learner.transfer import to_device
+from rl.learner.tree import Tree, build_tree, count_nodes
 
 Forward = Callable[..., dict[str, Tensor]]
 Outputs = dict[str, np.ndarray]
@@ -60,26 +61,49 @@ def accumulate(
     backward: Callable[[Tensor, bool], None],
     division: Division,
 ) -> dict[str, float]:
-    """Runs this rank's micro-batches, calling `backward(loss, is_last)`. Returns sums to be added over ranks."""
-    sums: Counter[str] = Counter()
+    """Runs this rank's micro-batches, calling `backward(loss, is_last)`. Returns sums to be added over ranks.
+
+    Nothing is read back from the device before the end, so a GPU always has work queued.
+    """
+    counts: Counter[str] = Counter()
+    totals: list[dict[str, Tensor]] = []
     large = [sequence for sequence in sequences if division.overflows(sequence)]
     whole = [sequence for sequence in sequences if not division.overflows(sequence)]
     work = [([whole[i] for i in batch], objective) for batch in division.mine(whole)]
     if large:
-        pieces, large_sums = _linearise(forward, large, objective, division)
-        sums.update(large_sums if division.rank == 0 else {})
+        pieces, large_totals = _linearise(forward, large, objective, division)
+        totals += [large_totals] if division.rank == 0 else []
         work += [([pieces[i] for i in batch], _Linear()) for batch in division.mine(pieces)]
-    for index, (batch, loss_of) in enumerate(work):
-        outputs = forward(_paths(batch), objective.temperature, objective.needs_entropy)
-        nodes = int(outputs.pop("nodes"))
+    trees = _trees_ahead([batch for batch, _ in work], division.share_prefixes)
+    for index, ((batch, loss_of), tree) in enumerate(zip(work, trees, strict=True)):
+        outputs = forward(tree, objective.temperature, objective.needs_entropy)
         if batch:
             tokens = padded(batch, outputs)
             loss, statistics = loss_of(tokens)
-            sums.update({"nodes": nodes, **(_totals(loss, statistics, tokens) if loss_of is objective else {})})
+            counts["nodes"] += len(tree)
+            totals += [_totals(loss, statistics, tokens)] if loss_of is objective else []
         else:
             loss = 0 * torch.cat(list(outputs.values())).sum()
         backward(loss, index == len(work) - 1)
-    return dict(sums)
+    for named in totals:
+        counts.update({name: total.item() for name, total in named.items()})
+    return dict(counts)
+
+
+def _trees_ahead(batches: list[list[Sequence]], share: bool) -> Iterator[Tree]:
+    """Each micro-batch's tree. The next is built while the caller works on this one."""
+
+    def build(batch: list[Sequence]) -> Tree:
+        tree = build_tree(_paths(batch), share)
+        _ = tree.predictions
+        return tree
+
+    with ThreadPoolExecutor(1, "trees") as builder:
+        coming = builder.submit(build, batches[0])
+        for batch in batches[1:]:
+            ready, coming = coming, builder.submit(build, batch)
+            yield ready.result()
+        yield coming.result()
 
 
 @torch.no_grad()
@@ -89,7 +113,6 @@ def score(forward: Forward, sequences: list[Sequence], temperature: float, divis
     scored: dict[int, Outputs] = {}
     for batch in division.mine(pieces):
         outputs = forward(_paths([pieces[i] for i in batch]), temperature, False)
-        del outputs["nodes"]
         cuts = np.cumsum([len(pieces[i]) for i in batch], dtype=int)
         parts = {name: np.split(values.cpu().numpy(), cuts) for name, values in outputs.items()}
         scored |= {i: {name: split[n] for name, split in parts.items()} for n, i in enumerate(batch)}
@@ -103,11 +126,16 @@ def score(forward: Forward, sequences: list[Sequence], temperature: float, divis
 
 def padded(sequences: list[Sequence], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Flat outputs and the sequences' fields, as [sequences, tokens]."""
-    device, lengths = outputs["logprobs"].device, [len(sequence) for sequence in sequences]
-    mask = pad_sequence([torch.ones(length, dtype=torch.bool) for length in lengths], batch_first=True).to(device)
-    fields = {name: torch.from_numpy(v).to(device) for name, v in _joined([s.fields for s in sequences]).items()}
-    tokens = {name: v.new_zeros(mask.shape).masked_scatter(mask, v) for name, v in {**fields, **outputs}.items()}
-    return tokens | {"mask": mask}
+    device, lengths = outputs["logprobs"].device, np.array([len(sequence) for sequence in sequences])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    # By index and not by mask, whose count the host would have to wait for.
+    places = to_device(np.flatnonzero(mask), device)
+    fields = {name: to_device(values, device) for name, values in _joined([s.fields for s in sequences]).items()}
+    tokens = {
+        name: values.new_zeros(mask.size).index_copy(0, places, values).view(mask.shape)
+        for name, values in {**fields, **outputs}.items()
+    }
+    return tokens | {"mask": to_device(mask, device)}
 
 
 def _paths(sequences: list[Sequence]) -> list[Path]:
@@ -118,15 +146,15 @@ def _joined(parts: list[Outputs]) -> Outputs:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _totals(loss: Tensor, statistics: Mapping[str, Tensor], tokens: Mapping[str, Tensor]) -> dict[str, float]:
+def _totals(loss: Tensor, statistics: Mapping[str, Tensor], tokens: Mapping[str, Tensor]) -> dict[str, Tensor]:
     mask = tokens["mask"]
-    totals = {name: values.detach()[mask].sum().item() for name, values in statistics.items()}
-    return totals | {"loss": loss.item(), "tokens": int(mask.sum())}
+    totals = {name: torch.where(mask, values.detach(), 0).sum() for name, values in statistics.items()}
+    return totals | {"loss": loss.detach(), "tokens": mask.sum()}
 
 
 def _linearise(
     forward: Forward, sequences: list[Sequence], objective: Objective, division: Division
-) -> tuple[list[Sequence], dict[str, float]]:
+) -> tuple[list[Sequence], dict[str, Tensor]]:
     """Splits sequences into their paths, although the loss must see them whole.
 
     A first pass finds the loss's slope at each output. By the chain rule, paths that carry those slopes

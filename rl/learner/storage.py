@@ -3,10 +3,13 @@
 import copy
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -16,9 +19,47 @@ from rl.core.model import ModelFiles, classifier_of, end_of_turn, pad_id
 from rl.weights.naming import published_form
 
 _SHARD_BYTES = 1 << 30
+_WRITE_TIMEOUT_S = 3600
 
 
-def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone.
+
+
+class BackgroundWriter:
+    """Writes shards while training goes on. Where the host is short of memory, the caller waits for the disk."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: deque[Future[None]] = deque()
+
+    def write(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        self._pending.append(self._thread.submit(write_shard, path, tensors))
+        while self._pending and not _has_spare_memory():
+            self._pending.popleft().result(_WRITE_TIMEOUT_S)
+
+    def is_done(self) -> bool:
+        """Raises what a write has raised."""
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
+        return not self._pending
+
+
+def _has_spare_memory() -> bool:
+    """Whether half of it is free. Measured anew for each shard, since the node's other ranks are saving too."""
+    memory, limit = psutil.virtual_memory(), Path("/sys/fs/cgroup/memory.max")
+    if limit.is_file() and limit.read_text().strip() != "max":
+        return 2 * int(limit.with_name("memory.current").read_text()) < int(limit.read_text())
+    return 2 * memory.available > memory.total
+
+
+def write_shards(
+    folder: Path,
+    stem: str,
+    tensors: Iterable[tuple[str, Tensor]],
+    write: Callable[[Path, dict[str, Tensor]], None] = write_shard,
+) -> dict[str, str]:
     """Writes this rank's share of `tensors`, which every rank passes alike. Returns each name's file."""
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     folder.mkdir(parents=True, exist_ok=True)
@@ -28,9 +69,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
 
     def flush() -> None:
         if held:
-            path = folder / files[next(iter(held))]
-            save_file(held, path, metadata={"format": "pt"})
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone.
+            write(folder / files[next(iter(held))], dict(held))
             held.clear()
 
     for name, tensor in tensors:

@@ -1,11 +1,25 @@
 """Prefix trees: each distinct prefix of a set of sequences is one node, and is computed once."""
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from rl.core.sequences import Path
+
+
+class Predictions(NamedTuple):
+    """The distinct pairs of a node and a token that it must score, sorted by node."""
+
+    nodes: np.ndarray
+    """The nodes that predict anything, each once."""
+    rows: np.ndarray
+    """For each pair, its node's place in `nodes`."""
+    tokens: np.ndarray
+    of_target: np.ndarray
+    """For each of the tree's targets, its pair."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,33 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @functools.cached_property
+    def predictions(self) -> Predictions:
+        pairs, of_target = np.unique(self.predictors << 32 | self.targets, return_inverse=True)
+        nodes, rows = np.unique(pairs >> 32, return_inverse=True)
+        return Predictions(nodes, rows, pairs & 0xFFFFFFFF, of_target)
+
+    @property
+    def branches(self) -> bool:
+        """Whether any node has two children. If none has, the tree is plain sequences, end to end."""
+        continues = self.positions[1:] == self.positions[:-1] + 1
+        return not (continues | (self.positions[1:] == 0)).all()
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """Where the nodes under each root begin, and where the last ones end."""
+        return np.append(np.flatnonzero(self.positions == 0), len(self))
+
+    def padded(self, size: int) -> "Tree":
+        """With one more sequence, which nothing sees and which predicts nothing."""
+        extra = size - len(self)
+        return replace(
+            self,
+            ids=np.pad(self.ids, (0, extra)),
+            positions=np.append(self.positions, np.arange(extra)),
+            ends=np.append(self.ends, np.full(extra, size)),
+        )
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

@@ -44,6 +44,8 @@ def deepspeed_config(config: LearnerConfig, dtype: str, frozen: bool = False) ->
         "communication_data_type": "fp32",
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # Its own needs a compiler, and torch's is fused too.
+        # This timer would wait for the whole device at every forward pass, and so for any weights on their way out.
+        "timers": {"throughput": {"enabled": False}},
     }
     for key, value in config.deepspeed.items():
         ours = settings.get(key)

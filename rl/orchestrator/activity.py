@@ -29,11 +29,15 @@ class Activity:
     def notify(self) -> None:
         self._changed.set()
 
+    def raise_failure(self) -> None:
+        """The first failure of any task, if there has been one."""
+        if self._failure:
+            raise self._failure
+
     async def until(self, condition: Callable[[], object]) -> None:
         """Returns once `condition()` holds, or raises the first failure of any task."""
         while True:
-            if self._failure:
-                raise self._failure
+            self.raise_failure()
             if condition():
                 return
             self._changed.clear()

@@ -51,6 +51,11 @@ class _Shell:
         hide(setup.hidden)
         self._secret = setup.secret
         self._host = ray.util.get_node_ip_address()
+        # Left to themselves, gloo and NCCL may pick an interface that other nodes cannot reach.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self._host for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         # On a node that cannot see the run's folder, output stays in Ray's own logs.
         self._log = setup.log if setup.log.parent.is_dir() else None
         if self._log:
@@ -75,6 +80,13 @@ class _Shell:
 
 
 class EngineActor(_Shell):
+    def import_libraries(self, spec: EngineSpec) -> None:
+        """The slow part of a start, which needs no device."""
+        if spec.backend == "vllm":
+            from rl.engine.vllm_backend import import_vllm
+
+            import_vllm(spec)
+
     def start(self, spec: EngineSpec) -> str:
         from rl.engine.engine import Engine
 
@@ -113,10 +125,6 @@ class EngineActor(_Shell):
 class LearnerActor(_Shell):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self._host for address in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         from rl.learner.rank import LearnerRank
 
         self._rank = LearnerRank(self._host, self._secret)

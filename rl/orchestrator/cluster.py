@@ -55,7 +55,8 @@ def this_machine() -> Cluster:
     import torch
 
     node = {"CPU": _cores(), "GPU": torch.cuda.device_count(), "memory": psutil.virtual_memory().total}
-    return Cluster([{name: float(amount) for name, amount in node.items()}], True, "127.0.0.1", _gpu_bytes())
+    gpu_bytes = _gpu_bytes() if node["GPU"] else None  # nvidia-smi also lists those that are hidden from this process.
+    return Cluster([{name: float(amount) for name, amount in node.items()}], True, "127.0.0.1", gpu_bytes)
 
 
 def _gpu_bytes() -> float | None:

@@ -7,7 +7,7 @@ import uuid
 from rl.config.schema import Recipe
 from rl.core.errors import RunError
 from rl.core.model import ModelFiles
-from rl.orchestrator.engines import Engines
+from rl.orchestrator.engines import Engines, start_engine
 from rl.orchestrator.fleet import START_TIMEOUT_S
 from rl.orchestrator.remote import Remote, together
 from rl.orchestrator.supervisor import Supervisor
@@ -87,7 +87,7 @@ class Crew:
     async def _start_frozen(self, name: str, remote: Remote) -> None:
         plan = self._plan
         spec = await asyncio.to_thread(frozen_spec, self._recipe.frozen[name], plan.backend, plan.device, plan.dtype)
-        await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
+        await start_engine(self._supervisor, remote, spec)
 
     async def _serve_frozen(self, name: str, remote: Remote) -> None:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from rl.config.schema import Recipe
@@ -15,14 +15,12 @@ from rl.engine.router import Router
 from rl.orchestrator.fleet import START_TIMEOUT_S
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.placement import Role
-from rl.orchestrator.remote import Remote, together
+from rl.orchestrator.remote import ActorLost, Remote, together
 from rl.orchestrator.supervisor import Supervisor
-from rl.weights.collective import Membership
 from rl.weights.probe import Probe, gap
 from rl.weights.release import Release, relay_for
 
 _UPDATE_TIMEOUT_S = 1800
-_BROADCAST_TIMEOUT_S = 60
 _RELAY_PATIENCE_S = 2
 
 
@@ -33,7 +31,6 @@ class _Offer:
     expected: list[float] | None
     """The learner's scores of the probe, if this version is to be checked."""
     is_trained: bool
-    groups: dict[str, list[Membership]]
     fetchers: list[str] = field(default_factory=list)
     """The addresses of the engines that have begun on it, in order."""
 
@@ -50,6 +47,8 @@ class _Engine:
     suspect: bool = False
     """Whether its next update must be a full one."""
     failed_probe: bool = False
+    direct_failed: bool = False
+    """Whether it has given up taking weights straight from this learner's devices."""
 
 
 class Engines:
@@ -71,7 +70,8 @@ class Engines:
         """Each engine's latest distance from the learner, and its tolerance."""
         self._supervisor, self._activity, self._report = supervisor, supervisor.activity, supervisor.report
         self._spec, self._recipe, self._probe, self._role = spec, recipe, probe, role
-        self._broadcasts = recipe.rollout.transport == "collective" and role == "engine"
+        self._direct = supervisor.fleet.plan.direct is not None and role == "engine"
+        self._may_load = True
         self._seats: dict[int, asyncio.Task[None]] = {}
         self._up: dict[str, _Engine] = {}
         self._aliases = itertools.count()
@@ -89,14 +89,18 @@ class Engines:
     def remotes(self) -> list[Remote]:
         return [engine.remote for engine in self._up.values()]
 
-    async def start(self) -> None:
+    async def start(self, after: Awaitable[object] | None = None) -> None:
+        """The actors start at once, but touch no device before `after` has ended."""
+        self._may_load = after is None
         self.resize(len(self._supervisor.fleet.plan.of(self._role)))
+        if after:
+            await after
+        self._may_load = True
+        self._activity.notify()
         await self._activity.until(lambda: len(self._up) == self.count)
 
     def resize(self, count: int) -> None:
         """Generations on an engine that leaves go on elsewhere."""
-        if self._seats:
-            self._stop_broadcasts("the number of engines changed")
         for index in [index for index, seat in self._seats.items() if index >= count or seat.done()]:
             self._seats.pop(index).cancel()
         for index in sorted(set(range(count)) - self._seats.keys()):
@@ -111,15 +115,9 @@ class Engines:
     async def offer(
         self, release: Release, learner: Learner | None, expected: list[float] | None, is_trained: bool
     ) -> None:
-        groups: dict[str, list[Membership]] = {}
-        # A broadcast would wait for an engine that is behind.
-        if learner and self._broadcasts and (self._offer is None or self._level()):
-            members = sorted(self._up)
-            ranks = await learner.broadcast(len(members), _BROADCAST_TIMEOUT_S)
-            groups = {name: [dataclasses.replace(g, member=n) for g in ranks] for n, name in enumerate(members, 1)}
         for engine in self._up.values() if expected else ():  # One that skips this version is probed on a later one.
             engine.verified = False
-        self._offer = _Offer(release, learner, expected, is_trained, groups)
+        self._offer = _Offer(release, learner, expected, is_trained)
         self._offered.set()
         self._offered.clear()
 
@@ -131,12 +129,11 @@ class Engines:
 
     def withdraw(self) -> None:
         """The learner is going back, so nothing more may begin on the versions so far."""
-        self._stop_broadcasts("the learner started again")
         self._withdrawn = self._offer.release.version if self._offer else self._withdrawn
         self._offer = None
         self.versions.clear()
         for engine in self._up.values():
-            engine.verified = False
+            engine.verified = engine.direct_failed = False
             self._activity.spawn(self._supervisor.tell(engine.remote, "abandon", self._withdrawn))
 
     def _level(self) -> bool:
@@ -177,9 +174,8 @@ class Engines:
         return reports
 
     async def _start(self, remote: Remote) -> None:
-        await self._activity.until(lambda: not self._asleep)
-        spec = dataclasses.replace(self._spec, seed=derive_seed(self._spec.seed, remote.name))
-        address = await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
+        spec = dataclasses.replace(self._spec, name=remote.name, seed=derive_seed(self._spec.seed, remote.name))
+        address = await start_engine(self._supervisor, remote, spec, lambda: self._may_load and not self._asleep)
         untrained = await remote.call("score", self._probe.ids, timeout_s=START_TIMEOUT_S) if self._probe else []
         self._up[remote.name] = _Engine(remote, address, untrained)
         self._activity.notify()
@@ -213,23 +209,26 @@ class Engines:
                 del self._up[remote.name]
             self.probe_gaps.pop(remote.name, None)
             self._leave(engine)
-            self._stop_broadcasts(f"{remote.name} left", quietly=self._activity.closing)
 
     async def _update(self, engine: _Engine, offer: _Offer) -> UpdateReport:
         name = engine.remote.name
-        relay = None if engine.suspect else relay_for(offer.fetchers, _RELAY_PATIENCE_S)
+        direct = self._direct and not (engine.suspect or engine.direct_failed)
+        relay = None if engine.suspect or direct else relay_for(offer.fetchers, _RELAY_PATIENCE_S)
         if relay and not any(other.address == relay.address for other in self._up.values()):
             relay = None
-        offer.fetchers.append(engine.address)
+        if not direct:
+            offer.fetchers.append(engine.address)
         probe = self._probe.ids if self._probe and offer.expected else None
-        how = self._recipe.rollout.kv_cache == "recompute", relay, offer.groups.pop(name, []), probe, engine.suspect
+        how = self._recipe.rollout.kv_cache == "recompute", relay, direct, probe, engine.suspect
         began = time.monotonic()
         report: UpdateReport = await engine.remote.call("update", offer.release, *how, timeout_s=_UPDATE_TIMEOUT_S)
         arrived, who = began + report.transfer_s, f"{name}, version {report.version}"
         self._supervisor.timeline.add("transfer", who, began, arrived)
         self._supervisor.timeline.add("loading", who, arrived, time.monotonic())
-        if report.broadcast_fault:
-            self._stop_broadcasts(f"it failed: {report.broadcast_fault}")
+        if report.direct_fault and offer.release.version > self._withdrawn:
+            engine.direct_failed = True
+            text = f"{name} now gets its weights through the host, because the direct way failed: {report.direct_fault}"
+            self._report("transport", text, actor=name)
         if report.bad_chunks:
             text = (
                 f"{report.bad_chunks} chunks of version {report.version} reached {name} damaged, and were sent again."
@@ -287,8 +286,20 @@ class Engines:
             self.on_roster()
         self._activity.notify()
 
-    def _stop_broadcasts(self, why: str, quietly: bool = False) -> None:
-        """The collective's members are fixed."""
-        if self._broadcasts and not quietly:
-            self._report("transport", f"Weights now travel over ZeroMQ instead of the collective, because {why}.")
-        self._broadcasts = False
+
+async def start_engine(
+    supervisor: Supervisor, remote: Remote, spec: EngineSpec, may_load: Callable[[], bool] = lambda: True
+) -> str:
+    """Returns its address. If vLLM fails with its defaults for GPUs, the next actor runs it as a CPU would."""
+    spec = dataclasses.replace(spec, conservative=remote.name in supervisor.conservative)
+    await remote.call("import_libraries", spec, timeout_s=START_TIMEOUT_S)
+    await supervisor.activity.until(may_load)
+    try:
+        return await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
+    except RunError as error:
+        if not spec.overlaps_steps:
+            raise
+        supervisor.conservative.add(remote.name)
+        # A new process, because a failed vLLM does not give its GPU's memory back.
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise ActorLost(f"{cause}. It gives way to vLLM's older model runner, which is slower") from error

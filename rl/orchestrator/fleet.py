@@ -3,7 +3,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from rl.orchestrator.remote import Remote
 
 START_TIMEOUT_S = 3600.0
 _RESERVE_TIMEOUT_S = 120
+_TOGETHER_TIMEOUT_S = 30
 _MAX_CALLS = 100_000  # The scheduler is what bounds the groups in flight.
 
 _CLASSES = {
@@ -43,18 +44,28 @@ class Fleet:
         # All or nothing, so that two runs on one cluster cannot each hold half of what they need.
         self._group = placement_group(plan.bundles, strategy="PACK")
 
-    async def reserve(self) -> None:
-        try:
-            async with asyncio.timeout(_RESERVE_TIMEOUT_S):
-                await self._group.ready()
-        except TimeoutError as error:
+    async def reserve(self, warn: Callable[[str], None]) -> None:
+        if self.plan.ranks_apart and not await self._is_reserved_within(_TOGETHER_TIMEOUT_S):
+            warn("Other jobs leave too little of any node for the learner, so its ranks may talk over the network.")
+            remove_placement_group(self._group)
+            self.plan = self.plan.ranks_apart
+            self._group = placement_group(self.plan.bundles, strategy="PACK")
+        if not await self._is_reserved_within(_RESERVE_TIMEOUT_S):
             free = ray.available_resources()
             need = {name: sum(b.get(name, 0) for b in self.plan.bundles) for name in ("GPU", "CPU")}
             raise UserError(
                 f"The run needs {need['GPU']:g} GPU and {need['CPU']:g} CPU, but after {_RESERVE_TIMEOUT_S} s "
                 f"only {free.get('GPU', 0):g} GPU and {free.get('CPU', 0):g} CPU are free.\n"
                 "Wait for other jobs to end, or ask for less."
-            ) from error
+            )
+
+    async def _is_reserved_within(self, timeout_s: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._group.ready()
+        except TimeoutError:
+            return False
+        return True
 
     def spawn(self, seat: Seat, again: bool = False) -> Remote:
         """Ray restores a lost node's reservations all or none, so a worker's replacement goes without."""

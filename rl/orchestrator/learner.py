@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Awaitable, Iterable
 from pathlib import Path
@@ -19,8 +20,9 @@ from rl.learner.step import Objective, Outputs
 from rl.orchestrator.fleet import START_TIMEOUT_S
 from rl.orchestrator.remote import ActorLost, ActorSilent, Remote, together
 from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
-from rl.weights.collective import Membership
 from rl.weights.release import Release
+
+_ASK_AGAIN_S = 0.1
 
 
 class LearnerLost(RunError):
@@ -31,15 +33,14 @@ class Learner:
     def __init__(self, supervisor: Supervisor, spec: LearnerSpec) -> None:
         self.ranks: list[Remote] = []
         self._supervisor, self._fleet, self._spec = supervisor, supervisor.fleet, spec
-        self._groups: list[Membership] = []
         self._calls = self._busy = 0
 
-    async def start(self, run_dir: Path) -> str | None:
-        """Replaces any ranks by new ones with the untrained model. Returns why prefix trees are not in use, if so."""
+    async def start(self, run_dir: Path) -> list[str]:
+        """Replaces any ranks by new ones with the untrained model. Returns their warnings."""
         self.stop()
         self.ranks = [self._fleet.spawn(seat) for seat in self._fleet.plan.of("learner")]
         if not self.ranks:  # A stage that only samples. Every call then goes to nobody.
-            return None
+            return []
         await self._together(map(self._supervisor.announce, self.ranks))
         await self._require_shared(run_dir)
         (at,) = await self._together([self.ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)])
@@ -47,7 +48,8 @@ class Learner:
             rank.call("call", "join", self._spec, at, index, timeout_s=START_TIMEOUT_S)
             for index, rank in enumerate(self.ranks)
         )
-        return (await self._all("build", self._spec, timeout_s=START_TIMEOUT_S))[0]
+        by_rank = await self._all("build", self._spec, timeout_s=START_TIMEOUT_S)
+        return list(dict.fromkeys(warning for warnings in by_rank for warning in warnings))
 
     @property
     def is_busy(self) -> bool:
@@ -56,7 +58,7 @@ class Learner:
     def stop(self) -> None:
         for rank in self.ranks:
             self._fleet.kill(rank)
-        self.ranks, self._groups = [], []
+        self.ranks = []
 
     async def watch(self) -> NoReturn:
         """Raises when an idle rank dies or falls silent. A rank at work has that work's deadline instead."""
@@ -132,18 +134,22 @@ class Learner:
         results = await self._all("publish")
         return Release(version, results[0][0], tuple(part for _, part in results))
 
-    async def broadcast(self, engines: int, timeout_s: float) -> list[Membership]:
-        """Has each rank start to send what it last published. Returns their groups."""
-        if not self._groups:
-            # Engines take the ranks in turn, so each may have to wait for all those before it.
-            places, device = enumerate(await self._all("open"), 1), self._spec.device
-            self._groups = [Membership(at, 0, 1 + engines, device, turn * timeout_s) for turn, at in places]
-        pairs = zip(self.ranks, self._groups, strict=True)
-        await self._together(rank.call("call", "broadcast", group, timeout_s=timeout_s) for rank, group in pairs)
-        return self._groups
-
     async def save(self, folder: Path, with_optimizer: bool = True) -> None:
+        await self.begin_saving(folder, with_optimizer)
+        await self.finish_saving()
+
+    async def begin_saving(self, folder: Path, with_optimizer: bool = True) -> None:
+        """Returns when training may go on."""
         await self._write("save", folder, with_optimizer)
+
+    async def finish_saving(self) -> None:
+        """Asks again and again, since a rank takes one call at a time, and one that waited would hold up training."""
+        timeout_s = self._spec.config.timeout_s
+        deadline = time.monotonic() + timeout_s
+        while not all(await self._write("has_saved")):
+            if time.monotonic() > deadline:
+                raise LearnerLost(f"The checkpoint was not written within {timeout_s:g} s (learner.timeout_s).")
+            await asyncio.sleep(_ASK_AGAIN_S)
 
     async def load(self, folder: Path) -> None:
         await self._all("load", folder)
@@ -151,9 +157,9 @@ class Learner:
     async def export(self, folder: Path) -> None:
         await self._write("export", folder)
 
-    async def _write(self, method: str, *arguments: Any) -> None:
+    async def _write(self, method: str, *arguments: Any) -> list[Any]:
         try:
-            await self._all(method, *arguments)
+            return await self._all(method, *arguments)
         except LearnerLost as error:  # Libraries wrap the system's error in their own, so only its text is left.
             if any(os.strerror(code) in str(error) for code in FULL_DISK):
                 raise DiskFull(error) from error

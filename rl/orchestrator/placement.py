@@ -3,6 +3,7 @@
 import importlib.util
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from rl.config.schema import Placed, Recipe
@@ -42,6 +43,10 @@ class Plan:
     sharing: Sharing | None = None
     alternating: bool = False
     """Whether only one process computes at a time."""
+    direct: Literal["broadcast", "ipc"] | None = None
+    """How engines take weights straight from the learner's devices, if they do."""
+    ranks_apart: "Plan | None" = None
+    """For a cluster that is too busy to give the learner whole nodes: the same, with a bundle for each rank."""
 
     @property
     def bundles(self) -> list[Resources]:
@@ -71,6 +76,11 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         )
     if learner.lora and recipe.envs and (device, backend, dtype) == ("cuda", "vllm", "float32"):
         raise UserError("learner.lora: on GPUs, vLLM has no adapters in float32.\nSet dtype=bfloat16.")
+    if rollout.quantization and recipe.envs and (device, backend, dtype) != ("cuda", "vllm", "bfloat16"):
+        raise UserError(
+            f"rollout.quantization is {rollout.quantization}, which needs vLLM on GPUs in bfloat16, but this run "
+            f"would use {backend} on {device} in {dtype}.\nRemove it, or run on a cluster with GPUs."
+        )
     gpus -= sum(frozen.tensor_parallel for frozen in recipe.local_models.values())
     servers = recipe.serve.engines * recipe.serves
     gpus -= servers * rollout.tensor_parallel
@@ -101,8 +111,40 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         resources = _resources(frozen, frozen.tensor_parallel * (device == "cuda"))
         seats.append(Seat("frozen", index, resources, seats[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
     alternating = rollout.max_staleness == 0 and rollout.engines == learner.ranks == 1 and not recipe.local_models
-    plan = Plan(device, dtype, backend, tuple(seats), sharing, alternating and not servers)
+    plan = Plan(device, dtype, backend, tuple(seats), sharing, alternating and not servers, _direct(recipe, sharing))
     _require_room(plan, cluster)
+    return _with_ranks_together(plan, cluster) if device == "cuda" and not sharing else plan
+
+
+def _direct(recipe: Recipe, sharing: Sharing | None) -> Literal["broadcast", "ipc"] | None:
+    if not (recipe.envs and recipe.has_learner and recipe.may_snapshot_on_gpu):
+        return None
+    if sharing:  # NCCL cannot join two processes on one GPU, and an engine can map only its own GPU's memory.
+        return "ipc" if recipe.learner.ranks == 1 else None
+    return "broadcast" if recipe.rollout.transport == "collective" else None
+
+
+def _with_ranks_together(plan: Plan, cluster: Cluster) -> Plan:
+    """Ranks exchange data at every layer, so they go on as few nodes as leave room for the other actors.
+
+    Ray keeps a bundle on one node, and promises nothing about two.
+    """
+    ranks, others = plan.of("learner"), [seat for seat in plan.seats if seat.role != "learner"]
+    if len(ranks) < 2:
+        return plan
+    need = ranks[0].resources
+    places = sorted(
+        (min(int(node.get(k, 0) / v + 1e-6) for k, v in need.items()) for node in cluster.nodes), reverse=True
+    )
+    for most in range(min(places[0], len(ranks)), 1, -1):
+        nodes = [node for node, count in enumerate(places) for _ in range(min(count, most))][: len(ranks)]
+        if len(nodes) < len(ranks):
+            break
+        seats = [replace(seat, bundle=node) for seat, node in zip(ranks, nodes, strict=True)]
+        seats += [replace(seat, bundle=seat.bundle - len(ranks) + nodes[-1] + 1) for seat in others]
+        together = replace(plan, seats=tuple(seats), ranks_apart=plan)
+        if _homeless(together, cluster) is None:
+            return together
     return plan
 
 
@@ -110,7 +152,16 @@ def choose_device(recipe: Recipe, cluster: Cluster) -> tuple[str, str]:
     """The device, and the dtype."""
     found = "cuda" if any(node.get("GPU") for node in cluster.nodes) else "cpu"
     device = found if recipe.device == "auto" else recipe.device
-    return device, recipe.dtype if recipe.dtype != "auto" else "bfloat16" if device == "cuda" else "float32"
+    if recipe.dtype not in ("auto", "fastest"):
+        return device, recipe.dtype
+    is_fast = device == "cuda" or (recipe.dtype == "fastest" and has_bfloat16_products())
+    return device, "bfloat16" if is_fast else "float32"
+
+
+def has_bfloat16_products() -> bool:
+    """Whether this machine's processor has instructions for them. Without those they are slower than float32."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(flags)
 
 
 def choose_backend(recipe: Recipe) -> Literal["vllm", "transformers"]:
@@ -148,16 +199,24 @@ def _require_room(plan: Plan, cluster: Cluster) -> None:
                 f"The run needs {need:g} {name} ({parts}), but {place} has {have:g}.\n"
                 f"Lower {_COUNT_KEYS}, or run on a cluster with more."
             )
+    if homeless := _homeless(plan, cluster):
+        bundle, free = homeless
+        left = "; ".join(_show({name: node.get(name, 0) for name in bundle}) for node in free)
+        raise UserError(
+            f"An actor needs {_show(bundle)} on one node, but beside the others the nodes have: {left}.\n"
+            f"Lower {_COUNT_KEYS}, or use larger nodes."
+        )
+
+
+def _homeless(plan: Plan, cluster: Cluster) -> tuple[Resources, list[Resources]] | None:
+    """A bundle that no node has room for, and what the nodes have left by then."""
     free = [dict(node) for node in cluster.nodes]
     for bundle in sorted(plan.bundles, key=lambda bundle: (-len(bundle), -bundle.get("GPU", 0))):
         node = next((n for n in free if all(n.get(k, 0) + 1e-6 >= v for k, v in bundle.items())), None)
         if node is None:
-            left = "; ".join(_show({name: node.get(name, 0) for name in bundle}) for node in free)
-            raise UserError(
-                f"An actor needs {_show(bundle)} on one node, but beside the others the nodes have: {left}.\n"
-                f"Lower {_COUNT_KEYS}, or use larger nodes."
-            )
+            return bundle, free
         node.update({name: node[name] - amount for name, amount in bundle.items()})
+    return None
 
 
 def _show(resources: Resources) -> str:

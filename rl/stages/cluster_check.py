@@ -83,7 +83,7 @@ class _Trial:
         slowest = max(engines.take_reports(), key=lambda report: report.transfer_s + report.pause_s)
         self._verdict(
             f"transport, {what}",
-            not slowest.broadcast_fault,
+            not slowest.direct_fault,
             f"{slowest.bytes / 1e6:,.1f} MB in {slowest.transfer_s:.2f} s, then a pause of {slowest.pause_s:.2f} s",
         )
         for name, (found, tolerance) in sorted(engines.probe_gaps.items()):
@@ -151,8 +151,13 @@ async def check_cluster(prepared: Prepared, plan: Plan, cluster: Cluster, displa
     except OSError as error:
         raise UserError(f"run_dir: {error.filename} cannot be written: {error.strerror}.\nChoose another.") from error
     scratch.logs.mkdir()
+
+    async def start_learner() -> None:
+        for warning in await cast.learner.start(scratch.path):
+            display.warn(warning)
+
     async with assemble(prepared, plan, cluster, scratch, report, display, asyncio.Event()) as cast:
-        await cast.start(prepared, lambda: cast.learner.start(scratch.path), display)
+        await cast.start(prepared, start_learner, display)
         trial = _Trial(prepared, cast, display)
         await first(trial.run(), cast.supervisor.activity.failure())
     if failed := dict.fromkeys(trial.failures + faults):

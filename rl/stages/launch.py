@@ -56,17 +56,17 @@ class Cast:
             display.phase(f"{name} ready")
             display.status("Starting")
 
-        roles, workers = {"Learner": start_learner}, self.workers
-        if not prepared.recipe.has_learner:
-            await roles.pop("Learner")()
-        if self.engines and workers:
-            roles["Engines"] = self.engines.start
-            roles["Workers"] = lambda: workers.crew.start(prepared.model, prepared.max_seq_len)
-        display.phase(f"Starting: {', '.join(roles).lower()}")
-        # vLLM sizes its cache by watching the GPU's memory, which must hold still.
-        if self.supervisor.fleet.plan.sharing:
-            await start("Learner", roles.pop("Learner"))
-        await together(start(*role) for role in roles.items())
+        engines, workers, has_learner = self.engines, self.workers, prepared.recipe.has_learner
+        roles = ["learner"] * has_learner + ["engines", "workers"] * bool(engines)
+        display.phase(f"Starting: {', '.join(roles)}")
+        learner = asyncio.ensure_future(start("Learner", start_learner) if has_learner else start_learner())
+        starting: list[Awaitable[object]] = [learner]
+        if engines and workers:
+            # vLLM sizes its cache by watching the GPU's memory, which must hold still.
+            after = learner if self.supervisor.fleet.plan.sharing else None
+            starting.append(start("Engines", lambda: engines.start(after)))
+            starting.append(start("Workers", lambda: workers.crew.start(prepared.model, prepared.max_seq_len)))
+        await together(starting)
 
     async def abandon_groups(self) -> None:
         if self.workers:
@@ -86,7 +86,7 @@ async def assemble(
     recipe, activity = prepared.recipe, Activity()
     fleet = Fleet(plan, cluster, run.logs, recipe.job.secrets)
     try:
-        await unless_stopped(fleet.reserve(), stop)
+        await unless_stopped(fleet.reserve(display.warn), stop)
         supervisor = Supervisor(fleet, recipe.supervision, activity, report)
         cast = Cast(supervisor, Learner(supervisor, _learner_spec(prepared, plan)), None, None, None)
         if plan.of("engine"):
@@ -164,6 +164,7 @@ async def set_up(
     async with AsyncExitStack() as cleanup:
         stop = cleanup.enter_context(_stop_on_signals(display))
         display.shared = bool(plan.sharing) or (plan.device == "cpu" and len(cluster.nodes) == 1)
+        display.shows_gap = prepared.recipe.rollout.quantization is not None
         exporter, outlets = cleanup.enter_context(monitored(prepared.recipe, run, cluster.host, display))
         journal, versions = Journal(run, display, exporter), Versions(run)
         cast = await cleanup.enter_async_context(assemble(prepared, plan, cluster, run, journal, display, stop))
@@ -174,9 +175,17 @@ async def launch(
     prepared: Prepared, plan: Plan, cluster: Cluster, run: RunFolder, checkpoint: Checkpoint | None, display: Display
 ) -> None:
     async with set_up(prepared, plan, cluster, run, display) as setting:
-        recovery = await setting.start(setting.loop(*_stage(setting)), checkpoint)
+        loop = setting.loop(*_stage(setting))
+        loop.evaluates_aside = _can_evaluate_aside(prepared, setting.cast)
+        recovery = await setting.start(loop, checkpoint)
         await recovery.train()
         await setting.exporter.last_scrape()
+
+
+def _can_evaluate_aside(prepared: Prepared, cast: Cast) -> bool:
+    """Not if the learner takes part, or needs the engines' GPUs, or if timing must not matter."""
+    needs_learner = prepared.examples or prepared.teacher
+    return bool(cast.engines and not (needs_learner or cast.engines.take_turns or prepared.recipe.deterministic))
 
 
 def _stage(setting: Setting) -> tuple[Source, list[Evaluator]]:
@@ -210,6 +219,8 @@ def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
         deterministic=recipe.deterministic,
         teacher=prepared.teacher,
         reward_kind=recipe.stage.kind if isinstance(recipe.stage, RewardModelConfig) else None,
+        float32_logits=recipe.float32_logits,
+        direct=plan.direct,
     )
 
 
@@ -228,6 +239,9 @@ def engine_spec(prepared: Prepared, plan: Plan) -> EngineSpec:
         sleeps=sharing is not None and sharing.mode == "turns",
         vllm=recipe.rollout.vllm,
         deterministic=recipe.deterministic,
+        deltas=recipe.rollout.deltas,
+        quantization=recipe.rollout.quantization,
+        float32_logits=recipe.float32_logits,
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
 
@@ -17,16 +17,17 @@ from rl.core.errors import DiskFull, RunError, UserError
 from rl.core.sequences import Sequence
 from rl.core.types import Draw, derive_seed
 from rl.learner.step import Objective
+from rl.orchestrator.activity import Activity
 from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner, LearnerLost
-from rl.orchestrator.remote import first, in_thread
+from rl.orchestrator.remote import cancel, first, in_thread
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.files import remove_folder, replace_folder
 from rl.runs.folder import RunFolder, Versions
 from rl.stages.evaluation import Evaluation
 from rl.stages.journal import Journal
-from rl.stages.watchers import Watchers
+from rl.stages.watchers import Damaged, Watchers
 from rl.telemetry.display import Display
 from rl.telemetry.outlet import Outlet
 from rl.weights.probe import Probe
@@ -100,6 +101,13 @@ async def learners_turn(learner: Learner, engines: Engines | None) -> AsyncItera
     await engines.set_asleep(False)
 
 
+class _Unsent(NamedTuple):
+    """About a version that the engines are to get once an evaluation has ended."""
+
+    has_changed: bool = False
+    needs_probe: bool = False
+
+
 @dataclass
 class Loop:
     recipe: Recipe
@@ -118,21 +126,30 @@ class Loop:
     probe: Probe | None
     step: int = 0
     on_evaluated: Callable[[list[Evaluation]], Awaitable[None]] | None = None
+    evaluates_aside: bool = False
+    """Whether training goes on during an evaluation, which it can if only the engines take part in that."""
 
     def __post_init__(self) -> None:
         self._timeline = self.supervisor.timeline
         self._saved = 0
         self._earlier_s: float | None = None
         self._between_steps = True
+        self._background = Activity()
+        self._saving: asyncio.Task[None] | None = None
+        self._evaluation: asyncio.Task[None] | None = None
+        self._evaluated_step = 0
+        self._has_batch = asyncio.Event()
+        self._unsent: _Unsent | None = None
 
     async def wait(self, work: Awaitable[T]) -> T:
         """`work` is cancelled by a signal, or by a failure that ends the run."""
-        return await unless_stopped(first(work, self.supervisor.activity.failure()), self.stop)
+        failures = self.supervisor.activity.failure, self._background.failure
+        return await unless_stopped(first(work, *(failure() for failure in failures)), self.stop)
 
     async def start(self, checkpoint: Checkpoint | None) -> None:
         """Starts the learner, or starts it again, and puts everything where the checkpoint has it."""
         self.display.status("Starting the learner")
-        obstacle = await self.learner.start(self.run.path)
+        warnings = await self.learner.start(self.run.path)
         if self.probe and self.probe.untrained is None:
             self.probe.untrained = await self.learner.probe(self.probe.ids)
         state: dict[str, Any] = {"source": None, "elapsed_s": 0.0}
@@ -149,27 +166,57 @@ class Loop:
             outlet.restore(self.step, evaluations)
         if self._earlier_s is None:
             self._earlier_s = state["elapsed_s"]
-            if obstacle:
-                self.display.warn(f"The learner uses plain sequences instead of prefix trees, because {obstacle}.")
+            for warning in warnings:
+                self.display.warn(warning)
 
     async def train(self) -> None:
         """Trains to the last step. If it must end sooner, it saves what it can first."""
         try:
-            await self._publish(has_changed=self.step > 0)
-            if not any(row["step"] == self.step for row in self.run.rows("evals")):
-                await self._evaluate_if_due()
-            while self.step < self.recipe.steps:
-                await self._step()
-                await self._evaluate_if_due()
-                if self._is_due(self.recipe.checkpoint.every):
-                    await self.save()
+            await self._train()
         except (Stopped, RunError, UserError) as error:
-            if self._between_steps and not isinstance(error, LearnerLost | DiskFull):
-                await self._save_if_possible()
+            if not isinstance(error, LearnerLost | DiskFull):
+                await self._wind_up(isinstance(error, Stopped))
             raise
-        self._write_timeline()
+        except Damaged:
+            await self._finish_saving()  # The rollback may want it.
+            raise
+        finally:
+            await cancel(filter(None, (self._saving, self._evaluation)))
+            self._background, self._saving, self._evaluation, self._unsent = Activity(), None, None, None
+
+    async def _train(self) -> None:
+        await self._publish(has_changed=self.step > 0)
+        if not any(row["step"] == self.step for row in self.run.rows("evals")):
+            await self._evaluate_if_due()
+        while self.step < self.recipe.steps:
+            await self._step()
+            await self._evaluate_if_due()
+            if self._is_due(self.recipe.checkpoint.every):
+                await self._begin_saving()
+        await self._finish_saving()
         if self.recipe.has_learner:
             await self._export(self.run.model)
+        if self._evaluation:
+            await self.wait(self._evaluation_ended())
+        self._write_timeline()
+
+    async def _wind_up(self, was_stopped: bool) -> None:
+        """A resumed run evaluates its checkpoint's step, but cannot go back to an earlier one."""
+        evaluation, step = self._evaluation, self._evaluated_step
+        is_owed = evaluation and step < self.step and not (evaluation.done() and not evaluation.exception())
+        if evaluation and not (is_owed and was_stopped):
+            await cancel([evaluation])
+        # Repeating a few steps costs less than losing the evaluation.
+        goes_back = is_owed and not was_stopped and self._saved == step
+        try:
+            await (self.save() if self._between_steps and not goes_back else self._finish_saving())
+        except RunError as error:
+            self.display.warn(f"Step {self.step} could not be saved: {error}")
+        if evaluation and is_owed and was_stopped:
+            self.display.say(f"Finishing the evaluation of step {step}. Another Ctrl-C goes without it.", "yellow")
+            await evaluation
+        elif is_owed and not goes_back:
+            self.display.warn(f"The evaluation of step {step} did not finish, and that version is not kept.")
 
     def _reach(self, step: int) -> None:
         self.step = self.journal.step = step
@@ -187,7 +234,12 @@ class Loop:
     async def _step(self) -> None:
         began = time.monotonic()
         self.display.status(f"Sampling for step {self.step + 1}")
+        self._background.raise_failure()
+        if self._unsent:
+            await self.wait(first(self.source.wait(), self._evaluation_ended()))
+            await self._send_weights()
         await self.wait(self.source.wait())
+        self._has_batch.set()
         waited = time.monotonic()
         self.display.status(f"Training step {self.step + 1}")
         rates = self._rates()
@@ -251,44 +303,84 @@ class Loop:
             return 0
         self._version = version = self.versions.new(self.step)
         if self.engines and (is_wanted or self.source.samples or self._is_due(self.recipe.eval.every)):
+            earlier = self._unsent or _Unsent()
             checks = self._is_due(self.recipe.guard.weights_every) or (has_changed and self.engines.unverified)
-            expected = await self.learner.probe(self.probe.ids) if self.probe and checks else None
-            await self.engines.offer(await self.learner.publish(version), self.learner, expected, has_changed)
+            self._unsent = _Unsent(earlier.has_changed or has_changed, earlier.needs_probe or checks)
+            await self._send_weights()
         return version
 
+    async def _send_weights(self) -> None:
+        """Not during an evaluation, whose episodes must all be of one version.
+
+        Even a snapshot must wait, because an engine that restarts needs the ranks to still have that version.
+        """
+        if not (self.engines and self._unsent) or self._is_evaluating:
+            return
+        (has_changed, needs_probe), self._unsent = self._unsent, None
+        expected = await self.learner.probe(self.probe.ids) if self.probe and needs_probe else None
+        await self.engines.offer(await self.learner.publish(self._version), self.learner, expected, has_changed)
+
+    @property
+    def _is_evaluating(self) -> bool:
+        return self._evaluation is not None and not self._evaluation.done()
+
+    async def _evaluation_ended(self) -> None:
+        await self._background.until(lambda: not self._is_evaluating)
+
     async def _evaluate_if_due(self) -> None:
-        """The learner waits meanwhile, so every episode is of one version. Sampling goes on."""
         if not self.evaluators or not self._is_due(self.recipe.eval.every):
             return
-        results = await self._evaluate()
-        self._write_timeline()
+        if self._evaluation:
+            await self.wait(self._evaluation_ended())
+            await self._send_weights()
         if self.recipe.checkpoint.evaluated and self.step:
             await self._export(self.run.evaluated(self.step))
-        rows = [{"step": self.step, **row, "elapsed_s": self._elapsed_s} for result in results for row in result.rows]
+        if self.evaluates_aside:
+            self._evaluated_step = self.step
+            self._has_batch.clear()
+            self._evaluation = self._background.spawn(self._evaluate_aside(self.step, self._version))
+            return
+        results = await self.wait(self._evaluate(self.step, self._version))
+        await self._record(self.step, results)
+        if self.on_evaluated:
+            await self.on_evaluated(results)
+
+    async def _evaluate_aside(self, step: int, version: int) -> None:
+        if step < self.recipe.steps:  # Its episodes would delay the batch that the learner is waiting for.
+            await self._has_batch.wait()
+        await self._record(step, await first(self._evaluate(step, version), self.supervisor.activity.failure()))
+
+    async def _evaluate(self, step: int, version: int) -> list[Evaluation]:
+        self.display.status(f"Evaluating step {step}")
+        if self.engines:
+            await self.engines.settled()
+        with self._timeline.span("evaluating", f"step {step}"):
+            return [await evaluate(version) for evaluate in self.evaluators]
+
+    async def _record(self, step: int, results: list[Evaluation]) -> None:
+        self._write_timeline()
+        rows = [{"step": step, **row, "elapsed_s": self._elapsed_s} for result in results for row in result.rows]
         if episodes := [episode for result in results for episode in result.episodes]:
-            await in_thread(self.run.write_episodes, self.step, episodes, "eval_episodes")
+            await in_thread(self.run.write_episodes, step, episodes, "eval_episodes")
         self.run.append("evals", rows)
         for row in rows:
             for outlet in self.outlets:
                 outlet.evaluation(row)
             self.display.evaluation(row)
             self.watchers.evaluation(row, episodes)
-        if self.on_evaluated:
-            await self.on_evaluated(results)
-
-    async def _evaluate(self) -> list[Evaluation]:
-        self.display.status(f"Evaluating step {self.step}")
-        if self.engines:
-            await self.wait(self.engines.settled())
-        with self._timeline.span("evaluating", f"step {self.step}"):
-            return [await self.wait(evaluate(self._version)) for evaluate in self.evaluators]
 
     async def measure(self) -> list[Evaluation]:
         """Evaluates whatever the learner holds now, and records nothing."""
         await self._publish(has_changed=True, is_wanted=True)
-        return await self._evaluate()
+        return await self.wait(self._evaluate(self.step, self._version))
 
     async def save(self) -> None:
+        await self._begin_saving()
+        await self._finish_saving()
+
+    async def _begin_saving(self) -> None:
+        """Returns once the ranks have copied their state. The rest happens beside training."""
+        await self._finish_saving()
         if self.step == self._saved:
             return
         self.display.status(f"Saving step {self.step}")
@@ -296,16 +388,20 @@ class Loop:
         partial = self.run.checkpoints.begin(self.step)
         self._between_steps = False  # A save that fails is not tried again.
         with self._timeline.span("saving", f"step {self.step}"):
-            await self.learner.save(partial.learner)
-            await in_thread(self.run.sync)
-            await in_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
+            await self.learner.begin_saving(partial.learner)
         self._saved, self._between_steps = self.step, True
+        self._saving = self._background.spawn(self._commit(partial, state))
 
-    async def _save_if_possible(self) -> None:
-        try:
-            await self.save()
-        except RunError as error:
-            self.display.warn(f"Step {self.step} could not be saved: {error}")
+    async def _commit(self, partial: Checkpoint, state: dict[str, Any]) -> None:
+        await self.learner.finish_saving()
+        if self._evaluation and self._evaluated_step < partial.step:  # A resumed run could not make it up.
+            await first(asyncio.wait([self._evaluation]), self.stop.wait())
+        await in_thread(self.run.sync)
+        await in_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
+
+    async def _finish_saving(self) -> None:
+        if self._saving:
+            await self._saving
 
     async def _export(self, folder: Path) -> None:
         self.display.status("Writing the model")

@@ -13,7 +13,6 @@ from rl.config.schema import Recipe
 from rl.core.errors import RunError, UserError, describe, is_disk_full
 from rl.core.model import ModelFiles
 from rl.core.secrets import ScrubbedFile, without_secrets
-from rl.learner.memory import GIB
 from rl.orchestrator.cluster import Cluster, cluster_address, connect, this_machine
 from rl.orchestrator.placement import Plan, make_plan
 from rl.rollout.frozen import declared
@@ -22,6 +21,7 @@ from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder
 from rl.stages.audit import audit
 from rl.stages.harvest import write_data
+from rl.stages.planning import checked_plan, show_memory, show_plan
 from rl.stages.preflight import prepare
 from rl.stages.prepared import Prepared
 from rl.stages.result import show_result
@@ -44,9 +44,9 @@ def check(prepared: Prepared, display: Display, rewards: bool, hardware: bool, c
     if hardware:
         _fetch_models(prepared, display)
     cluster = cluster_of() if cluster_address() or hardware else this_machine()
-    _show_memory(prepared, cluster, display)
-    plan = _plan(prepared, cluster, display)
-    _show_plan(plan, display)
+    show_memory(prepared, cluster, display)
+    plan = checked_plan(prepared, cluster, display)
+    show_plan(prepared.recipe, plan, display)
     show_data(prepared, display)
     if hardware:
         from rl.stages.cluster_check import check_cluster
@@ -151,8 +151,8 @@ def _train(
     from rl.stages.launch import launch
     from rl.stages.loop import Stopped
 
-    plan = _plan(prepared, cluster, display)
-    _show_plan(plan, display)
+    plan = checked_plan(prepared, cluster, display)
+    show_plan(recipe, plan, display)
     run.update_info(
         status="running",
         error=None,
@@ -237,57 +237,6 @@ def show_data(prepared: Prepared, display: Display) -> None:
         display.say(note)
     for warning in prepared.warnings:
         display.warn(warning)
-
-
-def _plan(prepared: Prepared, cluster: Cluster, display: Display) -> Plan:
-    memory = prepared.memory(cluster.gpu_bytes)
-    plan = make_plan(prepared.recipe, cluster, memory)
-    needs = {
-        "an engine": memory.engine * bool(plan.of("engine")),
-        "a learner rank": memory.learner * bool(plan.of("learner")),
-    }
-    if plan.sharing:
-        needs["an engine beside a learner rank"] = memory.engine + (
-            memory.learner if plan.sharing.mode == "split" else memory.learner_state
-        )
-    role = max(needs, key=needs.__getitem__)
-    if plan.device == "cuda" and cluster.gpu_bytes and needs[role] > cluster.gpu_bytes:
-        display.warn(
-            f"By estimate {role} needs {needs[role] / GIB:.1f} GiB, but a GPU has {cluster.gpu_bytes / GIB:.1f}. "
-            "docs/learner.md lists ways to need less."
-        )
-    return plan
-
-
-def _show_memory(prepared: Prepared, cluster: Cluster, display: Display) -> None:
-    memory = prepared.memory(cluster.gpu_bytes)
-    display.say(
-        "Estimated memory on each GPU:" if cluster.gpu_bytes else "There is no GPU here. On ones of 80 GB, by estimate:"
-    )
-    if prepared.recipe.envs:
-        display.say(
-            f"  engine   {memory.engine / GIB:5.1f} GiB or more ({memory.engine_weights / GIB:.1f} of weights, and "
-            f"{memory.engine_cache / GIB:.2f} of cache for each sequence of {prepared.max_seq_len:,} tokens)"
-        )
-    if not prepared.recipe.has_learner:
-        return
-    display.say(
-        f"  learner  {memory.learner / GIB:5.1f} GiB ({memory.learner_state / GIB:.1f} of weights, optimizer "
-        f"and runtime, and {memory.learner_activations / GIB:.1f} of activations)"
-    )
-
-
-def _show_plan(plan: Plan, display: Display) -> None:
-    counts = {"vLLM engine" if plan.backend == "vllm" else "transformers engine": len(plan.of("engine"))}
-    counts["DeepSpeed rank"] = len(plan.of("learner"))
-    roles = " and ".join(f"{count} {role}{'s' * (count != 1)}" for role, count in counts.items() if count)
-    roles += (
-        f", and {len(servers)} more engine{'s' * (len(servers) > 1)} for users"
-        if (servers := plan.of("server"))
-        else ""
-    )
-    how = {"split": "splitting each GPU's memory", "turns": "taking turns"}
-    display.say(f"{roles}, on {plan.device} in {plan.dtype}" + (f", {how[plan.sharing.mode]}" if plan.sharing else ""))
 
 
 def _versions() -> dict[str, str]:

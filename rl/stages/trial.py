@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, redirect_stdout
+from typing import Any
 
 from rl.config.load import validate
 from rl.config.schema import FrozenConfig, Recipe
@@ -93,7 +94,8 @@ def local_policies(prepared: Prepared, display: Display, cleanup: ExitStack) -> 
     os.environ.setdefault("TQDM_DISABLE", "1")
     warnings.simplefilter("ignore", FutureWarning)
     length, parallel = prepared.max_seq_len, rollout.tensor_parallel
-    engine = LocalEngine(EngineSpec(prepared.model, backend, length, device, dtype, parallel, vllm=rollout.vllm))
+    settings: dict[str, Any] = {"vllm": rollout.vllm, "float32_logits": recipe.float32_logits}
+    engine = LocalEngine(EngineSpec(prepared.model, backend, length, device, dtype, parallel, **settings))
     cleanup.callback(engine.close)
     renderer = Renderer(prepared.model, rollout.chat_template_kwargs)
     return functools.partial(recording, renderer, length, EngineClient(engine).generate)

@@ -58,6 +58,8 @@ class Display:
         self._bar: ProgressBar | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=balance.WINDOW)
         self._verdict = ""
+        self.shows_gap = False
+        """Whether a step's line gives the gap between the engines' log-probabilities and the learner's."""
         self.shared = False
         """Whether engines and learner use the same processors."""
 
@@ -107,6 +109,8 @@ class Display:
                 speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
                 parts.append(f"{speed:,.0f} tokens/s")
             parts.append(f"staleness {row['staleness_max']}")
+            if self.shows_gap and row.get("logprob_gap") is not None:
+                parts.append(f"gap {row['logprob_gap']:.3f}")
             if learns and row.get("updates") == 0 and not row.get("skipped_updates"):
                 parts.append("nothing to learn from")
             parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []

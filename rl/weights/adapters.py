@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from rl.config.schema import LoraConfig
 from rl.core.errors import UserError, nearest
+
+if TYPE_CHECKING:
+    from rl.config.schema import LoraConfig
 
 # Routers of experts, and heads. Engines apply no adapter to these.
 _NEVER = {"lm_head", "gate", "router"}
 
 
-def peft_config(model: Any, lora: LoraConfig, base: str | None = None) -> Any:
+def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
     """For a model that has no adapter yet."""
     import peft
     from transformers.pytorch_utils import Conv1D

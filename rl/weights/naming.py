@@ -1,13 +1,15 @@
 """Which of a transformers model's tensors travel, and under which names."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl.config.schema import LoraConfig
 from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Layout
+
+if TYPE_CHECKING:
+    from rl.config.schema import LoraConfig
 
 
 def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
@@ -24,7 +26,7 @@ def layout_of(model: Any, dtype: torch.dtype) -> Layout:
     return Layout.of(((name, full_shape(p)) for name, p in trained_parameters(model).items()), dtype)
 
 
-def skeleton(config: Any, lora: LoraConfig | None = None) -> Any:
+def skeleton(config: Any, lora: "LoraConfig | None" = None) -> Any:
     """The model without storage: its names and shapes."""
     from transformers import AutoModelForCausalLM
 

@@ -4,15 +4,18 @@ Engines pull, so a dead or slow one holds up nobody, and training goes on while 
 """
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rl.weights import delta
-from rl.weights.layout import Slot
+from rl.weights.broadcasts import Broadcaster
+from rl.weights.direct import DeviceSnapshot
+from rl.weights.layout import SharedBuffer, Slot, extent, fill
 from rl.weights.release import CHUNK_BYTES, Chunk, Part, digest
-from rl.weights.server import ABSENT, DELTA, FULL, Answer, ChunkServer
+from rl.weights.server import ABSENT, BROADCAST, DELTA, FULL, Answer, ChunkServer
 
 # The previous version is the base of deltas, and an engine may still be fetching it.
 _KEPT = 2
@@ -20,42 +23,53 @@ _KEPT = 2
 
 @dataclass
 class _Snapshot:
-    buffer: Tensor
+    buffer: SharedBuffer
     chunks: dict[bytes, memoryview]
 
 
 class Publisher(ChunkServer):
     def __init__(self, host: str, secret: bytes) -> None:
         self._snapshots: list[_Snapshot] = []
-        self._width = 1
+        self._width, self._device = 1, "cpu"
+        self._on_device: DeviceSnapshot | None = None
+        self._broadcaster = Broadcaster(host)
         super().__init__(host, secret, self.find)
 
-    def publish(self, slots: list[Slot], tensors: Iterable[tuple[str, Tensor]]) -> Part:
-        """Snapshots the tensors that `slots` names, which must lie side by side. Others are passed over."""
-        origin, end = (slots[0].offset, slots[-1].offset + slots[-1].size) if slots else (0, 0)
-        reusable = self._snapshots.pop(0).buffer if len(self._snapshots) == _KEPT else None
-        if reusable is None or len(reusable) != end - origin:
-            reusable = torch.zeros(end - origin, dtype=torch.uint8)
-        snapshot = _Snapshot(reusable, {})
-        by_name = {slot.name: slot for slot in slots}
-        for name, tensor in tensors:
-            if name in by_name:
-                by_name[name].view(snapshot.buffer, origin).copy_(tensor.detach())
-                self._width = by_name[name].dtype.itemsize
-        memory, chunks = snapshot.buffer.numpy().data, []
-        for start in range(0, len(memory), CHUNK_BYTES):
-            data = memory[start : start + CHUNK_BYTES]
-            chunks.append(Chunk(origin + start, len(data), digest(data)))
-            snapshot.chunks[chunks[-1].digest] = data
-        self._snapshots.append(snapshot)
-        return Part(self.address, tuple(chunks))
+    def publish(
+        self, slots: list[Slot], tensors: Iterable[tuple[str, Tensor]], on_device: DeviceSnapshot | None = None
+    ) -> Part:
+        """Snapshots the tensors that `slots` names, which must lie side by side. Others are passed over.
+
+        With `on_device`, engines can also take them from there.
+        """
+        origin, end = extent(slots)
+        buffer = self._snapshots.pop(0).buffer if len(self._snapshots) == _KEPT else None
+        if buffer is None or buffer.size != end - origin:
+            buffer = SharedBuffer(end - origin)
+        self._device = fill(on_device.buffer if on_device else buffer.tensor, slots, tensors)
+        self._width, self._on_device = slots[0].dtype.itemsize if slots else 1, on_device
+        if on_device:
+            buffer.tensor.copy_(on_device.buffer)
+
+        starts = range(0, buffer.size, CHUNK_BYTES)
+        pieces = [buffer.memory[start : start + CHUNK_BYTES] for start in starts]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            digests = list(pool.map(digest, pieces))
+        self._snapshots.append(_Snapshot(buffer, dict(zip(digests, pieces, strict=True))))
+        chunks = (Chunk(origin + at, len(data), name) for at, data, name in zip(starts, pieces, digests, strict=True))
+        return Part(self.address, tuple(chunks), buffer.place, on_device.share() if on_device else None)
 
     def find(self, wanted: bytes, held: bytes = b"") -> Answer:
-        """A delta if the engine holds a version that is still here, and that is cheaper."""
-        new, old = (
-            next((s.chunks[name] for s in self._snapshots[::-1] if name in s.chunks), None) for name in (wanted, held)
-        )
+        """A delta if the engine names a version that is still here, and that is cheaper."""
+        if wanted == BROADCAST:
+            return (FULL, self._broadcaster.answer(held, self._on_device)) if self._on_device else (ABSENT, b"")
+        new, old = self._chunk(wanted), self._chunk(held)
         if new is None:
             return ABSENT, b""
-        coded = delta.encode(old, new, self._width) if old is not None and len(old) == len(new) else None
+        if old is None or len(old) != len(new):
+            return FULL, new
+        coded = delta.encode(old, new, self._width, self._device)
         return (FULL, new) if coded is None else (DELTA, coded)
+
+    def _chunk(self, name: bytes) -> memoryview | None:
+        return next((snapshot.chunks[name] for snapshot in self._snapshots[::-1] if name in snapshot.chunks), None)

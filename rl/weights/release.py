@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from rl.weights.layout import Layout
+from rl.weights.direct import Share
+from rl.weights.layout import Layout, Place
 
 CHUNK_BYTES = 4 << 20
 
@@ -23,6 +24,10 @@ class Part:
 
     address: str
     chunks: tuple[Chunk, ...]
+    place: Place | None = None
+    """Where processes on its node find the same bytes."""
+    share: Share | None = None
+    """The same tensors on its device, if it keeps them there."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,72 @@
+"""Fetching a model's files by name, as transformers does. Some mirrors of the hub serve files, but list none."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "tokenizer.model",
+    "tiktoken.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+# Fetched last, so that a cache which knows of both is complete, and needs no network.
+_LAST = ("generation_config.json", "tokenizer_config.json")
+_AT_ONCE = 8
+
+
+def download(name: str, revision: str | None, weights: bool) -> Path:
+    """The folder in the hub's cache, whose name is the commit. Files that the model lacks are passed over."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    # An adapter has only the second, and the caller explains why that will not do.
+    first = _fetch(name, revision, "config.json") or _fetch(name, revision, "adapter_config.json")
+    folder = Path(first or hf_hub_download(name, "config.json", revision=revision)).parent
+    commit = folder.name
+
+    def fetch_all(files: list[str] | tuple[str, ...]) -> None:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(lambda file: _fetch(name, commit, file), files))
+
+    if any(try_to_load_from_cache(name, file, revision=commit) is None for file in _LAST):
+        fetch_all(_TOKENIZER_FILES)
+        fetch_all(_LAST)
+    if weights and not has_weights(folder):
+        _fetch(name, commit, _INDEX)
+        fetch_all(_weight_files(folder))
+    return folder
+
+
+def _fetch(name: str, revision: str | None, file: str) -> str | None:
+    """None if there is no such file, or if it is not in the cache of a machine that is set to be offline."""
+    from huggingface_hub import hf_hub_download, is_offline_mode
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    try:
+        return hf_hub_download(name, file, revision=revision)
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        # A mirror may answer with a bare 404, which the library reports as if it could not connect.
+        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if is_offline_mode() or (answer is not None and answer.status_code == 404):
+            return None
+        raise
+
+
+def _weight_files(folder: Path) -> list[str]:
+    index = folder / _INDEX
+    return sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.is_file() else [_WEIGHTS]
+
+
+def has_weights(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in _weight_files(folder))

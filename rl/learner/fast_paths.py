@@ -1,0 +1,111 @@
+"""Turning on the learner's compiled and GPU-only code. A path that fails its trial gives way, with a warning."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.core.errors import describe
+from rl.learner import trials
+from rl.learner.kernels import Blocks, Flash, Flex
+from rl.learner.scorer import Scorer
+from rl.learner.trials import Compiler
+
+log = logging.getLogger(__name__)
+
+# For any size at once, since no two trees are alike.
+INDUCTOR: Compiler = functools.partial(torch.compile, dynamic=True)
+
+# Of an error's norm, relative to the result's. Rounding stays well below these, and a wrong mask far above.
+_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.05}
+
+
+class FastPaths:
+    def __init__(self, scorer: Scorer, device: torch.device) -> None:
+        # Past its limit, torch would quietly stop compiling, and FlexAttention would be quadratic in memory.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        self._scorer, self._device, self._dtype = scorer, device, scorer.head.weight.dtype
+        self.errors: dict[str, float] = {}
+        """Each path that is in use, and its distance from plain torch."""
+        self.warnings: list[str] = []
+
+    def attention(self, exact: bool = False) -> None:
+        for backbone in self._scorer.backbones:
+            if not backbone.shares_prefixes:
+                continue
+            trial = functools.partial(trials.attention, backbone.config, self._device, self._dtype)
+            if self._agree("FlexAttention", "attention runs in slower blocks", trial, (Flex, True), (Blocks, True)):
+                backbone.kernels.add(Flex)
+            # Its backward pass adds in no fixed order, and it has neither float32 nor a cap on the scores.
+            if exact or self._dtype != torch.bfloat16 or getattr(backbone.config, "attn_logit_softcapping", None):
+                continue
+            if self._agree("Flash attention", "plain sequences count as trees", trial, (Flash, False), (Blocks, False)):
+                backbone.kernels.add(Flash)
+
+    def head(self, compiler: Compiler = INDUCTOR) -> None:
+        trial = functools.partial(trials.head, self._scorer.head, self._device)
+        if self._agree("The fused head", "log-probabilities take several passes", trial, (compiler,), (None,)):
+            self._scorer.head.fuse(compiler)
+
+    def layers(self, compiler: Compiler = INDUCTOR, adapter: Any = None) -> None:
+        trial = functools.partial(trials.layer, self._scorer.policy, self._device, adapter)
+        if self._agree("Compiling the layers", "they run uncompiled", trial, (compiler,), (None,)):
+            trials.compile_each(trials.layers_of(self._scorer.policy), compiler)
+
+    def norms(self, compiler: Compiler = INDUCTOR) -> None:
+        """For models whose layers cannot be compiled whole."""
+        norms: list[nn.Module] = [m for m in self._scorer.modules() if type(m).__name__.endswith("RMSNorm")]
+        trial = functools.partial(trials.norms, norms, self._device, self._dtype)
+        if norms and self._agree("Compiling the norms", "they run uncompiled", trial, (compiler,), (None,)):
+            trials.compile_each(norms, compiler)
+
+    @torch.enable_grad()
+    def _agree(self, name: str, otherwise: str, trial: Callable[..., list[Tensor]], fast: Any, plain: Any) -> bool:
+        """Whether `trial` gives the same with the arguments `fast` as with `plain`."""
+
+        def results(arguments: Any) -> list[Tensor]:
+            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+                torch.manual_seed(0)
+                return [result.detach().float() for result in trial(*arguments)]
+
+        try:
+            pairs = zip(results(fast), results(plain), strict=True)
+            error = float(torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).max())
+            fault = None if error < _TOLERANCE[self._dtype] else f"its results are off by {error:.2g}"
+        except Exception as failure:
+            log.warning("%s failed its trial", name, exc_info=True)
+            fault = describe(failure).splitlines()[0]
+        if fault:
+            self.warnings.append(f"{name} does not work here, so {otherwise}: {fault}")
+        else:
+            log.info("%s is within %.2g of plain torch", name, error)
+            self.errors[name] = error
+        return not fault
+
+
+def speed_up(
+    scorer: Scorer,
+    device: torch.device,
+    compiles: bool,
+    adapter: Any = None,
+    divided: bool = False,
+    exact: bool = False,
+) -> FastPaths:
+    """Turns on what suits the device. `divided` is for ZeRO-3, and `exact` for runs that must repeat bit for bit."""
+    paths = FastPaths(scorer, device)
+    if device.type == "cuda":
+        paths.attention(exact)
+    if not compiles:
+        return paths
+    paths.head()
+    # A compiled layer keeps views of its weights, which ZeRO-3 could then not free. The routing of experts, and the
+    # loops of recurrent layers, would be compiled anew for every batch.
+    has_experts = any(name.endswith("experts") for name, _ in scorer.named_modules())
+    if divided or has_experts or not scorer.policy.shares_prefixes:
+        paths.norms()
+    else:
+        paths.layers(adapter=adapter)
+    return paths

@@ -1,0 +1,132 @@
+"""Three ways to attend over a prefix tree. None builds a mask of nodes by nodes.
+
+Each is made for one tree and one sliding window, and then used by every layer. Queries, keys and values are
+[1, heads, nodes, head size], and so is the result. A window is measured in positions, not nodes.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from rl.learner.transfer import to_device
+from rl.learner.tree import Tree
+
+BLOCK = 128
+NO_WINDOW = 1 << 30
+
+
+class Blocks:
+    """Each block of queries against itself and the ancestors of its first node. It runs anywhere."""
+
+    def __init__(self, tree: Tree, window: int, device: torch.device, dtype: torch.dtype) -> None:
+        seen, self._biases = [], []
+        visible = _visibility(tree, window, device)
+        for start in range(0, len(tree), BLOCK):
+            queries = np.arange(start, min(start + BLOCK, len(tree)))
+            ancestors = np.flatnonzero(tree.ends[:start] > start)
+            keys = to_device(np.append(ancestors, queries), device)
+            mask = visible(None, None, keys[len(ancestors) :, None], keys[None, :])
+            self._biases.append(torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf))
+            seen.append(keys)
+        self._seen, self._counts = torch.cat(seen), [len(keys) for keys in seen]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None) -> Tensor:
+        if len(self._biases) == 1:
+            return _attend(query, key, value, self._biases[0], scale, cap)
+        # One gather and one split for all blocks, since the gradient of each is as large as its input.
+        keys, values = (tensor.index_select(2, self._seen).split(self._counts, 2) for tensor in (key, value))
+        blocks = zip(query.split(BLOCK, 2), keys, values, self._biases, strict=True)
+        return torch.cat([_attend(*block, scale, cap).transpose(1, 2) for block in blocks], dim=1).transpose(1, 2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, cap: float | None) -> Tensor:
+    if cap is None:
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    scores = torch.tanh(query @ key.mT * (scale / cap)) * cap + bias
+    return scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+class Flex:
+    """FlexAttention, for GPUs. The tree must fill whole blocks."""
+
+    def __init__(self, tree: Tree, window: int, device: torch.device, dtype: torch.dtype) -> None:
+        lists = []
+        for chosen in visible_blocks(tree, window):
+            first_the_chosen = np.argsort(~chosen, axis=1, kind="stable")
+            for array in (chosen.sum(axis=1), first_the_chosen):
+                lists.append(to_device(array.astype(np.int32), device)[None, None])
+        counts, indices, full_counts, full_indices = lists
+        self.mask = BlockMask.from_kv_blocks(
+            counts, indices, full_counts, full_indices, BLOCK, _visibility(tree, window, device)
+        )
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None) -> Tensor:
+        return compiled_flex()(query, key, value, _soft_cap(cap), self.mask, scale=scale, enable_gqa=True)
+
+
+def visible_blocks(tree: Tree, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which blocks of keys each block of queries sees in part, and which in full, from the blocks' extremes."""
+    ends, positions = tree.ends.reshape(-1, BLOCK), tree.positions.reshape(-1, BLOCK)
+    key = np.arange(len(ends))
+    query = key[:, None]
+    nearest = positions.min(axis=1)[:, None] - positions.max(axis=1)
+    farthest = positions.max(axis=1)[:, None] - positions.min(axis=1)
+    some = (key <= query) & (ends.max(axis=1) > query * BLOCK) & (nearest < window)
+    full = (key < query) & (ends.min(axis=1) >= (query + 1) * BLOCK) & (farthest < window)
+    return some & ~full, full
+
+
+@functools.cache
+def compiled_flex() -> Any:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+@functools.cache
+def _soft_cap(cap: float | None) -> Any:
+    return None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap
+
+
+def _visibility(tree: Tree, window: int, device: torch.device) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
+    ends, positions = (to_device(array.astype(np.int32), device) for array in (tree.ends, tree.positions))
+    # The first position that is too far from each key. As a tensor, it lets one kernel serve every window.
+    horizons = positions + window
+
+    def visible(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (positions[query] < horizons[key])
+
+    return visible
+
+
+class Flash:
+    """Variable-length flash attention, for GPUs. The tree must have no branches, and the scores no cap."""
+
+    def __init__(self, tree: Tree, window: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._bounds = to_device(tree.bounds.astype(np.int32), device)
+        self._longest = int(np.diff(tree.bounds).max())
+        self._reach = (window - 1 if window < self._longest else -1, 0)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None) -> Tensor:
+        by_node = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+        bounds, longest = self._bounds, self._longest
+        output = _varlen()(*by_node, bounds, bounds, longest, longest, scale=scale, window_size=self._reach)
+        return output.transpose(0, 1).unsqueeze(0)
+
+
+@functools.cache
+def _varlen() -> Callable[..., Any]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11 takes fewer key heads than query heads without being told.
+    must_be_told = "enable_gqa" in inspect.signature(varlen_attn).parameters
+    return functools.partial(varlen_attn, enable_gqa=True) if must_be_told else varlen_attn
+
+
+Kernel = Blocks | Flex | Flash
