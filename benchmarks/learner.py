@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.synthetic import Adam, PolicyGradient, config_of, random_groups, random_model, useful_flops
 from benchmarks.timing import matmul_peak, peak_bytes, seconds
+from rl.core.heap import reuse_freed_memory
 from rl.learner.fast_paths import speed_up
-from rl.learner.memory import reuse_freed_memory, token_budget
+from rl.learner.memory import token_budget
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate
 

@@ -19,8 +19,8 @@ from trl import GRPOConfig, GRPOTrainer
 import rl
 from rl.config.load import load_recipe
 from rl.config.schema import Recipe
+from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
-from rl.learner.memory import reuse_freed_memory
 from rl.runs.files import append_lines
 from rl.stages.preflight import prepare
 

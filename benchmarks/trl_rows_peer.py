@@ -12,8 +12,8 @@ from datasets import Dataset
 import rl
 from benchmarks.trl_peer import Clock, settings
 from rl.config.load import load_recipe
+from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
-from rl.learner.memory import reuse_freed_memory
 from rl.stages.preflight import prepare
 
 

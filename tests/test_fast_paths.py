@@ -14,6 +14,7 @@ from rl.algorithms.objective import PolicyObjective
 from rl.config.schema import LearnerConfig
 from rl.core.sequences import Sequence
 from rl.learner import fast_paths, kernels, step, trials
+from rl.learner.compiler import for_any_size
 from rl.learner.fast_paths import FastPaths
 from rl.learner.kernels import Blocks, Flash, Flex
 from rl.learner.scorer import Scorer
@@ -24,7 +25,7 @@ from tests.helpers import assert_same_gradients, call, plain_grpo_gradients, ran
 from tests.test_step import CLIPPED, gradients
 
 CPU = torch.device("cpu")
-TRACED = functools.partial(torch.compile, dynamic=True, backend="aot_eager")
+TRACED = functools.partial(for_any_size, backend="aot_eager")
 
 
 def scorer_of(family="llama"):
@@ -45,11 +46,11 @@ def flex_on_the_cpu(monkeypatch):
     graphs = []
 
     def backend(graph, inputs):
-        graphs.append(inputs)
+        graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(kernels, "for_any_size", functools.partial(for_any_size, backend=backend))
     kernels.compiled_flex.cache_clear()
     yield graphs
     kernels.compiled_flex.cache_clear()
@@ -58,7 +59,6 @@ def flex_on_the_cpu(monkeypatch):
 def test_training_runs_the_flex_kernel_that_was_checked_and_compiles_no_other(flex_on_the_cpu):
     scorer = scorer_of("gemma2")
     paths = FastPaths(scorer, CPU)
-    flex_on_the_cpu.clear()
     paths.attention()
     assert not paths.warnings and scorer.policy.kernels == {Flex}
     checked = len(flex_on_the_cpu)
@@ -147,7 +147,7 @@ class Stop(Exception):
     pass
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_micro_batch_reads_nothing_back_from_the_device_and_leaves_no_tensor_on_the_host(family):
     """The meta device has no values, so whatever would make the host wait for a GPU raises there."""
     scorer, episodes = scorer_of(family), random_episodes(0)

@@ -73,14 +73,16 @@ def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
 )
 def test_nccl_is_never_used_on_a_shared_gpu(project, capsys, overrides, count, direct):
     recipe = load_recipe("recipe.yaml", overrides)
-    assert (plan := make_plan(recipe, gpus(count))).direct == direct
+    plan = make_plan(recipe, gpus(count))
+    assert plan.direct == direct
     show_plan(recipe, plan, Display())
     assert ("NCCL cannot" in capsys.readouterr().out) == ("collective" in str(overrides) and direct != "broadcast")
 
 
 def test_fp8_needs_gpus_and_is_corrected_for_unless_the_recipe_says_otherwise(project):
     overrides = ["rollout={quantization: fp8, backend: vllm}"]
-    assert (recipe := load_recipe("recipe.yaml", overrides)).algorithm.correction.use == "truncated"
+    recipe = load_recipe("recipe.yaml", overrides)
+    assert recipe.algorithm.correction.use == "truncated"
     assert load_recipe("recipe.yaml", [*overrides, "algorithm.correction=null"]).algorithm.correction is None
     assert make_plan(recipe, gpus(2)).dtype == "bfloat16"
     with pytest.raises(UserError, match="needs vLLM on GPUs"):

@@ -21,12 +21,13 @@ from rl.runs.files import read_lines
 from rl.runs.folder import RunFolder
 from rl.stages.extraction import extract
 from tests.helpers import ROOT, rl_command, write
-from tests.runs import start_planted, (
+from tests.runs import (
     Started,
     assert_accounted,
     episodes_of,
     events,
     rows,
+    start_planted,
     start_training,
     strike,
     train,
@@ -244,9 +245,15 @@ def gated(episode):
 
 def test_training_goes_on_beside_an_evaluation_and_a_save_and_a_stop_loses_neither(project):
     write(project / "gated.py", GATED)
-    overrides = ["envs.toy.graders.digits={use: 'gated.py:gated', timeout_s: 200}", "grading.processes=4", "eval={every: 4, tasks: 2}"]
+    overrides = [
+        "envs.toy.graders.digits={use: 'gated.py:gated', timeout_s: 200}",
+        "grading.processes=4",
+        "eval={every: 4, tasks: 2}",
+    ]
     run = project / "run"
-    with start_planted(project, {1: "save"}, *overrides, "steps=50", "checkpoint.every=2", "rollout.max_staleness=2") as started:
+    with start_planted(
+        project, {1: "save"}, *overrides, "steps=50", "checkpoint.every=2", "rollout.max_staleness=2"
+    ) as started:
         # Three batches may come from version 0. The third trains while the checkpoint of the second is being written.
         started.until(lambda: len(rows(run, "metrics")) == 3)
         assert not rows(run, "evals") and not list(run.glob("checkpoints/step-*"))

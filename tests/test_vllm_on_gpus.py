@@ -85,11 +85,13 @@ def test_with_steps_in_flight_each_token_still_has_the_version_that_computed_it(
         client = Client(engine, publisher)
         engine.check_itself()
         checked = engine.seen()[1]
-        versions[client.update(model := models.load(tiny))] = model
+        model = models.load(tiny)
+        versions[client.update(model)] = model
         outputs = client.submit([context] * 16, Sampling(400, 0.6), list(range(16)))
         for seed in range(2):
             client.wait(lambda: any(output.versions[-1:] == [max(versions)] for output in outputs))
-            versions[client.update(model := models.perturb(models.load(tiny), seed), True)] = model
+            model = models.perturb(models.load(tiny), seed)
+            versions[client.update(model, True)] = model
         engine.set_asleep(True)
         engine.set_asleep(False)
         client.wait(lambda: all(output.finish_reason for output in outputs))

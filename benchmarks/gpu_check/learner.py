@@ -14,7 +14,8 @@ from torch import Tensor
 from benchmarks.gpu_check.report import Report, distance, name_of, require, working_dtype
 from benchmarks.synthetic import PolicyGradient, config_of, random_groups, random_model
 from rl.core.sequences import Sequence
-from rl.learner.fast_paths import INDUCTOR, FastPaths, speed_up
+from rl.learner.compiler import for_any_size
+from rl.learner.fast_paths import FastPaths, speed_up
 from rl.learner.head import Head
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate, score
@@ -24,7 +25,7 @@ from rl.weights.adapters import add_adapter, peft_config
 LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.08}
 OBJECTIVE = PolicyGradient(temperature=0.7)
 # On a CPU, the same graphs run without a C++ compiler.
-TRACED = functools.partial(torch.compile, dynamic=True, backend="aot_eager")
+TRACED = functools.partial(for_any_size, backend="aot_eager")
 
 
 def tuned(model: Any, device: torch.device, report: Report, adapter: Any = None, trace: bool = False) -> Scorer:
@@ -135,7 +136,7 @@ def head(device: torch.device, report: Report) -> None:
     for float32_logits, limit in ((False, 0.02), (True, 1e-5)):
         fused = Head(model, float32_logits)
         fused.chunk_logits = 70 * 512
-        fused.fuse(INDUCTOR if device.type == "cuda" else None)
+        fused.fuse(for_any_size if device.type == "cuda" else None)
         found, label = fused(hidden, predictions, 0.7, True), "float32" if float32_logits else "bfloat16"
         report.within(f"{label} logits, outputs", distance(found, wanted), limit)
         report.within(

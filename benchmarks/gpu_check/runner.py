@@ -4,7 +4,6 @@ import argparse
 import importlib
 import json
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -84,7 +83,7 @@ def _machine(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}; {versions}"
     return (
-        f"There is no GPU, so the same checks run on the CPU ({platform.machine()}) at tiny sizes. FlexAttention, flash "
+        f"There is no GPU, so the same checks run on the CPU at tiny sizes. FlexAttention, flash "
         f"attention, Triton and NCCL do not run, and the timings mean little.\n{versions}"
     )
 

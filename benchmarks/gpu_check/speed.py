@@ -139,10 +139,9 @@ def _compare(shape: str, device: torch.device, report: Report) -> None:
         while layers > 1 and estimated_bytes(config, "bfloat16", tokens_on(device)) > room:
             layers -= 1
             config = config_of(shape, num_hidden_layers=layers)
-    report.say(
-        f"{shape if device.type == 'cuda' else 'A tiny model'}, {config.num_hidden_layers} of {whole.num_hidden_layers} "
-        f"layers, {tokens_on(device):,} tokens of episodes in each optimizer step"
-    )
+    name = shape if device.type == "cuda" else "A tiny model"
+    depth = f"{config.num_hidden_layers} of {whole.num_hidden_layers} layers"
+    report.say(f"{name}, {depth}, {tokens_on(device):,} tokens of episodes in each optimizer step")
     watch = Stopwatch(device, report)
     _ours(config, device, report, watch)
     _free_memory(device)

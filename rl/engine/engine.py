@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 
 from rl.core.errors import RunError, TransferFault, describe
+from rl.core.heap import reuse_freed_memory
 from rl.core.types import FinishReason
 from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
@@ -226,6 +227,8 @@ class Engine:
 
     def _start_backend(self) -> None:
         self._backend: Backend
+        if self._spec.device == "cpu":
+            reuse_freed_memory()
         if self._spec.backend == "vllm":
             from rl.engine.vllm_backend import VllmBackend
 

@@ -15,6 +15,7 @@ import torch
 
 from rl.core.errors import RunError, describe
 from rl.core.model import heads_of
+from rl.engine import vllm_cpu
 from rl.engine.protocol import EngineSpec, Request, Token
 from rl.weights.adapters import peft_config, write_adapter
 from rl.weights.layout import Source
@@ -72,10 +73,9 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.tensor_parallel > 1:
         arguments["distributed_executor_backend"] = "mp"
     if spec.device == "cpu":
-        # Only whole blocks are shared within a group, and the default of 128 exceeds a short prompt.
         arguments |= {
             "enforce_eager": True,
-            "block_size": 32,
+            "block_size": vllm_cpu.block_size(spec.dtype),
             "kv_cache_memory_bytes": _cpu_cache_bytes(spec),
         }
         # A seeded request whose prompt is split over steps crashes vLLM's CPU runner.
@@ -102,6 +102,8 @@ def import_vllm(spec: EngineSpec) -> None:
     set_environment(spec)
     with _explaining_failure(spec):
         importlib.import_module("vllm.v1.engine.llm_engine")
+        if spec.device == "cpu" and vllm_cpu.block_size(spec.dtype) < 32:
+            vllm_cpu.allow_small_blocks()
 
 
 class VllmBackend:
@@ -114,6 +116,8 @@ class VllmBackend:
             # The context gives the batch limits that suit the device. Without it they are 128 sequences on any GPU.
             arguments = vllm.EngineArgs(**engine_arguments(spec))
             self._llm = vllm.LLMEngine.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+            if spec.device == "cpu":
+                self._llm.apply_model(vllm_cpu.fuse_norms)
         # Requests go straight to vLLM's core. The layer above it would build several objects for every token.
         self._client, self._core = self._llm.engine_core, self._llm.engine_core.engine_core
         self._stop_ids = stop_ids

@@ -10,14 +10,11 @@ from torch import Tensor, nn
 
 from rl.core.errors import describe
 from rl.learner import trials
+from rl.learner.compiler import Compiler, for_any_size
 from rl.learner.kernels import Blocks, Flash, Flex
 from rl.learner.scorer import Scorer
-from rl.learner.trials import Compiler
 
 log = logging.getLogger(__name__)
-
-# For any size at once, since no two trees are alike.
-INDUCTOR: Compiler = functools.partial(torch.compile, dynamic=True)
 
 # Of an error's norm, relative to the result's. Rounding stays well below these, and a wrong mask far above.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.05}
@@ -25,8 +22,6 @@ _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.05}
 
 class FastPaths:
     def __init__(self, scorer: Scorer, device: torch.device) -> None:
-        # Past its limit, torch would quietly stop compiling, and FlexAttention would be quadratic in memory.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         self._scorer, self._device, self._dtype = scorer, device, scorer.head.weight.dtype
         self.errors: dict[str, float] = {}
         """Each path that is in use, and its distance from plain torch."""
@@ -45,17 +40,17 @@ class FastPaths:
             if self._agree("Flash attention", "plain sequences count as trees", trial, (Flash, False), (Blocks, False)):
                 backbone.kernels.add(Flash)
 
-    def head(self, compiler: Compiler = INDUCTOR) -> None:
+    def head(self, compiler: Compiler = for_any_size) -> None:
         trial = functools.partial(trials.head, self._scorer.head, self._device)
         if self._agree("The fused head", "log-probabilities take several passes", trial, (compiler,), (None,)):
             self._scorer.head.fuse(compiler)
 
-    def layers(self, compiler: Compiler = INDUCTOR, adapter: Any = None) -> None:
+    def layers(self, compiler: Compiler = for_any_size, adapter: Any = None) -> None:
         trial = functools.partial(trials.layer, self._scorer.policy, self._device, adapter)
         if self._agree("Compiling the layers", "they run uncompiled", trial, (compiler,), (None,)):
             trials.compile_each(trials.layers_of(self._scorer.policy), compiler)
 
-    def norms(self, compiler: Compiler = INDUCTOR) -> None:
+    def norms(self, compiler: Compiler = for_any_size) -> None:
         """For models whose layers cannot be compiled whole."""
         norms: list[nn.Module] = [m for m in self._scorer.modules() if type(m).__name__.endswith("RMSNorm")]
         trial = functools.partial(trials.norms, norms, self._device, self._dtype)

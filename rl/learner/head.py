@@ -1,7 +1,7 @@
 """From hidden states to the targets' log-probabilities and the entropy, without ever holding all the logits."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.core.logits import float32_logits
+from rl.learner.compiler import Compiler
 from rl.learner.transfer import to_device
 from rl.learner.tree import Predictions
 
@@ -84,10 +85,10 @@ class Head(nn.Module):
         self.chunk_logits: int | None = None
         self.fuse(None)
 
-    def fuse(self, compiler: Callable[[Any], Any] | None) -> None:
+    def fuse(self, compiler: Compiler | None) -> None:
         """Compiles each pass over the logits into one kernel, or with None goes back to plain torch."""
-        passes = _summarise, _overwrite_with_slopes
-        self.summarise, self.overwrite_with_slopes = map(compiler, passes) if compiler else passes
+        self.summarise = compiler(_summarise) if compiler else _summarise
+        self.overwrite_with_slopes = compiler(_overwrite_with_slopes) if compiler else _overwrite_with_slopes
         self.is_fused = compiler is not None
 
     def forward(

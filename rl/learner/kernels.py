@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from rl.learner.compiler import for_any_size
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
 
@@ -69,7 +70,18 @@ class Flex:
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None) -> Tensor:
-        return compiled_flex()(query, key, value, _soft_cap(cap), self.mask, scale=scale, enable_gqa=True)
+        return compiled_flex()(*map(_by_node, (query, key, value)), _soft_cap(cap), self.mask, scale)
+
+
+def _by_node(tensor: Tensor) -> Tensor:
+    """[1, nodes, heads, size], dense, and no view. torch would compile anew for each layout and each view's base."""
+    dense = tensor.transpose(1, 2).contiguous()
+    return torch.ops.aten._unsafe_view(dense, dense.shape)
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: BlockMask, scale: float) -> Any:
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return flex_attention(query, key, value, score_mod, mask, scale=scale, enable_gqa=True)
 
 
 def visible_blocks(tree: Tree, window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +98,8 @@ def visible_blocks(tree: Tree, window: int) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.cache
 def compiled_flex() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
+    # As one graph, or a part that torch cannot compile would run with memory quadratic in the nodes.
+    return for_any_size(_flex, fullgraph=True)
 
 
 @functools.cache

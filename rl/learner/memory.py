@@ -1,6 +1,5 @@
 """Estimates of memory from a model's shape: for `rl check`, for sharing a GPU, and for the default token budget."""
 
-import ctypes
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -39,13 +38,6 @@ class Estimate:
     @property
     def learner(self) -> float:
         return self.learner_state + self.learner_activations
-
-
-def reuse_freed_memory() -> None:
-    """On a CPU, glibc would hand each large tensor back to the kernel, and fault the next in page by page."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def activation_bytes(config: Any, dtype: str, checkpointing: bool = False) -> float:

@@ -17,13 +17,13 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from rl.algorithms.objective import Likelihood
 from rl.config.schema import LearnerConfig
-from rl.core.heap import settle_heap
+from rl.core.heap import reuse_freed_memory, settle_heap
 from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.core.types import derive_seed
 from rl.learner import step, storage, zero
 from rl.learner.fast_paths import speed_up
-from rl.learner.memory import reuse_freed_memory, token_budget
+from rl.learner.memory import token_budget
 from rl.learner.scorer import Critic, Scorer
 from rl.weights import adapters
 from rl.weights.direct import DeviceSnapshot

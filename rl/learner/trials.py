@@ -5,7 +5,7 @@ weights, which ZeRO-3 has divided among the ranks. What a trial compiles also se
 """
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,12 @@ from rl.core.model import heads_of
 from rl.core.sequences import Path
 from rl.learner.attention import TreeAttention
 from rl.learner.backbone import Backbone
+from rl.learner.compiler import Compiler
 from rl.learner.head import Head
 from rl.learner.kernels import Kernel
 from rl.learner.tree import Predictions, Tree, build_tree
 from rl.weights.adapters import add_adapter
 from rl.weights.naming import full_shape
-
-Compiler = Callable[[Any], Any]
 
 _VOCABULARY = 1000
 _WINDOW = 200
@@ -34,13 +33,13 @@ def attention(
     config: Any, device: torch.device, dtype: torch.dtype, kernel: type[Kernel], shared: bool
 ) -> list[Tensor]:
     (heads, key_heads, size), cap = heads_of(config), getattr(config, "attn_logit_softcapping", None)
-    results = []
+    scale, results = getattr(config, "query_pre_attn_scalar", size) ** -0.5, []
     for tree, window in zip(_trees(device, shared), (_WINDOW, None), strict=True):
         nodes = TreeAttention(tree, device, kernel)
         inputs = [_random((1, len(tree), count, size), device, dtype) for count in (heads, key_heads, key_heads)]
         padding = (0, 0, 0, 0, 0, len(nodes.ids) - len(tree))
         query, key, value = (nn.functional.pad(tensor, padding).transpose(1, 2) for tensor in inputs)
-        output = nodes(query, key, value, size**-0.5, window, cap)[:, :, : len(tree)]
+        output = nodes(query, key, value, scale, window, cap)[:, :, : len(tree)]
         results += _with_gradients(output, inputs)
     return results
 

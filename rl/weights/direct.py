@@ -22,6 +22,9 @@ from rl.weights.layout import Layout, SharedBuffer, Slot, extent
 BUCKET_BYTES = 256 << 20
 _CHECKSUM_WORDS = 1 << 22
 
+Handle = tuple[Callable[..., Tensor], tuple[Any, ...]]
+"""A function and its arguments, which map a rank's buffer into another process on that device."""
+
 
 class Bucket(NamedTuple):
     """A run of whole tensors."""
@@ -35,8 +38,7 @@ class Share(NamedTuple):
     """What a rank offers on its device."""
 
     buckets: tuple[Bucket, ...]
-    handle: tuple[Callable[..., Tensor], tuple[Any, ...]] | None
-    """A function and its arguments, which map the rank's buffer into another process on that device."""
+    handle: Handle | None
 
 
 def checksum(data: Tensor) -> Tensor:
@@ -59,13 +61,14 @@ class DeviceSnapshot:
 
     def __init__(self, slots: list[Slot], device: str, mappable: bool) -> None:
         self.origin, end = extent(slots)
+        self._handle: Handle | None
         if device == "cpu":
             self._shared = SharedBuffer(end - self.origin)
-            self.buffer, handle = self._shared.tensor, (SharedBuffer.attach, (self._shared.place,))
+            self.buffer = self._shared.tensor
+            self._handle = (SharedBuffer.attach, (self._shared.place,)) if mappable else None
         else:
             self.buffer = torch.zeros(end - self.origin, dtype=torch.uint8, device=device)
-            handle = reduce_tensor(self.buffer) if mappable else None
-        self._handle = handle if mappable else None
+            self._handle = reduce_tensor(self.buffer) if mappable else None
         self._spans = [extent(run) for run in _runs(slots)]
 
     def buckets(self) -> list[Tensor]:

@@ -1,0 +1,43 @@
+"""vLLM's CPU build without a compiler. Its own defaults expect one, and long prompts."""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def block_size(dtype: str) -> int:
+    """Only whole blocks are shared between prompts, and the default of 128 exceeds a short one."""
+    # vLLM's float32 attention has a kernel for 16. Those for bfloat16 on AMX, and for other processors, need 32.
+    return 16 if (platform.machine(), dtype) == ("x86_64", "float32") else 32
+
+
+def allow_small_blocks() -> None:
+    from vllm.v1.attention.backend import MultipleOf
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(16)])
+
+
+def fuse_norms(model: Any) -> None:
+    """The build has a kernel for them, but runs seven separate operations instead."""
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    for module in model.modules() if hasattr(torch.ops._C, "fused_add_rms_norm") else ():
+        if type(module) is RMSNorm and module.has_weight and module.variance_size_override is None:
+            module._forward_method = _fused(module)
+
+
+def _fused(norm: Any) -> Any:
+    def forward(x: Tensor, residual: Tensor | None = None) -> Any:
+        if x.dim() != 2 or not x.is_contiguous() or x.dtype != norm.weight.dtype:
+            return norm.forward_native(x, residual)
+        if residual is not None:  # In place, as on a GPU.
+            torch.ops._C.fused_add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
+            return x, residual
+        output = torch.empty_like(x)
+        torch.ops._C.rms_norm(output, x, norm.weight, norm.variance_epsilon)
+        return output
+
+    return forward
