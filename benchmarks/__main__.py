@@ -13,6 +13,8 @@ SPEED = (
     "sampling",
     "overlap",
     "deltas",
+    "update",
+    "quickstart",
     "actors",
     "simulation",
     "scaling",

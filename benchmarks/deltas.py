@@ -36,7 +36,7 @@ def main() -> None:
         torch.optim.AdamW(masters.parameters(), 1e-6, weight_decay=0),
         layout_of(masters, torch.bfloat16),
     )
-    publisher, receiver, ratios, times = Publisher("127.0.0.1", SECRET), Receiver(SECRET), [], []
+    publisher, receiver, ratios, times = Publisher("127.0.0.1", SECRET), Receiver(SECRET, deltas="always"), [], []
     for version, (_, row) in enumerate(itertools.islice(rl.read_rows(public_data("gsm8k/train.jsonl")), 6)):
         release = Release(version, layout, (publisher.publish(list(layout.slots), masters.named_parameters()),))
         began = time.perf_counter()

@@ -36,12 +36,14 @@ def run_recipe(
     *overrides: str,
     until: Callable[[Measured], bool] | None = None,
     inspect: Callable[[Path], None] | None = None,
+    checkout: Path = ROOT,
 ) -> Measured:
     """Runs it to its end, or interrupts it once `until` holds. `inspect` gets the folder of a finished run."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
         run, began, peak = Path(scratch) / "run", time.monotonic(), 0
         command = [sys.executable, "-m", *system, recipe, *overrides, f"run_dir={run}"]
-        process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
+        variables = os.environ | {"PYTHONPATH": str(checkout)}
+        process = psutil.Popen(command, cwd=checkout, env=variables, stdout=output, stderr=subprocess.STDOUT)
 
         def so_far() -> Measured:
             logs = (list(read_lines(run / name)) for name in ("metrics.jsonl", "evals.jsonl"))

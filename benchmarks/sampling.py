@@ -13,10 +13,12 @@ from transformers import AutoModelForCausalLM
 from benchmarks.data import write_workloads
 from benchmarks.measure import INFLIGHT, rounds, run_recipe, spread, workload
 from benchmarks.scaling import MODEL
+from rl.core.heap import reuse_freed_memory
 from rl.core.model import ModelFiles
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec
-from rl.engine.vllm_backend import engine_arguments, set_environment
+from rl.engine.vllm_backend import engine_arguments, import_vllm
+from rl.engine.vllm_cpu import fuse_norms
 from rl.runs.files import read_lines
 from rl.weights.publisher import Publisher
 from tests.helpers import SECRET, in_process, release
@@ -25,13 +27,15 @@ _RELOADS = 5
 
 
 class Bare:
-    """vLLM's own offline interface, with the engine's arguments."""
+    """vLLM's own offline interface, with the engine's arguments, kernels and allocator settings."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        set_environment(spec)
+        import_vllm(spec)
+        reuse_freed_memory()
         import vllm
 
         self._llm = vllm.LLM(**engine_arguments(spec))
+        self._llm.apply_model(fuse_norms)
 
     def tokens_a_second(self, contexts: list[list[int]], lengths: list[int]) -> float:
         from vllm import SamplingParams

@@ -21,6 +21,8 @@ from rl.config.load import load_recipe
 from rl.config.schema import Recipe
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
+from rl.orchestrator.cluster import this_machine
+from rl.orchestrator.placement import choose_device
 from rl.runs.files import append_lines
 from rl.stages.preflight import prepare
 
@@ -69,7 +71,8 @@ def settings(recipe: Recipe) -> dict[str, Any]:
         "lr_scheduler_type": "constant",
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
-        "bf16": False,
+        # As for us: products in bfloat16, and master weights in float32.
+        "bf16": choose_device(recipe, this_machine())[1] == "bfloat16",
         "use_cpu": True,
         "model_init_kwargs": {"dtype": torch.float32},
         "save_strategy": "no",

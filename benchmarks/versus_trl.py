@@ -15,7 +15,7 @@ from benchmarks.measure import INFLIGHT, TRL, Measured, rounds, run_recipe, spre
 # Steps to fill the pipeline, and steps in all. Runs are cut off, so none of them winds down.
 _WARM_UP, _STEPS = {INFLIGHT: 3, TRL: 1}, {INFLIGHT: 13, TRL: 4}
 _TARGET, _PATIENCE = 0.6, 4.0
-_ENDLESS = ("steps=1000", "device=cpu", "checkpoint.every=0")
+_ENDLESS = ("steps=1000", "device=cpu", "dtype=fastest", "checkpoint.every=0")
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
 
 

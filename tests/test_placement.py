@@ -122,7 +122,7 @@ def test_host_memory_counts_two_snapshots_and_a_staging_buffer_for_each_engine(p
 @pytest.mark.parametrize(("gib", "mode"), [(22.5, "split"), (15, "turns")])
 def test_a_single_gpu_is_split_if_both_fit_and_else_taken_in_turns(gib, mode):
     recipe = load_recipe("gpu-lora")
-    memory = estimate(recipe, SMALL, None, 1024)
+    memory = estimate(recipe, SMALL, None, 1024, gib * GIB)
     sharing = make_plan(recipe, gpus(1, gib=gib), memory).sharing
     assert sharing.mode == mode
     assert memory.engine <= sharing.engine_share * gib * GIB <= gib * GIB - memory.learner_state
@@ -174,9 +174,12 @@ with connect() as cluster:
 
 def test_the_gpu_recipes_are_placed_on_a_cluster_of_two_nodes_with_declared_gpus(tmp_path):
     command = [sys.executable, "-c", PLACE, "gpu-lora", "gpu-gsm8k", "gpu-dapo"]
+    declared = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(8)))}  # Ray checks its count against this.
     with (
         tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home,
-        Started(command, tmp_path, os.environ | loopback_environment(Path(home)) | {"RAY_TMPDIR": home}) as script,
+        Started(
+            command, tmp_path, os.environ | declared | loopback_environment(Path(home)) | {"RAY_TMPDIR": home}
+        ) as script,
     ):
         assert script.process.wait(400) == 0, script.output
     lora, gsm8k, dapo = json.loads((tmp_path / "placed.json").read_text()).values()

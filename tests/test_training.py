@@ -237,7 +237,7 @@ GATED = """
 import pathlib, time
 
 def gated(episode):
-    while "Guess" in str(episode.task.messages) and not pathlib.Path("open").exists():
+    while "Guess" in str(episode.task.messages) and episode.calls[0].versions and not pathlib.Path("open").exists():
         time.sleep(0.05)
     return len(episode.completion)
 """

@@ -115,7 +115,7 @@ def test_an_engine_whose_samples_disagree_with_its_scores_fails_its_check(tiny):
 
 
 def test_an_engine_that_fails_with_the_gpu_defaults_is_started_again_without_them():
-    supervisor, asked = SimpleNamespace(conservative=set(), activity=Activity()), []
+    supervisor, asked = SimpleNamespace(gpu_defaults_work={}, activity=Activity()), []
 
     async def call(method, spec, timeout_s):
         if method == "start":
@@ -123,7 +123,7 @@ def test_an_engine_that_fails_with_the_gpu_defaults_is_started_again_without_the
             raise RunError("engine-0 failed: no kernel image")
 
     remote = SimpleNamespace(name="engine-0", call=call)
-    with pytest.raises(ActorLost, match=r"no kernel image\. It gives way"):
+    with pytest.raises(ActorLost, match=r"no kernel image\..* gives way"):
         asyncio.run(start_engine(supervisor, remote, ON_A_GPU))
     with pytest.raises(RunError) as final:
         asyncio.run(start_engine(supervisor, remote, ON_A_GPU))

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_check.learner import plain_logprobs, tuned
-from benchmarks.gpu_check.report import Report, name_of, require, working_dtype
+from benchmarks.gpu_check.report import Failed, Report, name_of, require, working_dtype
 from benchmarks.synthetic import Adam, PolicyGradient, config_of, random_model
 from rl.algorithms.credit import weigh
+from rl.core.errors import TransferFault
 from rl.core.model import ModelFiles
 from rl.core.sequences import Path, Sequence
 from rl.engine.protocol import Backend, EngineSpec, Request, Sampling, Token
 from rl.engine.transformers_backend import TransformersBackend
 from rl.learner.step import Division, accumulate
+from rl.weights.direct import DeviceSnapshot, Direct
 from rl.weights.layout import SharedBuffer, Staged, fill
 from rl.weights.naming import layout_of, trained_parameters
 
@@ -50,6 +52,17 @@ class Sampler:
         self._backend.load(Staged(self._layout, self._staging.place))
         return tokens
 
+    def load_directly(self, damaged: bool) -> None:
+        """As from a rank's device. A copy stands for the mapping, since CUDA cannot map a process's own memory."""
+        snapshot = DeviceSnapshot(list(self._layout.slots), "cpu", mappable=False)
+        fill(snapshot.buffer, self._layout.slots, trained_parameters(self._model).items())
+        share = snapshot.share()
+        if damaged:
+            snapshot.buffer.zero_()
+        handle = _copy_to, (snapshot.buffer.numpy().tobytes(), self._model.device.type)
+        self._backend.drain()
+        self._backend.load(Direct(self._layout, (share._replace(handle=handle),)))
+
     def begin(self, prompts: list[list[int]], sampling: Sampling) -> list[Request]:
         requests = [Request(str(seed), ids, sampling, seed) for ids, seed in zip(prompts, _serial, strict=False)]
         for request in requests:
@@ -68,6 +81,10 @@ class Sampler:
 
     def sample(self, prompts: list[list[int]], sampling: Sampling) -> list[Sequence]:
         return self.finish(self.begin(prompts, sampling), [])
+
+
+def _copy_to(data: bytes, device: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
 
 
 def _sequence(request: Request, tokens: list[Token]) -> Sequence:
@@ -107,6 +124,22 @@ def check_updates(backend: Backend, model: Any, report: Report, limit: float | N
     report.within("gap after it", new_gaps[~is_old].mean().item(), limit)
     first_new = new_gaps[np.arange(len(counts)), counts]
     report.within("gap at its first token", first_new.mean().item(), 3 * limit)
+
+    try:
+        sampler.load_directly(damaged=True)
+        raise Failed("damaged weights were accepted")
+    except TransferFault:
+        sampler.load_directly(damaged=False)
+    backend.set_asleep(True)
+    backend.set_asleep(False)
+    replies = sampler.sample(prompts, sampling)
+    report.within("gap after a fault, a load from the device and a sleep", _gaps(model, replies).mean().item(), limit)
+    scores = backend.score(replies[0].paths[0].ids.tolist())
+    for _ in range(_MAX_STEPS):
+        if not scores.done():
+            backend.step()
+    errors = scores.result(0)[-len(replies[0]) :] - plain_logprobs(model, replies[0], 1.0).detach().cpu().numpy()
+    report.within("gap in scoring", np.abs(errors).mean().item(), limit)
 
 
 def transformers_engine(device: torch.device, report: Report) -> None:

@@ -24,6 +24,7 @@ class Report:
 
     def say(self, line: str) -> None:
         self.lines.append(line)
+        print(line, flush=True)  # To the log, which outlives a part that is cut off.
 
     def within(self, name: str, found: float, limit: float) -> None:
         self.figures[name] = found

@@ -44,6 +44,7 @@ _OWN_PROCESS = ("deepspeed", "speed-deepspeed", "vllm")
 # These need the GPU to themselves. The rest spend their time compiling, and so run side by side.
 _OWN_GPU = ("speed-0.6b", "speed-8b", "speed-deepspeed", "vllm", "vllm-fp8")
 _JOB_TIMEOUT_S = 420
+_LAST_START_S = 480  # So that it all ends in about ten minutes.
 
 
 def main() -> int:
@@ -67,7 +68,6 @@ def main() -> int:
     if arguments.here:
         for part in parts:
             _run_part(part, device, out)
-            _show(part, out)
     else:
         print(_machine(device), flush=True)
         _run_jobs(parts, device, out)
@@ -93,14 +93,19 @@ def _run_jobs(parts: list[str], device: torch.device, out: Path) -> None:
         together, alone = [[p] for p in parts if p not in _OWN_GPU], [[p] for p in parts if p in _OWN_GPU]
     else:  # Here imports take most of the time.
         together, alone = [[p for p in parts if p not in _OWN_PROCESS], *([p] for p in parts if p in _OWN_PROCESS)], []
-    cores = len(os.sched_getaffinity(0))
+    cores, began = len(os.sched_getaffinity(0)), time.monotonic()
     at_once = cores
     if device.type == "cuda":  # A check takes up to 3 GiB.
         at_once = max(1, min(cores, torch.cuda.get_device_properties(0).total_memory // (4 << 30)))
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(lambda job: _run_job(job, out, threads=1), filter(None, together)))
-    for job in alone:
-        _run_job(job, out, threads=min(cores, 8))
+    for (part,) in alone:
+        if time.monotonic() - began < _LAST_START_S:
+            _run_job([part], out, threads=min(cores, 8))
+        else:
+            lines = [f"The time is used up. Run it by itself: python -m benchmarks.gpu_check {part}"]
+            _save(part, out, {"status": "skipped", "seconds": 0, "lines": lines})
+            _show(part, out)
 
 
 def _run_job(parts: list[str], out: Path, threads: int) -> None:

@@ -46,8 +46,6 @@ def _batch() -> list[Any]:
 
 def _gradients(specs: list[Any], at: Rendezvous, index: int) -> list[list[Tensor]]:
     """One rank's part in a step under each of the settings."""
-    if index:  # As Ray would, before this process has touched CUDA.
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[index]
     rank, results = _joined(specs[0], at, index), []
     for spec in specs:
         warnings = rank.build(spec)
@@ -70,7 +68,10 @@ def deepspeed_ranks(device: torch.device, report: Report) -> None:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as other:
         model.save_pretrained(folder)
         specs = [_spec(folder, device, ranks=ranks, micro_batch_tokens=300, deepspeed=small, **s) for s in _SETTINGS]
-        others = [other.submit(_gradients, specs, at, index) for index in range(1, ranks)]
+        others = []
+        if ranks > 1:  # As Ray would, for the process that starts now. This one has found its GPUs already.
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
+            others.append(other.submit(_gradients, specs, at, 1))
         results = _gradients(specs, at, 0)
         for outcome in others:
             outcome.result(_TIMEOUT_S)
@@ -118,7 +119,7 @@ def _vllm(device: torch.device, report: Report, limit: float | None = None, **se
     needs("pydantic", "zmq", "vllm")
     from rl.engine.vllm_backend import VllmBackend
 
-    with engine.saved_model(device, "vllm", gpu_share=0.2, **settings) as (model, spec):
+    with engine.saved_model(device, "vllm", gpu_share=0.2, sleeps=True, **settings) as (model, spec):
         backend = VllmBackend(spec, [])
         report.say(backend.describe())
         engine.check_updates(backend, model, report, limit)

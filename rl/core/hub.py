@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TOKENIZER_FILES = (
+_VOCABULARIES = (
     "tokenizer.json",
     "vocab.json",
-    "merges.txt",
     "vocab.txt",
     "tokenizer.model",
     "tiktoken.model",
@@ -16,19 +15,15 @@ _TOKENIZER_FILES = (
     "spm.model",
     "sentencepiece.bpe.model",
     "tekken.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
 )
-# Fetched last, so that a cache which knows of both is complete, and needs no network.
+_OTHERS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json")
 _LAST = ("generation_config.json", "tokenizer_config.json")
 _AT_ONCE = 8
 
 
 def download(name: str, revision: str | None, weights: bool) -> Path:
     """The folder in the hub's cache, whose name is the commit. Files that the model lacks are passed over."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
     # An adapter has only the second, and the caller explains why that will not do.
     first = _fetch(name, revision, "config.json") or _fetch(name, revision, "adapter_config.json")
@@ -39,13 +34,19 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(lambda file: _fetch(name, commit, file), files))
 
-    if any(try_to_load_from_cache(name, file, revision=commit) is None for file in _LAST):
-        fetch_all(_TOKENIZER_FILES)
+    if not _has_small_files(folder):
+        fetch_all(_VOCABULARIES + _OTHERS)
         fetch_all(_LAST)
     if weights and not has_weights(folder):
         _fetch(name, commit, _INDEX)
         fetch_all(_weight_files(folder))
     return folder
+
+
+def _has_small_files(folder: Path) -> bool:
+    """Judged by what is fetched after them, so that a complete cache needs no network."""
+    has_vocabulary = any((folder / file).is_file() for file in _VOCABULARIES)
+    return has_vocabulary and (has_weights(folder) or all((folder / file).is_file() for file in _LAST))
 
 
 def _fetch(name: str, revision: str | None, file: str) -> str | None:

@@ -104,7 +104,7 @@ class EngineSpec:
     quantization: Literal["fp8"] | None = None
     float32_logits: bool = False
     conservative: bool = False
-    """Whether vLLM must run as it does on a CPU: with its older model runner, and one step at a time."""
+    """Whether vLLM must run with its older model runner, one step at a time, and small batches."""
 
     @property
     def overlaps_steps(self) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from rl.core.errors import RunError, describe
+from rl.core.errors import RunError, TransferFault, describe
 from rl.core.model import heads_of
 from rl.engine import vllm_cpu
 from rl.engine.protocol import EngineSpec, Request, Token
@@ -113,9 +113,9 @@ class VllmBackend:
             import vllm
             from vllm.usage.usage_lib import UsageContext
 
-            # The context gives the batch limits that suit the device. Without it they are 128 sequences on any GPU.
-            arguments = vllm.EngineArgs(**engine_arguments(spec))
-            self._llm = vllm.LLMEngine.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+            # The first gives the batch limits that suit the device. The second gives 128 sequences on any GPU.
+            context = UsageContext.LLM_CLASS if not spec.conservative else UsageContext.ENGINE_CONTEXT
+            self._llm = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**engine_arguments(spec)), context)
             if spec.device == "cpu":
                 self._llm.apply_model(vllm_cpu.fuse_norms)
         # Requests go straight to vLLM's core. The layer above it would build several objects for every token.
@@ -201,7 +201,7 @@ class VllmBackend:
     def load(self, source: Source) -> None:
         if not self._adapter_config:
             for fault in filter(None, self._llm.collective_rpc("load_new_weights", args=(source,))):
-                raise fault
+                raise TransferFault(*fault)
             return
         from vllm.lora.request import LoRARequest
 

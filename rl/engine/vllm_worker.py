@@ -33,8 +33,8 @@ class WeightLoader:
         return skeleton(ModelFiles(self.vllm_config.model_config.model).config())
 
     @torch.no_grad()
-    def load_new_weights(self, source: Source) -> TransferFault | None:
-        """A fault is returned, because vLLM would end a worker that raised it."""
+    def load_new_weights(self, source: Source) -> tuple[str, bool] | None:
+        """Returns the arguments of a `TransferFault`. vLLM takes any exception, even a returned one, for a failure."""
         model, loaded, fault = self.model_runner.get_model(), None, None
         expected = {name for name, _ in model.named_parameters()}
         with set_current_vllm_config(self.vllm_config):
@@ -46,7 +46,7 @@ class WeightLoader:
                 tensors = source.tensors(get_tensor_model_parallel_rank())
                 loaded = model.load_weights(published_form(self._skeleton, tensors))
             except TransferFault as error:
-                fault = error
+                fault = error.cause, error.lasting
             finalize_layerwise_reload(model, self.vllm_config.model_config)
             # Two packed forms are left out of that, without an error.
             tied = self.vllm_config.model_config.hf_text_config.tie_word_embeddings

@@ -28,12 +28,14 @@ class Estimate:
     """The KV cache of one sequence of full length, which is the least that works."""
     learner_state: float
     learner_activations: float
+    engine_step: float = 0.0
+    """The activations and logits of vLLM's largest step."""
     engine_host: float = 0.0
     learner_host: float = 0.0
 
     @property
     def engine(self) -> float:
-        return self.engine_weights + self.engine_cache + _RUNTIME
+        return self.engine_weights + self.engine_cache + self.engine_step + _RUNTIME
 
     @property
     def learner(self) -> float:
@@ -65,6 +67,13 @@ def token_budget(config: Any, dtype: str, gpu_bytes: float | None, checkpointing
     room, most = (_GPU_ACTIVATIONS * gpu_bytes, 16384) if gpu_bytes else (_CPU_ACTIVATIONS, 2048)
     fitting = int(room / activation_bytes(config, dtype, checkpointing))
     return min(most, max(256, fitting // 256 * 256))
+
+
+def _engine_step_bytes(config: Any, width: int, gpu_bytes: float) -> float:
+    tokens, sequences = (16384, 1024) if gpu_bytes >= 70 * GIB else (8192, 256)  # vLLM's defaults.
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    # Its sampler holds about four float32 copies of the logits.
+    return tokens * width * (3 * inner + 4 * config.hidden_size) + sequences * config.vocab_size * 4 * 4
 
 
 def estimate(
@@ -103,6 +112,7 @@ def estimate(
         engine_cache=cache / parallel,
         learner_state=state,
         learner_activations=per_token * max(budget, max_seq_len) + LOGITS,
+        engine_step=_engine_step_bytes(config, width, gpu_bytes or 80 * GIB),
         engine_host=streamed + parallel * _PROCESS,
         learner_host=2 * snapshot + offloaded + _PROCESS,
     )

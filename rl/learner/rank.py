@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,12 +55,12 @@ class LearnerSpec:
 
 
 class LearnerRank:
-    def __init__(self, host: str, secret: bytes) -> None:
+    def __init__(self, host: str, secret: bytes, has_spare_memory: Callable[[], bool] = lambda: True) -> None:
         self._host = host
         self._publisher = Publisher(host, secret)
         self._part: Part | None = None
         self._updates = 0
-        self._writer = storage.BackgroundWriter()
+        self._writer = storage.BackgroundWriter(has_spare_memory)
 
     def sees(self, path: Path) -> bool:
         return path.exists()
@@ -92,7 +92,8 @@ class LearnerRank:
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
         self._share = self._layout.share(self._rank, self._ranks)
-        self._on_device = DeviceSnapshot(self._share, spec.device, spec.direct == "ipc") if spec.direct else None
+        mappable = spec.direct == "ipc"
+        self._on_device = DeviceSnapshot(self._share, spec.device, mappable, self._ranks) if spec.direct else None
         obstacle = self.scorer.choose_attention()
         warnings = [f"The learner uses plain sequences instead of prefix trees, because {obstacle}."] * bool(obstacle)
         warnings += self._speed_up(self.scorer, self._adapter)

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -30,13 +29,15 @@ def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
 class BackgroundWriter:
     """Writes shards while training goes on. Where the host is short of memory, the caller waits for the disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_spare_memory: Callable[[], bool]) -> None:
+        """It asks anew for each shard, since the node's other ranks are saving too."""
+        self._has_spare_memory = has_spare_memory
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: deque[Future[None]] = deque()
 
     def write(self, path: Path, tensors: dict[str, Tensor]) -> None:
         self._pending.append(self._thread.submit(write_shard, path, tensors))
-        while self._pending and not _has_spare_memory():
+        while self._pending and not self._has_spare_memory():
             self._pending.popleft().result(_WRITE_TIMEOUT_S)
 
     def is_done(self) -> bool:
@@ -44,14 +45,6 @@ class BackgroundWriter:
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
         return not self._pending
-
-
-def _has_spare_memory() -> bool:
-    """Whether half of it is free. Measured anew for each shard, since the node's other ranks are saving too."""
-    memory, limit = psutil.virtual_memory(), Path("/sys/fs/cgroup/memory.max")
-    if limit.is_file() and limit.read_text().strip() != "max":
-        return 2 * int(limit.with_name("memory.current").read_text()) < int(limit.read_text())
-    return 2 * memory.available > memory.total
 
 
 def write_shards(

@@ -122,12 +122,20 @@ class EngineActor(_Shell):
         self._engine.set_asleep(asleep)
 
 
+def _has_spare_memory() -> bool:
+    """Whether a third of the node's is free, counted as Ray does when it ends workers for lack of it."""
+    from ray._common.utils import get_system_memory
+    from ray._private.utils import get_used_memory
+
+    return get_used_memory() < get_system_memory() * 2 / 3
+
+
 class LearnerActor(_Shell):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         from rl.learner.rank import LearnerRank
 
-        self._rank = LearnerRank(self._host, self._secret)
+        self._rank = LearnerRank(self._host, self._secret, _has_spare_memory)
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._rank, method)(*arguments)

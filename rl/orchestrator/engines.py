@@ -291,15 +291,20 @@ async def start_engine(
     supervisor: Supervisor, remote: Remote, spec: EngineSpec, may_load: Callable[[], bool] = lambda: True
 ) -> str:
     """Returns its address. If vLLM fails with its defaults for GPUs, the next actor runs it as a CPU would."""
-    spec = dataclasses.replace(spec, conservative=remote.name in supervisor.conservative)
+    defaults_work = supervisor.gpu_defaults_work.get(remote.name)
+    spec = dataclasses.replace(spec, conservative=defaults_work is False)
     await remote.call("import_libraries", spec, timeout_s=START_TIMEOUT_S)
     await supervisor.activity.until(may_load)
     try:
-        return await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
+        address = await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
     except RunError as error:
-        if not spec.overlaps_steps:
+        if defaults_work or not spec.overlaps_steps:
             raise
-        supervisor.conservative.add(remote.name)
+        supervisor.gpu_defaults_work[remote.name] = False
         # A new process, because a failed vLLM does not give its GPU's memory back.
         cause = str(error).splitlines()[0].rstrip(".")
-        raise ActorLost(f"{cause}. It gives way to vLLM's older model runner, which is slower") from error
+        raise ActorLost(
+            f"{cause}. In case vLLM's defaults are the cause, it gives way to its older, slower runner"
+        ) from error
+    supervisor.gpu_defaults_work.setdefault(remote.name, True)
+    return address

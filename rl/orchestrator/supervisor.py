@@ -36,8 +36,8 @@ class Supervisor:
         self.furthest_step, self.unit = 0, "steps"
         """The clock by which faults are forgiven, and what it counts."""
         self.engines_lost = 0
-        self.conservative: set[str] = set()
-        """The engines that did not start with vLLM's defaults for GPUs."""
+        self.gpu_defaults_work: dict[str, bool] = {}
+        """For each engine that has tried, whether it started with vLLM's defaults for GPUs."""
         self._faults: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self._asked: dict[str, float] = {}
         self._verdicts: dict[str, tuple[Remote, asyncio.Future[RunError]]] = {}

@@ -44,12 +44,13 @@ class _Line:
         self.membership = Membership(Rendezvous.open(host), 0, 1 + asker.workers, device, asker.timeout_s)
         self._group: Collective | None = None
         self._in_use = threading.Lock()
+        # torch hands out streams in turn from one pool for each priority, and training's must not be among these.
+        self._stream = torch.cuda.Stream(priority=-1) if device == "cuda" else None
 
     def send(self, buckets: list[torch.Tensor]) -> None:
         """For a thread of its own. The engine reports a failure, so here it is only logged."""
-        stream = torch.cuda.Stream() if self.membership.device == "cuda" else None  # Not behind training.
         try:
-            with self._in_use, torch.cuda.stream(stream):
+            with self._in_use, torch.cuda.stream(self._stream):
                 self._group = self._group or Collective(self.membership, self._host)
                 for bucket in buckets:
                     self._group.finish(self._group.start(bucket))

@@ -1,5 +1,7 @@
 """The elements in which two versions of some bytes differ. It works on bits, so NaN and signed zero survive."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -17,7 +19,10 @@ def find(old: memoryview, new: memoryview, width: int, device: str = "cpu") -> n
     before, after = (np.frombuffer(data, f"<i{width}") for data in (old, new))
     if (before[::_SAMPLE_STRIDE] != after[::_SAMPLE_STRIDE]).mean() > _MAX_CHANGED:
         return None
-    changed, steps = _on_host(before, after) if device == "cpu" else _on_device(before, after, device)
+    try:
+        changed, steps = _on_host(before, after) if device == "cpu" else _on_device(before, after, device)
+    except torch.OutOfMemoryError:  # Training is at its peak. The host gives the same result.
+        changed, steps = _on_host(before, after)
     gaps = np.diff(changed, prepend=0).astype(f"<u{_GAP_BYTES}")
     zigzag = (steps << 1) ^ (steps >> (8 * width - 1))  # Small steps of either sign become small numbers.
     return np.concatenate([column.view(np.uint8).reshape(-1, column.itemsize).T for column in (gaps, zigzag)])
@@ -30,11 +35,16 @@ def _on_host(before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _on_device(before: np.ndarray, after: np.ndarray, device: str) -> tuple[np.ndarray, np.ndarray]:
     old, new = torch.from_numpy(before), torch.from_numpy(after)
-    # On a stream of its own, so that it does not queue behind training.
-    with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+    with torch.cuda.stream(_side_stream() if device == "cuda" else None):
         steps = new.to(device) - old.to(device)
         changed = steps.nonzero().squeeze(1)
         return changed.int().cpu().numpy(), steps[changed].cpu().numpy()
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """So that it does not queue behind training, whose streams come from torch's pool of ordinary priority."""
+    return torch.cuda.Stream(priority=-1)
 
 
 def apply(memory: memoryview, planes: bytes, width: int) -> None:

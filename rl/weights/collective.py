@@ -38,6 +38,7 @@ class Collective:
         if of.device == "cuda":
             nccl = backends.ProcessGroupNCCL.Options()
             nccl._timeout = self._timeout
+            nccl.is_high_priority_stream = True  # Or it might get the stream of ZeRO's collectives, and block them.
             with _ENVIRONMENT:
                 os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"  # Otherwise a timeout would end the process.
                 try:

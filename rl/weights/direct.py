@@ -20,6 +20,7 @@ from rl.weights.collective import Collective, Membership
 from rl.weights.layout import Layout, SharedBuffer, Slot, extent
 
 BUCKET_BYTES = 256 << 20
+_RANKS_AT_FULL_SIZE = 8  # An engine holds a bucket from every rank, so with more ranks they shrink.
 _CHECKSUM_WORDS = 1 << 22
 
 Handle = tuple[Callable[..., Tensor], tuple[Any, ...]]
@@ -59,7 +60,7 @@ def _factors(device: torch.device) -> Tensor:
 class DeviceSnapshot:
     """A rank's share, on its device. Each version overwrites the last, which a late engine sees by the checksums."""
 
-    def __init__(self, slots: list[Slot], device: str, mappable: bool) -> None:
+    def __init__(self, slots: list[Slot], device: str, mappable: bool, ranks: int = 1) -> None:
         self.origin, end = extent(slots)
         self._handle: Handle | None
         if device == "cpu":
@@ -69,7 +70,7 @@ class DeviceSnapshot:
         else:
             self.buffer = torch.zeros(end - self.origin, dtype=torch.uint8, device=device)
             self._handle = reduce_tensor(self.buffer) if mappable else None
-        self._spans = [extent(run) for run in _runs(slots)]
+        self._spans = [extent(run) for run in _runs(slots, BUCKET_BYTES / max(1, ranks / _RANKS_AT_FULL_SIZE))]
 
     def buckets(self) -> list[Tensor]:
         return [self.buffer[start - self.origin : end - self.origin] for start, end in self._spans]
@@ -83,10 +84,10 @@ class DeviceSnapshot:
         return Share(tuple(buckets), self._handle)
 
 
-def _runs(slots: list[Slot]) -> list[list[Slot]]:
+def _runs(slots: list[Slot], most_bytes: float) -> list[list[Slot]]:
     runs: list[list[Slot]] = []
     for slot in slots:
-        if not runs or slot.offset + slot.size - runs[-1][0].offset > BUCKET_BYTES:
+        if not runs or slot.offset + slot.size - runs[-1][0].offset > most_bytes:
             runs.append([])
         runs[-1].append(slot)
     return runs

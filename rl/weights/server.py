@@ -61,7 +61,11 @@ class ChunkServer:
                 # Answers are made side by side, and leave in the order of their requests.
                 answers = [(peer, pool.submit(self._find, wanted, held)) for peer, wanted, held in self._requests()]
                 for peer, answer in answers:
-                    kind, data = answer.result()
+                    try:
+                        kind, data = answer.result()
+                    except Exception:  # The asker's deadline reports it, and other requests are still answered.
+                        log.exception("A request for weights could not be answered")
+                        continue
                     self.bytes_sent += len(data)
                     # Without a copy, a chunk can be overwritten as it is sent. The receiver's digest catches that.
                     self._socket.send_multipart([peer, kind, data], copy=False)

@@ -1,8 +1,8 @@
 // A few steps of one run, as bars in lanes. A span is [kind, who, began, ended].
 
 const LANES = {
-  Groups: { sampling: colour(0), grading: colour(3) },
-  Learner: { training: colour(1), publishing: colour(5), evaluating: "#9aa3b0", saving: colour(7) },
+  Groups: { sampling: colour(0), grading: colour(3), evaluating: "#9aa3b0" },
+  Learner: { training: colour(1), publishing: colour(5), saving: colour(7) },
   Weights: { transfer: colour(2), loading: colour(4) },
 };
 
