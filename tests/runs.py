@@ -106,7 +106,7 @@ def episodes_of(run, step):
 
 
 def assert_accounted(run, steps, tasks=20):
-    """Each step is there once. So is each draw, and none was skipped."""
+    """Each step is there once. So is each draw, and none was skipped. Each evaluation is of its step's version."""
     assert [row["step"] for row in rows(run, "metrics")] == list(range(1, steps + 1))
     ledger = rows(run, "ledger")
     assert len({(line["task"], line["epoch"]) for line in ledger}) == len(ledger)
@@ -116,6 +116,11 @@ def assert_accounted(run, steps, tasks=20):
     for step in range(1, steps + 1):
         trained = {(e["task"], e["epoch"]) for e in episodes_of(run, step) if not e["dropped"]}
         assert trained == {(x["task"], x["epoch"]) for x in ledger if x["step"] == step and x["outcome"] == "trained"}
+    step_of = {row["version"]: row["step"] for row in rows(run, "versions")}
+    for step in {row["step"] for row in rows(run, "evals")}:
+        episodes = read_lines(run / "eval_episodes" / f"step-{step:06d}.jsonl.gz")
+        versions = {version for episode in episodes for call in episode["calls"] for version in call["versions"]}
+        assert [step_of[version] for version in versions] == [step]
     return ledger
 
 

@@ -77,6 +77,7 @@ def test_half_loaded_weights_never_serve(engines, publisher, tiny):
 def test_a_fetch_from_a_dead_learner_can_be_abandoned(engines, publisher, tiny):
     engine, version = engines["a"]._engine, release(publisher, models.load(tiny), 1)
     publisher.close()
+    publisher._snapshots.clear()  # A dead process's memory goes with it.
     with ThreadPoolExecutor() as threads:
         update = threads.submit(engine.update, version)
         engine.abandon(1)

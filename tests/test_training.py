@@ -17,7 +17,6 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
-from rl.runs.files import read_lines
 from rl.runs.folder import RunFolder
 from rl.stages.extraction import extract
 from tests.helpers import ROOT, rl_command, write
@@ -264,9 +263,4 @@ def test_training_goes_on_beside_an_evaluation_and_a_save_and_a_stop_loses_neith
         assert RunFolder(run).checkpoints.latest(pytest.fail).step == 3
         (project / "open").touch()
         assert started.process.wait(100) == 1 and [row["step"] for row in rows(run, "evals")] == [0], started.output
-    train(project, *overrides, "steps=10")
-    assert [row["step"] for row in rows(run, "evals")] == [0, 4, 8, 10] and len(rows(run, "metrics")) == 10
-    steps = {row["version"]: row["step"] for row in rows(run, "versions")}
-    for step, path in RunFolder(run).episode_steps("eval_episodes").items():
-        (version,) = {version for episode in read_lines(path) for version in episode["calls"][0]["versions"]}
-        assert steps[version] == step
+    assert_accounted(run, 3)
