@@ -1,8 +1,11 @@
 """Step time here and in TRL, on the same workloads, in turns; and the time to a held-out accuracy of 0.60.
 
 python -m benchmarks.versus_trl [short] [long] [race]
+
+With BRIEF=1 it times 4 steps here and 1 in TRL, instead of 10 and 3.
 """
 
+import os
 import sys
 from collections import defaultdict
 from statistics import fmean, median
@@ -13,7 +16,8 @@ from benchmarks.data import ROOT, write_workloads
 from benchmarks.measure import INFLIGHT, TRL, Measured, rounds, run_recipe, spread, workload
 
 # Steps to fill the pipeline, and steps in all. Runs are cut off, so none of them winds down.
-_WARM_UP, _STEPS = {INFLIGHT: 3, TRL: 1}, {INFLIGHT: 13, TRL: 4}
+_WARM_UP = {INFLIGHT: 3, TRL: 1}
+_STEPS = {INFLIGHT: 7, TRL: 2} if os.environ.get("BRIEF") else {INFLIGHT: 13, TRL: 4}
 _TARGET, _PATIENCE = 0.6, 4.0
 _ENDLESS = ("steps=1000", "device=cpu", "dtype=fastest", "checkpoint.every=0")
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"

@@ -100,6 +100,14 @@ def test_a_cpu_uses_bfloat16_only_if_the_recipe_asks_and_the_processor_has_it(
     assert make_plan(load_recipe("recipe.yaml", [f"dtype={dtype}"]), gpus(0)).dtype == chosen
 
 
+def test_the_keys_for_speed_take_the_words_that_people_type(project):
+    recipe = load_recipe("recipe.yaml", ["rollout={deltas: off, quantization: FP8}", "learner.compile=off"])
+    assert (recipe.rollout.deltas, recipe.rollout.quantization, recipe.learner.compile) == ("never", "fp8", False)
+    assert load_recipe("recipe.yaml", ["rollout.quantization=none"]).rollout.quantization is None
+    with pytest.raises(UserError, match="Use auto, true or false"):
+        load_recipe("recipe.yaml", ["learner.compile=always"])
+
+
 def test_host_memory_counts_two_snapshots_and_a_staging_buffer_for_each_engine(project, capsys):
     """Qwen2.5-32B has 65.5 GB of weights, and each of 24 processes is given 2 GiB."""
     config = transformers.Qwen2Config(

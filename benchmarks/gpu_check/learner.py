@@ -79,9 +79,11 @@ def _compare(plain: Any, scorer: Scorer, device: torch.device, report: Report) -
         scored = np.concatenate([outputs["logprobs"] for outputs in score(scorer, sequences, 0.7, Division(600))])
         label = f"{name} in {name_of(dtype)}"
         report.within(
-            f"{label}, log-probabilities", np.abs(scored - logprobs.cpu().numpy()).mean().item(), LIMITS[dtype]
+            f"{label}, mean gap in log-probability",
+            np.abs(scored - logprobs.cpu().numpy()).mean().item(),
+            LIMITS[dtype],
         )
-        report.within(f"{label}, gradient", distance(found, gradients), LIMITS[dtype])
+        report.within(f"{label}, relative error of the gradient", distance(found, gradients), LIMITS[dtype])
         with without_waiting(device):
             scorer([sequence.paths[0] for sequence in sequences], 0.7)["logprobs"].sum().backward()
 
@@ -138,7 +140,9 @@ def head(device: torch.device, report: Report) -> None:
         fused.chunk_logits = 70 * 512
         fused.fuse(for_any_size if device.type == "cuda" else None)
         found, label = fused(hidden, predictions, 0.7, True), "float32" if float32_logits else "bfloat16"
-        report.within(f"{label} logits, outputs", distance(found, wanted), limit)
+        report.within(f"{label} logits, relative error", distance(found, wanted), limit)
         report.within(
-            f"{label} logits, gradient", distance(torch.autograd.grad(found, inputs, slopes), gradients), 0.05
+            f"{label} logits, that of the gradient",
+            distance(torch.autograd.grad(found, inputs, slopes), gradients),
+            0.05,
         )

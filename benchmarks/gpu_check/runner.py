@@ -52,7 +52,7 @@ def main() -> int:
         "python -m benchmarks.gpu_check", description=benchmarks.gpu_check.__doc__.splitlines()[0]
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
-    parser.add_argument("--out", type=Path, default=ROOT / "runs" / "gpu-check", help="for results and logs")
+    parser.add_argument("--out", type=Path, default=ROOT / "runs" / "gpu-check", help="for results (runs/gpu-check)")
     parser.add_argument("--here", action="store_true", help="run the parts in this process, as for a debugger")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.parts) - PARTS.keys()):
@@ -61,16 +61,17 @@ def main() -> int:
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        parser.error(f"{out} cannot be written: {error.strerror}. Choose another folder with --out.")
+        parser.error(f"the folder {out} cannot be made: {error.strerror}. Choose another folder with --out.")
     device, began = torch.device("cuda" if torch.cuda.is_available() else "cpu"), time.monotonic()
     for part in parts:
         (out / f"{part}.json").unlink(missing_ok=True)
     if arguments.here:
         for part in parts:
+            print(f"{part}:", flush=True)
             _run_part(part, device, out)
-    else:
-        print(_machine(device), flush=True)
-        _run_jobs(parts, device, out)
+        return int(any(_result(part, out)["status"] == "FAILED" for part in parts))
+    print(_machine(device), flush=True)
+    _run_jobs(parts, device, out)
     statuses = {part: _result(part, out)["status"] for part in parts}
     counts = ", ".join(f"{list(statuses.values()).count(status)} {status}" for status in ("ok", "skipped", "FAILED"))
     print(f"\n{counts}, on {device.type} in {time.monotonic() - began:.0f} s. Results and logs are in {out}")
@@ -112,7 +113,8 @@ def _run_job(parts: list[str], out: Path, threads: int) -> None:
     command = [sys.executable, "-m", "benchmarks.gpu_check", *parts, "--here", "--out", str(out)]
     settings = {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads, "PYTHONUNBUFFERED": 1}
     environment = {name: str(value) for name, value in settings.items()} | dict(os.environ)
-    log, waiting, deadline = out / f"{parts[0]}.log", list(parts), time.monotonic() + _JOB_TIMEOUT_S
+    log = out / f"{parts[0] if len(parts) == 1 else 'checks'}.log"
+    waiting, deadline = list(parts), time.monotonic() + _JOB_TIMEOUT_S
     with log.open("w") as file:
         process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file, process_group=0)
     try:

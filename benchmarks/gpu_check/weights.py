@@ -33,7 +33,7 @@ def deltas(device: torch.device, report: Report) -> None:
         for place in dict.fromkeys((device.type, "cpu")):
             taken = min(seconds(lambda: changes.find(*pair, width, place), device) for _ in range(5))  # noqa: B023
             report.figures[f"GB/s on {place}, width {width}"] = rate = _CHUNK / taken / 1e9
-            report.say(f"{width}-byte elements with 3% changed: exact, and found at {rate:.1f} GB/s on {place}")
+            report.say(f"{width}-byte elements with 3% changed: exact, and compared at {rate:.1f} GB/s on {place}")
     if not can_import("zstandard"):
         report.say("Their compression was left out, because zstandard cannot be imported.")
         return
@@ -42,7 +42,7 @@ def deltas(device: torch.device, report: Report) -> None:
     coded, restored = delta.encode(*pair, width, device.type), old.copy()
     delta.apply(restored.view(np.uint8).data, coded, width)
     require((restored == new).all(), "a compressed delta did not restore every bit")
-    report.say(f"Compressed, {_CHUNK / len(coded):.0f} times fewer bytes")
+    report.say(f"The last of those, compressed: {_CHUNK / len(coded):.0f} times fewer bytes")
 
 
 def _offer(device: torch.device, mappable: bool) -> tuple[Layout, DeviceSnapshot]:

@@ -141,6 +141,17 @@ class RolloutConfig(Placed):
 
     _check_vllm = field_validator("vllm")(check_vllm)
 
+    @field_validator("deltas", mode="before")
+    @classmethod
+    def _as_a_switch(cls, value: Any) -> Any:
+        return "always" if value is True else "never" if value is False else value
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        word = str(value).lower()
+        return None if word in ("none", "false") else word
+
     @field_validator("temperature")
     @classmethod
     def _samples(cls, value: float) -> float:
@@ -209,6 +220,13 @@ class LearnerConfig(Placed):
     timeout_s: PositiveFloat = 3600.0
 
     _check_deepspeed = field_validator("deepspeed")(check_deepspeed)
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _auto_or_switch(cls, value: Any) -> Any:
+        if value not in ("auto", True, False):  # pydantic would report each of the two types by itself.
+            raise ValueError("Use auto, true or false")
+        return value
 
     @model_validator(mode="after")
     def _stage_can_offload(self) -> Self:

@@ -102,8 +102,6 @@ def import_vllm(spec: EngineSpec) -> None:
     set_environment(spec)
     with _explaining_failure(spec):
         importlib.import_module("vllm.v1.engine.llm_engine")
-        if spec.device == "cpu" and vllm_cpu.block_size(spec.dtype) < 32:
-            vllm_cpu.allow_small_blocks()
 
 
 class VllmBackend:

@@ -14,6 +14,7 @@ def block_size(dtype: str) -> int:
 
 
 def allow_small_blocks() -> None:
+    """vLLM refuses blocks of 16, although it has the kernel. The check of an engine's weights would show a fault."""
     from vllm.v1.attention.backend import MultipleOf
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 

@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 
 from rl.core.errors import RunError, TransferFault
 from rl.core.model import ModelFiles
+from rl.engine.vllm_cpu import allow_small_blocks
 from rl.weights.layout import Source
 from rl.weights.naming import published_form, skeleton
 
@@ -20,6 +21,8 @@ from rl.weights.naming import published_form, skeleton
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
     lambda record: "Failed to load weights" not in str(record.msg)
 )
+if current_platform.is_cpu():  # Here, because every worker imports this module before it builds its cache.
+    allow_small_blocks()
 
 
 class WeightLoader:

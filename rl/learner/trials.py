@@ -58,11 +58,11 @@ def head(real: Head, device: torch.device, compiler: Compiler | None) -> list[Te
 
 
 def layer(real: Backbone, device: torch.device, adapter: Any, compiler: Compiler | None) -> list[Tensor]:
-    """On a model of one random layer."""
+    """On a random model of one layer. With an adapter it has two, since the first one's input has no gradient."""
     config = copy.deepcopy(real.model.config)
-    config.num_hidden_layers, config.vocab_size, config.pad_token_id = 1, _VOCABULARY, None
+    config.num_hidden_layers, config.vocab_size, config.pad_token_id = 2 if adapter else 1, _VOCABULARY, None
     if kinds := getattr(config, "layer_types", None):
-        config.layer_types = kinds[:1]
+        config.layer_types = kinds[:1] * config.num_hidden_layers
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=real.model.dtype, attn_implementation="eager")
     if adapter:
