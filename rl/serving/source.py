@@ -15,9 +15,9 @@ from rl.orchestrator.ledger import ledger_line
 from rl.orchestrator.remote import together
 from rl.serving.gate import Gate
 from rl.serving.store import Store, Stored
+from rl.stages.batches import Batch
 from rl.stages.crediting import Credited, Crediting
 from rl.stages.launch import Setting
-from rl.stages.loop import Batch
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

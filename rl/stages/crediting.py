@@ -15,7 +15,7 @@ from rl.grading.rewards import passes_gates, reward_of
 from rl.orchestrator.learner import Learner
 from rl.rollout.rendering import Renderer
 from rl.rollout.spans import target_range
-from rl.stages.loop import Batch
+from rl.stages.batches import Batch
 from rl.telemetry.summary import score_means
 
 

@@ -14,9 +14,10 @@ from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.remote import together
 from rl.rollout.runner import GroupRequest
+from rl.stages.batches import Batch
 from rl.stages.crediting import Credited
 from rl.stages.evaluation import Evaluation
-from rl.stages.loop import Batch, learners_turn
+from rl.stages.loop import learners_turn
 from rl.stages.reinforcement import RolloutSource
 from rl.telemetry.statistics import student_interval
 

@@ -23,10 +23,11 @@ from rl.orchestrator.supervisor import Supervisor
 from rl.orchestrator.workers import Workers
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.folder import RunFolder, Versions
+from rl.stages.batches import Source
 from rl.stages.distillation import DistillationSource, held_out_divergence
 from rl.stages.evaluation import evaluate
 from rl.stages.journal import Journal
-from rl.stages.loop import Evaluator, Loop, Source, unless_stopped
+from rl.stages.loop import Evaluator, Loop, unless_stopped
 from rl.stages.monitoring import follow_sampling, monitored
 from rl.stages.prepared import Prepared
 from rl.stages.recovery import Recovery

@@ -3,20 +3,17 @@
 import asyncio
 import math
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from rl.config.schema import Recipe
 from rl.core.errors import DiskFull, RunError, UserError
-from rl.core.sequences import Sequence
-from rl.core.types import Draw, derive_seed
-from rl.learner.step import Objective
+from rl.core.types import derive_seed
 from rl.orchestrator.activity import Activity
 from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner, LearnerLost
@@ -25,6 +22,7 @@ from rl.orchestrator.supervisor import Supervisor
 from rl.runs.checkpoints import Checkpoint
 from rl.runs.files import remove_folder, replace_folder
 from rl.runs.folder import RunFolder, Versions
+from rl.stages.batches import Source, learner_metrics
 from rl.stages.evaluation import Evaluation
 from rl.stages.journal import Journal
 from rl.stages.watchers import Damaged, Watchers
@@ -34,42 +32,6 @@ from rl.weights.probe import Probe
 
 T = TypeVar("T")
 Evaluator = Callable[[int], Awaitable[Evaluation]]
-
-
-@dataclass
-class Batch:
-    """A step's work: the sequences of each optimizer update, and what to record about it."""
-
-    updates: list[list[Sequence]]
-    objective: Objective
-    metrics: dict[str, Any] = field(default_factory=dict)
-    episodes: list[dict[str, Any]] = field(default_factory=list)
-    ledger: list[dict[str, Any]] = field(default_factory=list)
-
-    def drop(self, reason: str) -> None:
-        for line in self.ledger:
-            line.update(outcome="dropped", reason=line["reason"] or reason)
-        for episode in self.episodes:
-            episode["dropped"] = episode["dropped"] or reason
-
-
-class Source(Protocol):
-    samples: bool
-    """Whether it needs each version on the engines. Otherwise they get only those that are evaluated."""
-
-    async def wait(self) -> None:
-        """Returns when a batch can be taken. Cancelling it loses nothing."""
-
-    async def take(self, step: int) -> Batch:
-        """The batch to train after `step` completed steps."""
-
-    def state(self) -> dict[str, Any]: ...
-
-    async def halt(self) -> None:
-        """Gives up its work in progress, before a `restore`."""
-
-    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
-        """Goes back to a checkpoint's state, or to the start. Each draw of `passed_over` is dropped when it comes."""
 
 
 class Stopped(Exception):
@@ -257,7 +219,7 @@ class Loop:
         if updates and not results:
             batch.drop("the gradient was not finite")
         self._reach(self.step + 1)
-        row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **_learner_metrics(results)}
+        row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **learner_metrics(results)}
         self.watchers.require_sound(row, batch.ledger)
         with self._timeline.span("publishing", f"step {self.step}"):
             version = await self._publish(has_changed=bool(results and rates["policy"]))
@@ -410,18 +372,3 @@ class Loop:
         await self.learner.export(partial)
         folder.parent.mkdir(exist_ok=True)
         replace_folder(partial, folder)
-
-
-def _learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:
-    """Means over a step's updates. They are null if it had nothing to train."""
-    metrics: dict[str, Any] = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "entropy"))
-    sums: Counter[str] = Counter()
-    for result in results:
-        sums.update(result)
-    tokens, nodes = sums.pop("tokens", 0), sums.pop("nodes", 0)
-    metrics |= {
-        name: total / (len(results) if name in ("loss", "grad_norm") else tokens) for name, total in sums.items()
-    }
-    if results and "logprob_gap" in results[0]:  # Later updates have moved away from the sampled weights.
-        metrics["logprob_gap"] = results[0]["logprob_gap"] / results[0]["tokens"]
-    return metrics | {"updates": len(results), "trained_tokens": tokens, "learner_tokens": nodes}

@@ -10,8 +10,8 @@ from rl.core.types import Draw, Group
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.rollouts import Harvest, Rollouts
 from rl.runs.records import episode_record
+from rl.stages.batches import Batch
 from rl.stages.crediting import Credited, Crediting
-from rl.stages.loop import Batch
 
 
 class RolloutSource(Crediting):

@@ -10,8 +10,9 @@ from rl.data.mixture import Mixture
 from rl.orchestrator.engines import Engines
 from rl.orchestrator.learner import Learner
 from rl.orchestrator.ledger import ledger_line
+from rl.stages.batches import Batch
 from rl.stages.evaluation import Evaluation
-from rl.stages.loop import Batch, learners_turn
+from rl.stages.loop import learners_turn
 from rl.stages.prepared import Examples
 
 

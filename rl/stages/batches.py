@@ -1,0 +1,61 @@
+"""What the loop trains in a step, where that comes from, and the figures of its updates."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rl.core.sequences import Sequence
+from rl.core.types import Draw
+from rl.learner.step import Objective
+
+
+@dataclass
+class Batch:
+    """A step's work: the sequences of each optimizer update, and what to record about it."""
+
+    updates: list[list[Sequence]]
+    objective: Objective
+    metrics: dict[str, Any] = field(default_factory=dict)
+    episodes: list[dict[str, Any]] = field(default_factory=list)
+    ledger: list[dict[str, Any]] = field(default_factory=list)
+
+    def drop(self, reason: str) -> None:
+        for line in self.ledger:
+            line.update(outcome="dropped", reason=line["reason"] or reason)
+        for episode in self.episodes:
+            episode["dropped"] = episode["dropped"] or reason
+
+
+class Source(Protocol):
+    samples: bool
+    """Whether it needs each version on the engines. Otherwise they get only those that are evaluated."""
+
+    async def wait(self) -> None:
+        """Returns when a batch can be taken. Cancelling it loses nothing."""
+
+    async def take(self, step: int) -> Batch:
+        """The batch to train after `step` completed steps."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    async def halt(self) -> None:
+        """Gives up its work in progress, before a `restore`."""
+
+    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
+        """Goes back to a checkpoint's state, or to the start. Each draw of `passed_over` is dropped when it comes."""
+
+
+def learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:
+    """Means over a step's updates. They are null if it had nothing to train."""
+    metrics: dict[str, Any] = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "entropy"))
+    sums: Counter[str] = Counter()
+    for result in results:
+        sums.update(result)
+    tokens, nodes = sums.pop("tokens", 0), sums.pop("nodes", 0)
+    metrics |= {
+        name: total / (len(results) if name in ("loss", "grad_norm") else tokens) for name, total in sums.items()
+    }
+    if results and "logprob_gap" in results[0]:  # Later updates have moved away from the sampled weights.
+        metrics["logprob_gap"] = results[0]["logprob_gap"] / results[0]["tokens"]
+    return metrics | {"updates": len(results), "trained_tokens": tokens, "learner_tokens": nodes}
