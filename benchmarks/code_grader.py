@@ -10,7 +10,7 @@ import rl
 from benchmarks.data import public_data
 from rl.config.grader import GraderConfig
 from rl.core.types import Attempt
-from rl.grading.panel import Panel
+from rl.rollout.grading.runner import Panel
 from rl_graders.code import Code
 
 _FILES = ("humaneval/HumanEval.jsonl", "mbpp/sanitized.jsonl")

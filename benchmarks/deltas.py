@@ -16,11 +16,11 @@ import rl
 from benchmarks.data import public_data
 from benchmarks.measure import spread
 from benchmarks.scaling import MODEL
-from rl.core.model import ModelFiles
+from rl.models.files import ModelFiles
+from rl.weights.manifest import Release
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
 from rl.weights.receiver import Receiver
-from rl.weights.release import Release
 from tests.helpers import SECRET
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from rl.cli import main
 from rl.engine.protocol import Output, Request, UpdateReport
-from rl.orchestrator import cluster
+from rl.orchestrator.runtime.ray import cluster
 
 
 class _Instant:
@@ -71,7 +71,7 @@ class InstantLearner(_Instant):
 def _start_embedded(*arguments: Any, start: Any = cluster._start_embedded) -> None:
     """Ray must not be imported before the cluster's variables are set."""
     start(*arguments)
-    from rl.orchestrator import fleet
+    from rl.orchestrator.runtime.ray import runtime as fleet
 
     fleet._CLASSES.update(engine=InstantEngine, learner=InstantLearner)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.data import ROOT, write_workloads
 from benchmarks.measure import INFLIGHT, run_recipe
-from rl.runs.files import read_lines
-from rl.telemetry.display import score_text
+from rl.runs.monitoring.display import score_text
+from rl.runs.storage.files import read_lines
 
 
 def main() -> None:

@@ -24,10 +24,10 @@ from benchmarks.data import write_workloads
 from benchmarks.measure import workload
 from benchmarks.workloads.rewards import one_topic
 from rl.config.load import load_serving
-from rl.runs.files import read_lines
+from rl.runs.analysis.statistics import paired
 from rl.runs.folder import RunFolder
-from rl.telemetry.display import difference_text
-from rl.telemetry.statistics import paired
+from rl.runs.monitoring.display import difference_text
+from rl.runs.storage.files import read_lines
 
 _STEPS, _INVERTED_STEPS, _ROUND, _FLOODS = 24, 24, 16, 20
 _DEADLINE_S = 3600

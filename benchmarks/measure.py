@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from benchmarks.data import ROOT
-from rl.runs.files import read_lines
+from rl.runs.storage.files import read_lines
 
 INFLIGHT, TRL = ("rl", "train"), ("benchmarks.trl_peer",)
 _TIMEOUT_S = 4 * 3600

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import rounds, spread
-from rl.report.document import write_report
+from rl.runs.report.document import write_report
 from tests.pages import chromium, made_run, opened
 
 

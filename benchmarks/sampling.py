@@ -14,12 +14,12 @@ from benchmarks.data import write_workloads
 from benchmarks.measure import INFLIGHT, rounds, run_recipe, spread, workload
 from benchmarks.scaling import MODEL
 from rl.core.heap import reuse_freed_memory
-from rl.core.model import ModelFiles
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec
 from rl.engine.vllm_backend import engine_arguments, import_vllm
 from rl.engine.vllm_cpu import fuse_norms
-from rl.runs.files import read_lines
+from rl.models.files import ModelFiles
+from rl.runs.storage.files import read_lines
 from rl.weights.publisher import Publisher
 from tests.helpers import SECRET, in_process, release
 

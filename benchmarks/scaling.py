@@ -8,9 +8,9 @@ import time
 from statistics import median
 
 from benchmarks.learner import GRPO, random_groups
-from rl.config.schema import LearnerConfig
-from rl.core.model import ModelFiles
+from rl.config.recipe import LearnerConfig
 from rl.learner.rank import LearnerRank, LearnerSpec
+from rl.models.files import ModelFiles
 from tests.helpers import SECRET, in_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

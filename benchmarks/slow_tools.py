@@ -13,12 +13,12 @@ from statistics import median
 import psutil
 
 import rl
-from rl.core.model import ModelFiles
 from rl.engine.client import EngineClient, LocalEngine
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Sampling
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from rl.rollout.policy import RecordingPolicy
-from rl.rollout.rendering import Renderer
 from rl.rollout.runner import play
 from rl.testing import tool_call
 from rl_envs.terminal import Terminal

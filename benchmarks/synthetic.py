@@ -10,9 +10,9 @@ import transformers
 from torch import Tensor
 
 from rl.algorithms.credit import weigh
-from rl.core.model import heads_of
 from rl.core.sequences import Path, Sequence
 from rl.learner.tree import build_tree
+from rl.models.files import heads_of
 
 _KEYS = (
     "hidden_size",

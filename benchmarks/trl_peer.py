@@ -18,13 +18,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 import rl
 from rl.config.load import load_recipe
-from rl.config.schema import Recipe
+from rl.config.recipe import Recipe
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
-from rl.orchestrator.cluster import this_machine
+from rl.methods.common.preflight import prepare
 from rl.orchestrator.placement import choose_device
-from rl.runs.files import append_lines
-from rl.stages.preflight import prepare
+from rl.orchestrator.runtime.ray.cluster import this_machine
+from rl.runs.storage.files import append_lines
 
 
 class Clock(TrainerCallback):

@@ -14,7 +14,7 @@ from benchmarks.trl_peer import Clock, settings
 from rl.config.load import load_recipe
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
-from rl.stages.preflight import prepare
+from rl.methods.common.preflight import prepare
 
 
 def main() -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from rl.weights.layout import Layout
+from rl.weights.manifest import Part, Release
 from rl.weights.publisher import Publisher
 from rl.weights.receiver import Receiver
-from rl.weights.release import Part, Release
 
 _SECRET = bytes(32)
 _LAYOUT = Layout.of([(f"tensor-{index}", (3125, 2500)) for index in range(64)], torch.bfloat16)

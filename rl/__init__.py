@@ -8,9 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rl import testing
-    from rl.agents.env import AgentEnv, Scene
-    from rl.agents.gateway import Gateway, gateway
-    from rl.agents.tools import Chunk, Tool
     from rl.core.api import Env, Policy, Tokens, grader, loss
     from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
     from rl.core.plugins import Command, DataSource, Function, load_function
@@ -19,16 +16,19 @@ if TYPE_CHECKING:
     from rl.core.tool_calls import ToolCall
     from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
     from rl.data.rows import read_rows
+    from rl.rollout.agents.env import AgentEnv, Scene
+    from rl.rollout.agents.tools import Chunk, Tool
     from rl.rollout.frozen import frozen_model
+    from rl.rollout.gateway.session import Gateway, gateway
     from rl.sandbox.process import LimitExceeded
     from rl.sandbox.protocol import Sandbox
     from rl.sandbox.session import Session
 
 # Each name is imported when it is first used, so that the learner also runs where only torch is installed.
 _MODULES = {
-    "rl.agents.env": ("AgentEnv", "Scene"),
-    "rl.agents.gateway": ("Gateway", "gateway"),
-    "rl.agents.tools": ("Chunk", "Tool"),
+    "rl.rollout.agents.env": ("AgentEnv", "Scene"),
+    "rl.rollout.gateway.session": ("Gateway", "gateway"),
+    "rl.rollout.agents.tools": ("Chunk", "Tool"),
     "rl.core.api": ("Env", "Policy", "Tokens", "grader", "loss"),
     "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "UserError"),
     "rl.core.plugins": ("Command", "DataSource", "Function", "load_function"),

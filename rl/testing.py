@@ -10,7 +10,7 @@ from typing import Any
 from rl.core.api import Env, traits_of
 from rl.core.tool_calls import ToolCall
 from rl.core.types import Call, Episode, Message, Reply, Score, Task
-from rl.grading.verdict import read_scores
+from rl.rollout.grading.verdict import read_scores
 
 __all__ = ["ScriptedPolicy", "grade", "play", "tool_call"]
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 import rl
-from rl.core.model import ModelFiles
 from rl.engine.protocol import Output, Sampling
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from rl.rollout import frozen
 from rl.rollout.policy import RecordingPolicy
-from rl.rollout.rendering import Renderer
 from tests import models
 from tests.test_rollout import FORGETFUL
 

@@ -19,9 +19,9 @@ from rl.config.layers import Layers
 from rl.config.load import anchor
 from rl.core.sequences import Sequence
 from rl.core.types import Attempt
-from rl.grading.panel import Panel
+from rl.rollout.grading.runner import Panel
+from rl.weights.manifest import Release
 from rl.weights.naming import layout_of, trained_parameters
-from rl.weights.release import Release
 from tests import models
 
 ROOT = Path(__file__).parent.parent

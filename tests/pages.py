@@ -9,7 +9,7 @@ import pytest
 
 from rl.core.types import Attempt, Call, Draw, Episode, Score, Task
 from rl.runs.folder import RunFolder
-from rl.runs.records import episode_record
+from rl.runs.storage.records import episode_record
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from rl.cli import main as rl_main
-from rl.orchestrator import cluster
+from rl.orchestrator.runtime.ray import cluster
 
 
 def plant(name):
@@ -90,8 +90,9 @@ def plant_in_learner():
 
 
 def install():
-    from rl.orchestrator import actors, fleet
-    from rl.stages.loop import Loop
+    from rl.orchestrator import actors
+    from rl.orchestrator.runtime.ray import runtime as fleet
+    from rl.trainer.loop import Loop
 
     class Engine(actors.EngineActor):
         def start(self, spec):

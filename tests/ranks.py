@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from rl.algorithms.objective import Likelihood
-from rl.config.schema import LearnerConfig
-from rl.core.model import ModelFiles
+from rl.config.recipe import LearnerConfig
 from rl.learner.rank import LearnerRank, LearnerSpec
-from rl.weights.release import Release
+from rl.models.files import ModelFiles
+from rl.weights.manifest import Release
 from tests import DEVICE
 from tests.helpers import SECRET, in_process
 from tests.runs import wait_for

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from rl.orchestrator.cluster import loopback_environment
-from rl.runs.files import read_lines
+from rl.orchestrator.runtime.ray.cluster import loopback_environment
+from rl.runs.storage.files import read_lines
 
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
 

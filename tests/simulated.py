@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rl.telemetry.choice import Candidate, Goal, choose
-from rl.telemetry.statistics import interval, paired
+from rl.runs.analysis.choice import Candidate, Goal, choose
+from rl.runs.analysis.statistics import interval, paired
 
 # Tasks, samples of each, and the Beta distribution of a task's chance to be solved.
 SETTINGS = [(30, 1, 1, 1), (200, 1, 1, 1), (120, 1, 0.3, 5), (30, 8, 0.5, 0.5), (200, 8, 2, 2), (100, 8, 0.3, 5)]

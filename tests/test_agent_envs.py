@@ -12,8 +12,8 @@ import pytest
 import rl
 from rl.config.load import load_recipe
 from rl.core.types import Attempt
-from rl.grading.rewards import reward_of
 from rl.rollout import frozen
+from rl.rollout.grading.rewards import reward_of
 from rl.rollout.runner import play
 from rl.testing import ScriptedPolicy, tool_call
 from tests.helpers import public_data, write, write_rows

@@ -10,12 +10,12 @@ import rl
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles
 from rl.core.types import Attempt, Draw, Group
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate, padded
-from rl.rollout.demonstrations import demonstration
-from rl.rollout.rendering import Renderer
+from rl.methods.common.demonstrations import demonstration
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from tests import models, papers
 from tests.helpers import assert_same_gradients, call, plain_logprobs, random_episodes, take_gradients, write
 from tests.test_batches import batch_of

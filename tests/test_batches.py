@@ -9,10 +9,10 @@ import torch
 import rl
 from rl.algorithms.advantages import standardised
 from rl.config.load import load_recipe
-from rl.core.model import ModelFiles
 from rl.core.types import Attempt, Draw, Group
-from rl.orchestrator.rollouts import Harvest
-from rl.stages.reinforcement import RolloutSource
+from rl.methods.rl import RolloutSource
+from rl.models.files import ModelFiles
+from rl.orchestrator.dispatcher import Harvest
 from tests.helpers import call, write
 
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from rl.core.errors import UserError
-from rl.runs.checkpoints import Checkpoints
 from rl.runs.folder import RunFolder
+from rl.runs.storage.checkpoints import Checkpoints
 
 
 def save(checkpoints, step, keep):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from rl.runs.files import read_lines
+from rl.runs.storage.files import read_lines
 from tests import models
 from tests.helpers import rl_command
 from tests.runs import assert_accounted, events, rows, start_planted, strike, train, wait_for

@@ -6,7 +6,7 @@ import rl
 from rl.config.load import load_recipe
 from rl.data.duplicates import remove_duplicates, remove_overlap
 from rl.data.tasks import TaskSet
-from rl.stages.preflight import prepare
+from rl.methods.common.preflight import prepare
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.dataset import Dataset
 from tests.helpers import public_data, write, write_rows

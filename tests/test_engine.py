@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from rl.core.errors import RunError
-from rl.core.model import ModelFiles
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
+from rl.models.files import ModelFiles
 from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import Layout
+from rl.weights.manifest import Release
 from rl.weights.naming import layout_of
-from rl.weights.release import Release
 from tests import DEVICE, models
 from tests.helpers import SECRET, in_process, release
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rl.core.errors import RunError, Superseded
-from rl.core.model import ModelFiles
 from rl.engine.client import LocalEngine
-from rl.engine.pool import EnginePool, Route
+from rl.engine.failover import EnginePool, Route
 from rl.engine.protocol import EngineSpec, Request, Sampling
+from rl.models.files import ModelFiles
 from tests import models
 from tests.helpers import release
 from tests.test_engine import gaps, prompt

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from rl.config.schema import LoraConfig
-from rl.core.model import ModelFiles
+from rl.config.recipe import LoraConfig
 from rl.core.sequences import Sequence
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Sampling
+from rl.models.files import ModelFiles
 from tests import models
 from tests.helpers import SECRET, call, in_process
 from tests.ranks import DEVICE, learner

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from rl.orchestrator.cluster import loopback_environment
+from rl.orchestrator.runtime.ray.cluster import loopback_environment
 from rl.runs.folder import RunFolder
 from tests import models
 from tests.helpers import rl_command, write

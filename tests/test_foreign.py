@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import rl
-from rl.runs.files import read_lines
+from rl.runs.storage.files import read_lines
 from rl_envs import gym, tasksets
 from rl_graders.foreign import Trl, Verl
 from tests import runs

@@ -7,11 +7,11 @@ import openai
 import pytest
 
 import rl
-from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Sampling
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from rl.rollout.policy import RecordingPolicy
-from rl.rollout.rendering import Renderer
 from rl.rollout.runner import play
 from rl.testing import ScriptedPolicy
 from rl_envs.harness import Harness

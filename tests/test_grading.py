@@ -10,8 +10,8 @@ import rl
 from rl.config.grader import GraderConfig
 from rl.core.errors import RunError
 from rl.core.types import Attempt
-from rl.grading.panel import Panel
-from rl.grading.rewards import FailureBudget, reward_of
+from rl.rollout.grading.rewards import FailureBudget, reward_of
+from rl.rollout.grading.runner import Panel
 from tests.helpers import episode, grade, write
 
 GRADERS = """

@@ -7,8 +7,8 @@ import pytest
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.core.secrets import secrets_in, without_secrets
-from rl.health.guard import Guard
-from rl.health.monitors import Monitors
+from rl.runs.analysis.incidents import Guard
+from rl.runs.analysis.monitors import Monitors
 
 AUDIT = "envs.arithmetic.graders.audit={use: exact, weight: 0}"
 

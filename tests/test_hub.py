@@ -15,7 +15,7 @@ COMMIT = "a" * 40
 FETCH = """
 import sys
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles
+from rl.models.files import ModelFiles
 
 for name in sys.argv[1:]:
     try:

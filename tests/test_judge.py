@@ -8,8 +8,8 @@ import pytest
 
 import rl
 from rl.core.errors import RunError
-from rl.grading.outages import Patience
-from rl.grading.verdict import Unreachable
+from rl.rollout.grading.outages import Patience
+from rl.rollout.grading.verdict import Unreachable
 from tests.endpoints import endpoint, verdict
 from tests.helpers import episode, grade, write
 from tests.runs import rows, train

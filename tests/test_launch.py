@@ -11,9 +11,9 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from rl.cli import main
-from rl.config.bundle import bundle
 from rl.config.load import load_recipe, read_job, read_layers
 from rl.core.errors import UserError
+from rl.workflows.bundle import bundle
 from tests.helpers import ROOT, write
 from tests.monitoring import MONITORING
 from tests.runs import free_port

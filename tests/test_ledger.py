@@ -12,8 +12,8 @@ import rl
 from rl.config.load import load_recipe
 from rl.core.types import Attempt, Draw
 from rl.data.mixture import Mixture
-from rl.orchestrator.activity import Activity
-from rl.orchestrator.rollouts import Rollouts
+from rl.orchestrator.background import Activity
+from rl.orchestrator.dispatcher import Rollouts
 from tests.helpers import call
 
 STEPS = 8

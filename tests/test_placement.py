@@ -14,10 +14,10 @@ import transformers
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.learner.memory import GIB, estimate
-from rl.orchestrator.cluster import Cluster, loopback_environment
 from rl.orchestrator.placement import make_plan
-from rl.stages.planning import host_bytes, show_memory, show_plan
-from rl.telemetry.display import Display
+from rl.orchestrator.runtime.ray.cluster import Cluster, loopback_environment
+from rl.runs.monitoring.display import Display
+from rl.workflows.planning import host_bytes, show_memory, show_plan
 from tests.runs import Started
 from tests.test_engine import BUILDS
 
@@ -147,7 +147,7 @@ PLACE = """
 import asyncio, json, os, pathlib, sys
 import ray.cluster_utils
 from rl.config.load import load_recipe
-from rl.orchestrator.cluster import connect
+from rl.orchestrator.runtime.ray.cluster import connect
 from rl.orchestrator.placement import make_plan
 
 def seat(_):
@@ -159,7 +159,7 @@ for options in ({"include_dashboard": False}, {}):
 os.environ["RAY_ADDRESS"] = nodes.address
 
 with connect() as cluster:
-    from rl.orchestrator.fleet import Fleet
+    from rl.orchestrator.runtime.ray.runtime import Fleet
 
     placed = {}
     for name in sys.argv[1:]:

@@ -8,14 +8,14 @@ from rl.algorithms.credit import weigh
 from rl.algorithms.preferences import Dpo, OutcomeReward, ProcessReward
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles
 from rl.learner.scorer import Critic, Scorer
 from rl.learner.step import Division, accumulate, score
+from rl.methods.common.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of
+from rl.methods.common.preflight import prepare
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from rl.rollout.classifier import RewardEncoder
-from rl.rollout.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of
-from rl.rollout.rendering import Renderer
-from rl.stages.preflight import prepare
-from rl.stages.session import prepare_without_models
+from rl.workflows.stage import prepare_without_models
 from tests import models
 from tests.helpers import assert_same_gradients, episode, grade, take_gradients, write_rows
 from tests.test_algorithms import TRL_SETTINGS

@@ -10,7 +10,7 @@ from rl.config.load import load_recipe
 from rl.config.pipeline import load_training
 from rl.core.errors import UserError
 from rl.core.secrets import without_secrets
-from rl.stages.preflight import prepare
+from rl.methods.common.preflight import prepare
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.prompts import fill
 from tests.helpers import write, write_rows

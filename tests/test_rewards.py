@@ -11,7 +11,7 @@ from rl.config.grader import GraderConfig
 from rl.core.types import Attempt, Draw, Group
 from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture
-from rl.grading.rewards import reward_of
+from rl.rollout.grading.rewards import reward_of
 from tests import models
 from tests.helpers import call, episode
 from tests.test_batches import batch_of, fields

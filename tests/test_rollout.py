@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 import rl
-from rl.config.schema import EnvConfig
-from rl.core.model import ModelFiles
+from rl.config.recipe import EnvConfig
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Output, Sampling
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from rl.rollout.policy import RecordingPolicy
-from rl.rollout.rendering import Renderer
 from rl.rollout.runner import EnvRunner, GroupRequest, recording
 from tests import models
 

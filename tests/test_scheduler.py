@@ -9,7 +9,7 @@ from rl.data.mixture import Mixture
 from rl.engine.router import Router
 from rl.orchestrator.ledger import Ledger
 from rl.orchestrator.scheduler import Scheduler
-from rl.telemetry.balance import advice
+from rl.runs.analysis.balance import advice
 
 
 @given(st.integers(1, 4), st.integers(0, 3), st.randoms(use_true_random=False))

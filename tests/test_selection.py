@@ -10,8 +10,8 @@ import yaml
 from safetensors.torch import load_file
 
 from rl.cli import main
+from rl.runs.analysis.statistics import interval
 from rl.runs.folder import RunFolder
-from rl.telemetry.statistics import interval
 from tests import models
 from tests.endpoints import endpoint
 from tests.helpers import write

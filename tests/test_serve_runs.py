@@ -14,7 +14,7 @@ import openai
 import pytest
 
 from rl.cli import main
-from rl.stages.comparison import _model
+from rl.workflows.evaluation import _model
 from tests.helpers import write
 from tests.monitoring import dashboard_queries, documented_page, prometheus
 from tests.runs import BIN, Started, events, free_port, rows, strike, wait_for

@@ -9,20 +9,20 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from rl.agents.server import digest
-from rl.agents.wire import Refusal
 from rl.cli import main
 from rl.config.load import load_serving
-from rl.config.outer import ServeConfig
+from rl.config.serving import ServeConfig
 from rl.core.errors import UserError
-from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import make_plan
+from rl.orchestrator.runtime.ray.cluster import Cluster
+from rl.rollout.gateway.chat_completions import Refusal
+from rl.rollout.gateway.server import digest
 from rl.runs.folder import RunFolder
-from rl.runs.lineage import Lineage, Version
-from rl.serving.access import Access, settle_keys
-from rl.serving.source import _patiently
-from rl.serving.store import Store, Stored
-from rl.serving.verdict import judge, means
+from rl.runs.storage.lineage import Lineage, Version
+from rl.workflows.serving.access import Access, settle_keys
+from rl.workflows.serving.source import _patiently
+from rl.workflows.serving.store import Store, Stored
+from rl.workflows.serving.verdict import judge, means
 from tests.helpers import ROOT, call
 
 
@@ -72,8 +72,8 @@ def test_retention_spares_waiting_feedback_until_it_is_too_old(tmp_path):
 
 
 def test_the_learner_outwaits_a_lock_and_a_full_disk_leaves_the_counts_right(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("rl.serving.store._BUSY_S", 0)
-    monkeypatch.setattr("rl.serving.source._RETRY_S", 0.05)
+    monkeypatch.setattr("rl.workflows.serving.store._BUSY_S", 0)
+    monkeypatch.setattr("rl.workflows.serving.source._RETRY_S", 0.05)
 
     async def work(store):
         await add(store, "ab")

@@ -4,10 +4,10 @@ import pytest
 
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles
-from rl.rollout.demonstrations import demonstration
-from rl.rollout.rendering import Renderer
-from rl.stages.preflight import prepare
+from rl.methods.common.demonstrations import demonstration
+from rl.methods.common.preflight import prepare
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from tests import models
 from tests.helpers import write, write_rows
 from tests.runs import rows, train

@@ -11,17 +11,17 @@ from rl.cli import main
 from rl.config.layers import shipped_recipes
 from rl.config.pipeline import load_training
 from rl.core.types import Attempt, Draw
-from rl.grading.panel import Panel
-from rl.grading.rewards import reward_of
+from rl.methods.rejection_sampling import write_data
 from rl.rollout.frozen import declared
+from rl.rollout.grading.rewards import reward_of
+from rl.rollout.grading.runner import Panel
 from rl.rollout.runner import play
 from rl.runs.folder import RunFolder
-from rl.runs.records import episode_record
-from rl.stages.gates import GateClosed, require_passed
-from rl.stages.harvest import write_data
-from rl.stages.outdated import why_outdated
-from rl.stages.session import resolve
+from rl.runs.storage.records import episode_record
 from rl.testing import ScriptedPolicy
+from rl.workflows.gates import GateClosed, require_passed
+from rl.workflows.outdated import why_outdated
+from rl.workflows.stage import resolve
 from tests import models
 from tests.endpoints import endpoint, verdict
 from tests.helpers import read_rows

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import pytest
 
 import rl
-from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Sampling
 from rl.learner.tree import count_nodes
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from rl.rollout.policy import RecordingPolicy
-from rl.rollout.rendering import Renderer
 from rl.rollout.runner import play
 from rl.testing import ScriptedPolicy, tool_call
 from tests import models

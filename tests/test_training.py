@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
 from rl.runs.folder import RunFolder
-from rl.stages.extraction import extract
+from rl.trainer.extraction import extract
 from tests.helpers import ROOT, rl_command, write
 from tests.runs import (
     Started,

@@ -7,7 +7,7 @@ import pytest
 from rl.cli import main
 from rl.config.load import load_recipe
 from rl.testing import tool_call
-from rl.tuning.source import Unusable, read_source
+from rl.workflows.tuning.source import Unusable, read_source
 from tests.endpoints import endpoint
 from tests.helpers import read_rows, write
 

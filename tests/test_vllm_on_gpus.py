@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from rl.core.errors import RunError
-from rl.core.model import ModelFiles
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Sampling
 from rl.engine.self_check import require_consistent
 from rl.engine.transformers_backend import TransformersBackend
 from rl.engine.vllm_backend import engine_arguments, set_environment
-from rl.orchestrator.activity import Activity
-from rl.orchestrator.engines import start_engine
-from rl.orchestrator.remote import ActorLost
+from rl.models.files import ModelFiles
+from rl.orchestrator.background import Activity
+from rl.orchestrator.engine_pool import start_engine
+from rl.orchestrator.runtime.actor import ActorLost
 from tests import models
 from tests.helpers import SECRET, in_process
 from tests.test_engine import TOLERANCE, Client, gaps, needs_vllm, prompt

@@ -18,9 +18,9 @@ from rl.weights import publisher as publishing
 from rl.weights import receiver as receiving
 from rl.weights.broadcasts import Asker
 from rl.weights.direct import DeviceSnapshot, Direct, checksum
+from rl.weights.manifest import Release, relay_for
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
-from rl.weights.release import Release, relay_for
 from tests import models
 from tests.helpers import SECRET, release
 

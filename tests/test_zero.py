@@ -8,7 +8,7 @@ import torch
 
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood, PolicyObjective
-from rl.config.schema import CriticConfig
+from rl.config.recipe import CriticConfig
 from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
 from tests import models, papers

@@ -15,11 +15,11 @@ from benchmarks.gpu_check.report import Failed, Report, name_of, require, workin
 from benchmarks.synthetic import Adam, PolicyGradient, config_of, random_model
 from rl.algorithms.credit import weigh
 from rl.core.errors import TransferFault
-from rl.core.model import ModelFiles
 from rl.core.sequences import Path, Sequence
 from rl.engine.protocol import Backend, EngineSpec, Request, Sampling, Token
 from rl.engine.transformers_backend import TransformersBackend
 from rl.learner.step import Division, accumulate
+from rl.models.files import ModelFiles
 from rl.weights.direct import DeviceSnapshot, Direct
 from rl.weights.layout import SharedBuffer, Staged, fill
 from rl.weights.naming import layout_of, trained_parameters

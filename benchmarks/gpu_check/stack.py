@@ -14,7 +14,7 @@ from benchmarks.gpu_check import engine, speed
 from benchmarks.gpu_check.learner import LIMITS, OBJECTIVE, plain_results
 from benchmarks.gpu_check.report import Report, Skipped, distance, name_of, needs, require, working_dtype
 from benchmarks.synthetic import config_of, random_groups, random_model, useful_flops
-from rl.core.model import ModelFiles
+from rl.models.files import ModelFiles
 from rl.weights.probe import UNTRAINED_LIMIT
 from rl.weights.rendezvous import Rendezvous
 
@@ -24,7 +24,7 @@ _SETTINGS = ({"zero_stage": 2}, {"zero_stage": 3, "activation_checkpointing": Tr
 
 
 def _spec(folder: str, device: torch.device, **settings: Any) -> Any:
-    from rl.config.schema import LearnerConfig
+    from rl.config.recipe import LearnerConfig
     from rl.learner.rank import LearnerSpec
 
     config = LearnerConfig(timeout_s=_TIMEOUT_S, **settings)
@@ -85,8 +85,8 @@ def deepspeed_speed(device: torch.device, report: Report) -> None:
     needs(*_LEARNER)
     from rl.algorithms.objective import PolicyObjective
     from rl.core.plugins import Plugin
+    from rl.weights.manifest import Release
     from rl.weights.receiver import Receiver
-    from rl.weights.release import Release
 
     config, tokens = config_of("Qwen3-0.6B" if device.type == "cuda" else "tiny"), speed.tokens_on(device)
     model, batches = random_model(config, device, working_dtype(device)), speed.batches(tokens, config.vocab_size)

@@ -11,7 +11,7 @@ from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
 
 if TYPE_CHECKING:
-    from rl.config.schema import OverlongConfig
+    from rl.config.recipe import OverlongConfig
 
 Advantage = Callable[..., Tensor]
 

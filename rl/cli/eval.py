@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.places import output
-    from rl.stages.comparison import Trial, compare, subjects
+    from rl.config.paths import output
+    from rl.workflows.evaluation import Trial, compare, subjects
 
     trial = Trial(arguments.recipe, arguments.url, arguments.key_variable)
     everyone = subjects(trial, arguments.overrides, arguments.model, arguments.variant)

@@ -16,9 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rl.config.load import load_grader
     from rl.core.errors import UserError
-    from rl.grading.verdict import Unsuitable
-    from rl.runs.records import score_to_json
-    from rl.stages.grade_file import grade_file
+    from rl.rollout.grading.verdict import Unsuitable
+    from rl.runs.storage.records import score_to_json
+    from rl.workflows.grading import grade_file
 
     async def show() -> None:
         rows, values, faults = 0, [], []

@@ -13,6 +13,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.catalogue import catalogue
+    from rl.workflows.catalogue import catalogue
 
     print(catalogue(arguments.name))

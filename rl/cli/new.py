@@ -9,7 +9,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.scaffold import scaffold
+    from rl.workflows.scaffold import scaffold
 
     files = scaffold(arguments.kind, arguments.name)
     recipe = next(path for path in files if path.suffix == ".yaml")

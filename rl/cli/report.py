@@ -10,10 +10,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.places import output
-    from rl.report.document import write_report
+    from rl.config.paths import output
     from rl.runs.folder import RunFolder
-    from rl.telemetry.display import Display
+    from rl.runs.monitoring.display import Display
+    from rl.runs.report.document import write_report
 
     runs, display = [RunFolder.open(output(folder)) for folder in arguments.folders], Display()
     path = output(arguments.to or (runs[0].path / "report.html" if len(runs) == 1 else "report.html"))

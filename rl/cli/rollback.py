@@ -9,8 +9,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.places import output
+    from rl.config.paths import output
     from rl.runs.folder import RunFolder
-    from rl.serving.commands import roll_back
+    from rl.workflows.serving.commands import roll_back
 
     print(roll_back(RunFolder.open(output(arguments.folder)), arguments.to))

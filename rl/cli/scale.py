@@ -10,9 +10,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.places import output
+    from rl.config.paths import output
     from rl.runs.folder import RunFolder
-    from rl.stages.scaling import request_engines
+    from rl.trainer.scaling import request_engines
 
     request_engines(RunFolder(output(arguments.folder)), arguments.engines)
     print(f"The run is changing to {arguments.engines} engines. New ones join as soon as the cluster has room.")

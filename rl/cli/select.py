@@ -14,10 +14,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.places import output
+    from rl.config.paths import output
     from rl.runs.folder import RunFolder
-    from rl.stages.selection import select
-    from rl.telemetry.display import Display
+    from rl.runs.monitoring.display import Display
+    from rl.workflows.selection import select
 
     folder = RunFolder.open(output(arguments.folder))
     target = None if arguments.dry_run else output(arguments.to or folder.path / "selected")

@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     hurry_start()
     from rl.config.load import load_serving
-    from rl.serving.commands import serve
-    from rl.telemetry.display import Display
+    from rl.runs.monitoring.display import Display
+    from rl.workflows.serving.commands import serve
 
     serve(load_serving(arguments.recipe, arguments.overrides), arguments.host, arguments.port, Display())

@@ -15,8 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rl.stages.submission import submit
-    from rl.telemetry.display import Display
+    from rl.runs.monitoring.display import Display
+    from rl.workflows.submission import submit
 
     check, follow = not arguments.no_check, not arguments.no_wait
     return submit(arguments.recipe, arguments.overrides, arguments.address, check, follow, Display())

@@ -13,8 +13,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     hurry_start()
     from rl.config.pipeline import load_training
-    from rl.stages.commands import train
-    from rl.telemetry.display import Display
+    from rl.runs.monitoring.display import Display
+    from rl.workflows.training import train
 
     display = Display()
     train(load_training(arguments.recipe, arguments.overrides), display)

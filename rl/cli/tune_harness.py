@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.telemetry.display import Display
-    from rl.tuning.command import tune
+    from rl.runs.monitoring.display import Display
+    from rl.workflows.tuning.command import tune
 
     tune(arguments.recipe, arguments.overrides, Display())

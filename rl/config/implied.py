@@ -3,10 +3,10 @@
 from typing import Any
 
 from rl.config.grader import GraderConfig
-from rl.config.outer import ENDLESS, LIVE
+from rl.config.recipe import CheckpointConfig, CorrectionConfig, EnvConfig, Recipe
 from rl.config.resilience import GuardConfig
-from rl.config.schema import CheckpointConfig, CorrectionConfig, EnvConfig, Recipe
 from rl.config.section import Schedule
+from rl.config.serving import ENDLESS, LIVE
 from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage
 from rl.core.errors import UserError, nearest
 

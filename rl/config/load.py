@@ -12,8 +12,8 @@ from rl.config.grader import GraderConfig
 from rl.config.implied import apply_serving, apply_stage
 from rl.config.layers import Keys, Layers, find_recipe
 from rl.config.operations import JobConfig
-from rl.config.places import lasting, portable
-from rl.config.schema import CorrectionConfig, Recipe
+from rl.config.paths import lasting, portable
+from rl.config.recipe import CorrectionConfig, Recipe
 from rl.config.section import BadKey, Section, Use
 from rl.config.splitting import split, without_stages
 from rl.config.stages import DistillConfig

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rl.config.load import build_recipe, read_interpolated
-from rl.config.places import lasting
-from rl.config.schema import Recipe
+from rl.config.paths import lasting
+from rl.config.recipe import Recipe
 from rl.config.splitting import Part, split, without_stages
 from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage, SelectConfig
 from rl.core.errors import UserError

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl.config.layers import Keys, Layers
-from rl.config.schema import Recipe
+from rl.config.recipe import Recipe
 from rl.config.stages import SamplingStage
 from rl.core.errors import UserError
 

@@ -23,9 +23,9 @@ from rl.engine.self_check import require_consistent
 from rl.weights.broadcasts import Asker
 from rl.weights.direct import Direct
 from rl.weights.layout import Source, Staged
+from rl.weights.manifest import Chunk, Relay, Release
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.receiver import Receiver
-from rl.weights.release import Chunk, Relay, Release
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from rl.core.model import ModelFiles
+from rl.models.files import ModelFiles
 
 if TYPE_CHECKING:
-    from rl.config.schema import LoraConfig
+    from rl.config.recipe import LoraConfig
     from rl.core.types import FinishReason
     from rl.weights.layout import Source
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from rl.core.errors import RunError, TransferFault, describe
-from rl.core.model import heads_of
 from rl.engine import vllm_cpu
 from rl.engine.protocol import EngineSpec, Request, Token
+from rl.models.files import heads_of
 from rl.weights.adapters import peft_config, write_adapter
 from rl.weights.layout import Source
 from rl.weights.naming import skeleton

@@ -12,8 +12,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.platforms import current_platform
 
 from rl.core.errors import RunError, TransferFault
-from rl.core.model import ModelFiles
 from rl.engine.vllm_cpu import allow_small_blocks
+from rl.models.files import ModelFiles
 from rl.weights.layout import Source
 from rl.weights.naming import published_form, skeleton
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rl.core.model import heads_of
+from rl.models.files import heads_of
 from rl.weights.naming import skeleton
 
 if TYPE_CHECKING:
-    from rl.config.schema import Recipe
+    from rl.config.recipe import Recipe
 
 GIB = 1 << 30
 LOGITS = 4 * GIB

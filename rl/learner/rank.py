@@ -16,21 +16,21 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM
 
 from rl.algorithms.objective import Likelihood
-from rl.config.schema import LearnerConfig
+from rl.config.recipe import LearnerConfig
 from rl.core.heap import reuse_freed_memory, settle_heap
-from rl.core.model import ModelFiles
 from rl.core.sequences import Sequence
 from rl.core.types import derive_seed
 from rl.learner import step, storage, zero
 from rl.learner.fast_paths import speed_up
 from rl.learner.memory import token_budget
 from rl.learner.scorer import Critic, Scorer
+from rl.models.files import ModelFiles
 from rl.weights import adapters
 from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import Layout
+from rl.weights.manifest import Part
 from rl.weights.naming import layout_of, trained_parameters
 from rl.weights.publisher import Publisher
-from rl.weights.release import Part
 from rl.weights.rendezvous import Rendezvous
 
 

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rl.core.model import ModelFiles, classifier_of, end_of_turn, pad_id
+from rl.models.files import ModelFiles, classifier_of, end_of_turn, pad_id
 from rl.weights.naming import published_form
 
 _SHARD_BYTES = 1 << 30

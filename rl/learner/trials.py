@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl.core.model import heads_of
 from rl.core.sequences import Path
 from rl.learner.attention import TreeAttention
 from rl.learner.backbone import Backbone
@@ -22,6 +21,7 @@ from rl.learner.compiler import Compiler
 from rl.learner.head import Head
 from rl.learner.kernels import Kernel
 from rl.learner.tree import Predictions, Tree, build_tree
+from rl.models.files import heads_of
 from rl.weights.adapters import add_adapter
 from rl.weights.naming import full_shape
 

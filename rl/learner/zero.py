@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl.config.schema import LearnerConfig
+from rl.config.recipe import LearnerConfig
 from rl.weights.rendezvous import Rendezvous
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -1,1 +1,1 @@
-"""Deciding what runs where and when, on Ray."""
+"""Deciding what runs where and when: the scheduler, placement, pools of actors and their supervision."""

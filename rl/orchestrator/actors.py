@@ -23,17 +23,17 @@ import ray
 
 from rl.core.heap import hurry_start, settle_heap
 from rl.core.secrets import ScrubbedFile, hide
-from rl.orchestrator.remote import Remote, RemoteEngine
+from rl.orchestrator.runtime.actor import Remote, RemoteEngine
 
 if TYPE_CHECKING:
     from rl.config.grader import GraderConfig
-    from rl.config.schema import EnvConfig, FrozenConfig
-    from rl.core.model import ModelFiles
+    from rl.config.recipe import EnvConfig, FrozenConfig
     from rl.core.types import Attempt, Score
-    from rl.engine.pool import Route
+    from rl.engine.failover import Route
     from rl.engine.protocol import EngineSpec, Output, Request, UpdateReport
+    from rl.models.files import ModelFiles
     from rl.rollout.runner import GroupRequest
-    from rl.weights.release import Release
+    from rl.weights.manifest import Release
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class LearnerActor(_Shell):
 class _Worker(_Shell):
     async def declare(self, models: dict[str, FrozenConfig], owner: str) -> None:
         """`owner` begins the names under which engines know this worker."""
-        from rl.engine.pool import EnginePool
+        from rl.engine.failover import EnginePool
         from rl.rollout.frozen import declare
 
         self._policy = EnginePool(owner)
@@ -160,7 +160,7 @@ class EnvActor(_Worker):
     async def start(
         self, envs: dict[str, EnvConfig], model: ModelFiles, template_kwargs: dict[str, Any], max_seq_len: int
     ) -> None:
-        from rl.rollout.rendering import Renderer
+        from rl.models.rendering import Renderer
         from rl.rollout.runner import EnvRunner, recording
 
         self._runner = EnvRunner(envs)
@@ -185,7 +185,7 @@ class EnvActor(_Worker):
 
 class GraderActor(_Worker):
     async def start(self, graders: dict[str, dict[str, GraderConfig]], processes: int) -> None:
-        from rl.grading.panel import Panel
+        from rl.rollout.grading.runner import Panel
 
         self._panel = Panel(graders, processes, self._log)
         settle_heap()

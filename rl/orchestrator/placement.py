@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rl.config.schema import Placed, Recipe
+from rl.config.recipe import Placed, Recipe
 from rl.core.errors import UserError
 from rl.learner.memory import Estimate
-from rl.orchestrator.cluster import Cluster
-from rl.orchestrator.sharing import Sharing, choose_sharing
+from rl.orchestrator.colocation import Sharing, choose_sharing
+from rl.orchestrator.runtime.ray.cluster import Cluster
 
 Resources = dict[str, float]
 Role = Literal["engine", "learner", "env", "grader", "frozen", "server"]

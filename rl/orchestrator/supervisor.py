@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 from rl.config.resilience import SupervisionConfig
 from rl.core.errors import RunError, UserError
 from rl.core.events import Report
-from rl.orchestrator.activity import Activity
-from rl.orchestrator.fleet import START_TIMEOUT_S, Fleet
+from rl.orchestrator.background import Activity
 from rl.orchestrator.placement import Seat
-from rl.orchestrator.remote import ActorLost, Remote, first
-from rl.telemetry.timeline import Timeline
+from rl.orchestrator.runtime.actor import ActorLost, Remote, first
+from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S, Fleet
+from rl.runs.monitoring.timeline import Timeline
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Running environments: chat rendering and the recording policy."""
+"""Playing episodes: the policy that records tokens, with agents, the gateway and grading."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles, is_classifier, pad_id
 from rl.core.types import Message, Reply
 from rl.engine.protocol import Reading, Sampling
+from rl.models.files import ModelFiles, is_classifier, pad_id
+from rl.models.rendering import Renderer
 from rl.rollout.policy import Generate
-from rl.rollout.rendering import Renderer
 
 STEP_SEPARATOR = "\n\n"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from rl.config.schema import FrozenConfig
+from rl.config.recipe import FrozenConfig
 from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
 from rl.core.types import END_THINK, THINK, Call, Message, Reply
 from rl.engine.protocol import Sampling

@@ -14,11 +14,11 @@ from rl.core.errors import NotLoaded, UserError, nearest
 from rl.core.types import Message, Reply
 
 if TYPE_CHECKING:
-    from rl.config.schema import FrozenConfig
+    from rl.config.recipe import FrozenConfig
     from rl.engine.protocol import EngineSpec
+    from rl.models.rendering import Renderer
     from rl.rollout.classifier import Classified, Classifier
     from rl.rollout.policy import Generate
-    from rl.rollout.rendering import Renderer
 
 
 class FrozenModel:
@@ -94,15 +94,15 @@ class FrozenModel:
 
     def _engine(self, spec: EngineSpec) -> tuple[Renderer, Generate]:
         from rl.engine.client import EngineClient, LocalEngine
-        from rl.rollout.rendering import Renderer
+        from rl.models.rendering import Renderer
 
         generate = self._link() if self._link else EngineClient(LocalEngine(spec)).generate
         return Renderer(spec.model, self._config.chat_template_kwargs), generate
 
 
 def frozen_spec(config: FrozenConfig, backend: Any, device: str = "cpu", dtype: str = "float32") -> EngineSpec:
-    from rl.core.model import ModelFiles, is_classifier
     from rl.engine.protocol import EngineSpec
+    from rl.models.files import ModelFiles, is_classifier
 
     model = ModelFiles.find(config.model)
     length = min(config.max_seq_len, getattr(model.config(), "max_position_embeddings", config.max_seq_len))
@@ -141,7 +141,7 @@ def frozen_model(name: str, **settings: Any) -> FrozenModel:
     `name` is an entry of the recipe's `frozen`. With `url` and that entry's other keys, it is the model's name there.
     """
     from rl.config.load import validate
-    from rl.config.schema import FrozenConfig
+    from rl.config.recipe import FrozenConfig
 
     settings = {key: value for key, value in settings.items() if value is not None}
     if _declared is None or settings.get("url"):

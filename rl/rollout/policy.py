@@ -7,8 +7,8 @@ from typing import Any
 from rl.core.errors import ContextOverflow
 from rl.core.types import Call, Message, Reply, derive_seed
 from rl.engine.protocol import Output, Sampling
-from rl.rollout.rendering import Rendered, Renderer
-from rl.rollout.tool_messages import meaning
+from rl.models.rendering import Rendered, Renderer
+from rl.models.tool_messages import meaning
 
 Generate = Callable[[list[int], Sampling, int], Awaitable[Output]]
 _LONGEST_TOKEN = 64  # Characters, on average. Tokenizing megabytes would hold up every other episode.

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rl.config.schema import EnvConfig
+from rl.config.recipe import EnvConfig
 from rl.core.api import Env, Policy, asks_once
 from rl.core.errors import INFRASTRUCTURE, ContextOverflow, EngineLost, describe
 from rl.core.types import Attempt, Call, Episode, Task, derive_seed
 from rl.engine.protocol import Sampling
+from rl.models.rendering import Rendered, Renderer
 from rl.rollout.policy import Generate, RecordingPolicy
-from rl.rollout.rendering import Rendered, Renderer
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import bisect
 
 from rl.core.errors import UserError
 from rl.core.types import Episode, Span
-from rl.rollout.rendering import Renderer
+from rl.models.rendering import Renderer
 
 
 def target_range(episode: Episode, span: Span, renderer: Renderer) -> range:

@@ -1,1 +1,1 @@
-"""The run folder."""
+"""The run folder: how it is stored, analysed, monitored and reported."""

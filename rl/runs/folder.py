@@ -14,10 +14,10 @@ import yaml
 
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError
-from rl.core.model import ModelFiles
 from rl.core.secrets import scrub
-from rl.runs.checkpoints import Checkpoints
-from rl.runs.files import append_lines, by_step, read_lines, remove_folder, to_lines, write_compressed
+from rl.models.files import ModelFiles
+from rl.runs.storage.checkpoints import Checkpoints
+from rl.runs.storage.files import append_lines, by_step, read_lines, remove_folder, to_lines, write_compressed
 
 FORMAT = 1
 _LOGS = ("metrics", "evals", "ledger", "timeline")

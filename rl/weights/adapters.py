@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl.core.errors import UserError, nearest
 
 if TYPE_CHECKING:
-    from rl.config.schema import LoraConfig
+    from rl.config.recipe import LoraConfig
 
 # Routers of experts, and heads. Engines apply no adapter to these.
 _NEVER = {"lm_head", "gate", "router"}

@@ -9,7 +9,7 @@ from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Layout
 
 if TYPE_CHECKING:
-    from rl.config.schema import LoraConfig
+    from rl.config.recipe import LoraConfig
 
 
 def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:

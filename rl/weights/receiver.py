@@ -15,7 +15,7 @@ import zmq
 from rl.core.errors import NoWeights, RunError, Superseded
 from rl.weights import delta
 from rl.weights.layout import SharedBuffer
-from rl.weights.release import Chunk, Part, Relay, Release, digest
+from rl.weights.manifest import Chunk, Part, Relay, Release, digest
 from rl.weights.server import ABSENT, BROADCAST, DELTA, FULL, THREADS, Answer, ChunkServer, ask, connect
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import zmq
 
-from rl.weights.release import signature
+from rl.weights.manifest import signature
 
 log = logging.getLogger(__name__)
 

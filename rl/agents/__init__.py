@@ -1,1 +1,0 @@
-"""Agents: tools, the loop that calls them, and the gateway for outside harnesses."""

@@ -1,1 +1,0 @@
-"""Judging from a run's figures whether it is going wrong. No I/O."""

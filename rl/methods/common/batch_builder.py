@@ -1,0 +1,161 @@
+"""From episodes with rewards to a step's updates, wherever the episodes came from."""
+
+import functools
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from rl.algorithms import credit
+from rl.algorithms.objective import PolicyObjective
+from rl.config.recipe import Recipe
+from rl.core.sequences import Sequence
+from rl.core.types import Attempt, Draw, derive_seed
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
+from rl.orchestrator.learner_pool import Learner
+from rl.rollout.grading.rewards import passes_gates, reward_of
+from rl.rollout.spans import target_range
+from rl.runs.analysis.summary import score_means
+from rl.trainer.batches import Batch
+
+
+@dataclass
+class Credited:
+    """An episode that has a reward."""
+
+    draw: Draw
+    attempt: Attempt
+    reward: float
+    advantage: float | None = None
+
+    @functools.cached_property
+    def sequence(self) -> Sequence:
+        return Sequence.of_calls(self.attempt.trained_calls)
+
+
+class Crediting:
+    def __init__(self, recipe: Recipe, learner: Learner, model: ModelFiles) -> None:
+        self._recipe, self._algorithm, self._learner, self._model = recipe, recipe.algorithm, learner, model
+        self._advantage = recipe.algorithm.advantage.plugin.build()
+
+    async def _batch(self, groups: list[list[Credited]], step: int) -> Batch:
+        algorithm, objective = self._algorithm, self._objective(step)
+        trained = groups if self._recipe.has_learner else []
+        sequences = [[episode.sequence for episode in group if episode.attempt.tokens] for group in trained]
+        keep = credit.with_signal if objective.zero_without_advantage else list
+        if flat := [sequence for group in sequences for sequence in group]:
+            await self._credit(groups, step)
+            if algorithm.whiten:
+                credit.whiten(flat)
+            await self._score(keep(flat), objective)
+        seed, limit = derive_seed(self._recipe.seed, "minibatches", step), self._recipe.rollout.max_new_tokens
+        minibatches = credit.minibatches(sequences, algorithm.minibatches, algorithm.epochs, seed)
+        updates = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
+        weights = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
+        metrics = _metrics(groups) if groups else {}
+        return Batch(updates, objective, metrics | {name: value for name, value in weights.items() if value})
+
+    async def _credit(self, groups: list[list[Credited]], step: int) -> None:
+        if self._algorithm.critic:
+            await self._credit_with_critic(groups, step)
+        else:
+            self._credit_within_groups(groups, step)
+
+    def _objective(self, step: int) -> PolicyObjective:
+        algorithm, steps = self._algorithm, self._recipe.steps
+        return PolicyObjective(
+            algorithm.loss.plugin,
+            self._recipe.rollout.temperature,
+            algorithm.correction.plugin if algorithm.correction else None,
+            algorithm.kl.at(step, steps),
+            algorithm.entropy.at(step, steps),
+            algorithm.critic,
+            critic_only=algorithm.critic is not None and step < algorithm.critic.warmup,
+        )
+
+    def _reward(self, env: str, attempt: Attempt, step: int) -> float:
+        reward = reward_of(attempt, self._recipe.graders[env], step, self._recipe.steps)
+        assert reward is not None
+        if overlong := self._algorithm.overlong:
+            longest = max((len(call.sampled_ids) for call in attempt.trained_calls), default=0)
+            reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
+        return reward
+
+    def _credit_within_groups(self, groups: list[list[Credited]], step: int) -> None:
+        for group in groups:
+            advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
+            for episode, advantage in zip(group, advantages.tolist(), strict=True):
+                episode.advantage = advantage
+                episode.sequence.fill("advantages", advantage)
+            for name, weight in self._weights(group[0], step).items():
+                if steps := [found for episode in group for found in self._steps(episode, name)]:
+                    credit.credit_steps(steps, weight, self._advantage)
+
+    def _weights(self, episode: Credited, step: int) -> dict[str, float]:
+        graders = self._recipe.graders[episode.draw.env]
+        return {name: grader.weight.at(step, self._recipe.steps) for name, grader in graders.items()}
+
+    @functools.cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._model)
+
+    def _steps(self, episode: Credited, grader: str) -> list[credit.Step]:
+        """Behind a closed gate, steps earn nothing."""
+        attempt, spans = episode.attempt, episode.attempt.scores[grader].spans
+        if not spans or not passes_gates(attempt, self._recipe.graders[episode.draw.env]):
+            return []
+        ranges = ((target_range(attempt.episode, span, self._renderer), span.value) for span in spans)
+        return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
+
+    async def _credit_with_critic(self, groups: list[list[Credited]], step: int) -> None:
+        episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
+        scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
+        for episode, outputs in zip(episodes, scored, strict=True):
+            episode.sequence.fill("old_logprobs", outputs["logprobs"])
+            episode.sequence.fill("old_values", outputs["values"])
+            weights = self._weights(episode, step).items()
+            steps = [s._replace(value=weight * s.value) for name, weight in weights for s in self._steps(episode, name)]
+            credit.credit_with_critic(episode.sequence, episode.reward, self._advantage, steps)
+            episode.advantage = float(episode.sequence.fields["advantages"].mean())
+
+    async def _score(self, sequences: list[Sequence], objective: PolicyObjective) -> None:
+        """Adds the log-probabilities that the objective cannot get from its own forward pass."""
+        moves = self._algorithm.minibatches * self._algorithm.epochs > 1
+        wanted = {
+            "old_logprobs": objective.correction and moves and not objective.critic,
+            "reference_logprobs": objective.kl,
+        }
+        for field in (field for field, needed in wanted.items() if needed and sequences):
+            scored = await self._learner.score(sequences, objective.temperature, field == "reference_logprobs")
+            for sequence, outputs in zip(sequences, scored, strict=True):
+                sequence.fill(field, outputs["logprobs"])
+
+
+def _metrics(groups: list[list[Credited]]) -> dict[str, Any]:
+    episodes = [episode for group in groups for episode in group]
+    graded = [episode.attempt for episode in episodes]
+    by_env: dict[str, list[Credited]] = {}
+    for episode in episodes:
+        by_env.setdefault(episode.draw.env, []).append(episode)
+    envs = {
+        env: {
+            "reward": fmean(episode.reward for episode in own),
+            "mean_tokens": fmean(episode.attempt.tokens for episode in own),
+            "truncated": fmean(episode.attempt.episode.truncated for episode in own),
+            **score_means(episode.attempt for episode in own),
+        }
+        for env, own in by_env.items()
+    }
+    tokens = sum(attempt.tokens for attempt in graded)
+    surprise = -sum(sum(call.logprobs) for attempt in graded for call in attempt.trained_calls)
+    return {
+        "reward": fmean(episode.reward for episode in episodes),
+        "episodes": len(graded),
+        "completion_tokens": tokens,
+        "sampled_entropy": surprise / tokens if tokens else None,
+        "inflight_episodes": sum(len(attempt.versions) > 1 for attempt in graded),
+        "truncated": fmean(attempt.episode.truncated for attempt in graded),
+        "tied_groups": sum(len({episode.reward for episode in group}) == 1 for group in groups),
+        "reply_faults": sum(any(score.error for score in attempt.scores.values()) for attempt in graded),
+        "envs": envs,
+    }

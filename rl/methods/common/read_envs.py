@@ -1,0 +1,101 @@
+"""Reading every environment's tasks, without duplicates and without what evaluation asks."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rl.config.recipe import Recipe
+from rl.core.api import Env
+from rl.core.errors import UserError, describe
+from rl.core.types import Task
+from rl.data.duplicates import remove_duplicates, remove_overlap, report_removed
+from rl.data.tasks import TaskSet
+from rl.methods.common.lengths import LengthCheck
+from rl.models.rendering import Renderer
+from rl.trainer.prepared import Prepared
+
+_MAX_COLUMN_SETS = 32
+
+
+@dataclass
+class Splits:
+    train: TaskSet
+    held_out: TaskSet
+    samples: list[Task]
+    """A task for each set of columns among them."""
+
+
+def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
+    recipe = prepared.recipe
+    envs = {name: _read_env(prepared, name, renderer) for name in recipe.envs}
+    held_out = {name: env.held_out for name, env in envs.items()}
+    for name, env in envs.items():
+        config = recipe.envs[name]
+        if env.train and not config.weight.is_zero:
+            prepared.warnings += [f"envs.{name}: {kept}" for kept in remove_overlap(env.train, held_out, config.dedupe)]
+            prepared.train[name] = env.train
+        if sample := env.held_out.sample(recipe.eval.tasks):
+            prepared.held_out[name] = sample
+        training = "" if recipe.serves else f"{len(env.train):,} training tasks, "
+        prepared.notes.append(
+            f"{name}: {training}{len(sample):,} of {len(env.held_out):,} held-out tasks"
+            + report_removed(env.train, env.held_out)
+        )
+    return envs
+
+
+def held_out_tasks(recipe: Recipe, name: str) -> list[Task]:
+    """The tasks that a run would evaluate on, where there is no model to check their lengths against."""
+    config = recipe.envs[name]
+    tasks = TaskSet(keep_repeats=config.dedupe == "none")
+    for task in _tasks(_build(recipe, name), name, "eval", config.max_tasks):
+        tasks.add(task)
+    remove_duplicates(tasks, config.dedupe)
+    return tasks.sample(recipe.eval.tasks)
+
+
+def _build(recipe: Recipe, name: str) -> Env:
+    if not isinstance(env := recipe.envs[name].plugin.build(), Env):
+        raise UserError(f"envs.{name}.use: {recipe.envs[name].use} is not an environment.\nSubclass rl.Env.")
+    return env
+
+
+def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
+    recipe, config = prepared.recipe, prepared.recipe.envs[name]
+    env = _build(recipe, name)
+    if (getattr(env, "summarise_at", None) or 0) >= prepared.max_seq_len:
+        raise UserError(f"envs.{name}.summarise_at is never reached in {prepared.max_seq_len} tokens.\nLower it.")
+    samples: dict[frozenset[str], Task] = {}
+    splits = {split: TaskSet(keep_repeats=config.dedupe == "none") for split in ("eval", "train")}
+    for split, tasks in splits.items():
+        if split == "train" and recipe.serves:
+            continue
+        reply = (split == "eval" and recipe.eval.max_new_tokens) or recipe.rollout.max_new_tokens
+        lengths = LengthCheck(renderer, prepared.max_seq_len - reply)
+        for task in _tasks(env, name, split, config.max_tasks):
+            if lengths.fits(task):
+                tasks.add(task)
+                if len(samples) < _MAX_COLUMN_SETS:
+                    samples.setdefault(frozenset(k for k, v in task.data.items() if v is not None), task)
+        if lengths.count:
+            prepared.settle_long(f"envs.{name}: {lengths.report(split, 'prompt')} beside {reply} new tokens")
+        if len(tasks) + tasks.removed.total() + lengths.count == config.max_tasks:
+            prepared.warnings.append(
+                f"envs.{name}: only the first {config.max_tasks:,} {split} tasks are used (max_tasks)."
+            )
+        remove_duplicates(tasks, config.dedupe)
+    if not (splits["train"] or splits["eval"] or recipe.serves):
+        raise UserError(f"envs.{name} has no tasks.\nCheck its data, or remove it from the recipe.")
+    return Splits(splits["train"], splits["eval"], list(samples.values()))
+
+
+def _tasks(env: Env, name: str, split: str, limit: int) -> Iterator[Task]:
+    try:
+        for task in itertools.islice(env.tasks(split) or (), limit):
+            if not isinstance(task, Task):
+                raise UserError(f"envs.{name}: tasks() gave a {type(task).__name__}.\nIt must give rl.Task objects.")
+            yield task
+    except UserError as error:
+        raise UserError(str(error).replace("envs.*.", f"envs.{name}.")) from error
+    except Exception as error:
+        raise UserError(f"envs.{name}: tasks({split!r}) failed: {describe(error)}\nCorrect that code.") from error

@@ -1,0 +1,201 @@
+"""Keeping the engines supplied with tasks, and the learner with batches, as the scheduler allows."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rl.config.recipe import Recipe
+from rl.core.errors import RunError
+from rl.core.types import Draw, Group, derive_seed
+from rl.data.curriculum import Curriculum
+from rl.data.mixture import Mixture
+from rl.data.tasks import TaskSet
+from rl.engine.protocol import Sampling
+from rl.orchestrator.background import Activity
+from rl.orchestrator.engine_pool import Engines
+from rl.orchestrator.ledger import Ledger
+from rl.orchestrator.runtime.actor import cancel
+from rl.orchestrator.scheduler import Scheduler
+from rl.orchestrator.worker_pool import Workers
+from rl.rollout.grading.rewards import FailureBudget
+from rl.rollout.runner import GroupRequest
+from rl.runs.storage.records import group_from_json, group_to_json
+
+_GRACE_S = 2.0
+
+
+@dataclass
+class Harvest:
+    """A step's groups, and those dropped since the step before, each with its reason."""
+
+    groups: list[Group]
+    dropped: list[tuple[Group, str]]
+    ledger: list[dict[str, Any]]
+    engine_idle_s: float = 0.0
+    held_s: float = 0.0
+    """How long enough groups were ready, but a slow one that had fallen due kept them from training."""
+
+
+class Rollouts:
+    _ready: dict[Draw, Group]
+    _dropped: list[tuple[Group, str]]
+    _batch: list[Draw] | None
+    _held_since: float | None
+    _awaited: int | None  # The version that some engines are still fetching.
+    _admitted: int | None
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        tasks: Mapping[str, TaskSet],
+        steps_of: Mapping[int, int],
+        engines: Engines,
+        workers: Workers,
+        activity: Activity,
+    ) -> None:
+        """`steps_of` maps each version to the step behind it."""
+        self._recipe, self._tasks, self._steps_of = recipe, tasks, steps_of
+        self._engines, self._workers, self._activity = engines, workers, activity
+        rollout = recipe.rollout
+        self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
+        self._playing: set[asyncio.Task[None]] = set()
+        self.restore(None, 0, {})
+        engines.on_update = self._admit_when_level
+
+    def _newest(self) -> tuple[int, bool]:
+        """The latest version that an engine holds, and whether they all do."""
+        versions = self._engines.versions.values()
+        return max(versions), min(versions) == max(versions) and len(versions) == self._engines.count
+
+    def _admit_when_level(self) -> None:
+        """The first engine to load a version would get all of its work, so the others have a little time to follow."""
+        if not self._engines.versions:
+            return
+        version, level = self._newest()
+        if level or self._admitted == version:
+            self._admit(version)
+        elif self._awaited != version:
+            self._awaited = version
+            self._activity.spawn(self._admit_without_laggards(version))
+
+    async def _admit_without_laggards(self, version: int) -> None:
+        await asyncio.sleep(max(_GRACE_S, self._engines.update_s))
+        if self._awaited == version:
+            self._awaited = None
+            if self._engines.versions and version == self._newest()[0]:
+                self._admit(version)
+
+    def _admit(self, version: int) -> None:
+        policy_step, self._admitted = self._steps_of[version], version
+        weights = {name: env.weight.at(policy_step, self._recipe.steps) for name, env in self._recipe.envs.items()}
+        while self.scheduler.room(policy_step):
+            if (draw := self._ledger.draw(weights)) in self._passed_over:
+                self._dropped.append((Group(draw, []), self._passed_over[draw]))
+                continue
+            self.scheduler.start(draw, policy_step)
+            self._playing.add(task := self._activity.spawn(self._play(draw, version)))
+            task.add_done_callback(self._playing.discard)
+
+    async def _play(self, draw: Draw, version: int) -> None:
+        task, seed = self._tasks[draw.env][draw.task], derive_seed(self._recipe.seed, *draw)
+        request = GroupRequest(draw.env, task, self._recipe.algorithm.group_size, self._sampling, seed)
+        group = Group(draw, await self._workers.run(request, version))
+        self._failures.record(draw.env, group.attempts)
+        if reason := self._reason_to_drop(group):
+            self._dropped.append((group, reason))
+            self._require_progress(reason)
+            self.scheduler.drop(draw)
+            self._admit_when_level()
+        else:
+            self._ready[draw] = group
+            self.scheduler.finish(draw, self.oldest_step(group))
+
+    def _reason_to_drop(self, group: Group) -> str | None:
+        if not group.graded:
+            return group.attempts[0].failure
+        if self._recipe.algorithm.refill:
+            grader = self._recipe.main_grader(group.draw.env)
+            if len(scores := {attempt.scores[grader].value for attempt in group.graded}) == 1:
+                return f"no signal: every episode scored {scores.pop():g} on {grader}"
+        return None
+
+    def _require_progress(self, reason: str) -> None:
+        algorithm, rollout = self._recipe.algorithm, self._recipe.rollout
+        ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
+        played = sum(bool(group.attempts) for group, _ in self._dropped)
+        if algorithm.refill and played > algorithm.refill.max_batches * ahead:
+            raise RunError(
+                f"{played} groups were dropped without filling one batch. The last had {reason}.\n"
+                "The tasks are too hard or too easy for this model. Change them, or raise algorithm.group_size "
+                "or algorithm.refill.max_batches."
+            )
+
+    def oldest_step(self, group: Group) -> int:
+        """The step behind the group's oldest token. A group without tokens is never stale."""
+        versions = {version for attempt in group.graded for version in attempt.versions}
+        return min((self._steps_of[version] for version in versions), default=self.scheduler.taken)
+
+    async def wait(self) -> None:
+        """Returns when `harvest` has a batch. Safe to cancel."""
+
+        def batch_ready() -> bool:
+            self._batch = self._batch or self.scheduler.take()
+            if self.scheduler.ready >= self._recipe.algorithm.groups_per_step and not self._batch:
+                self._held_since = self._held_since or time.monotonic()
+            return self._batch is not None
+
+        await self._activity.until(batch_ready)
+
+    def harvest(self) -> Harvest:
+        assert self._batch is not None
+        groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
+        self._batch, self._dropped = None, []
+        for group in (*groups, *(group for group, _ in dropped)):
+            if grader := self._recipe.main_grader(group.draw.env):
+                self._curriculum.record(group.draw, (attempt.scores[grader].value for attempt in group.graded))
+        lines = [self._ledger.close(group.draw) for group in groups]
+        lines += [self._ledger.close(group.draw, why) for group, why in dropped]
+        held_s, self._held_since = time.monotonic() - self._held_since if self._held_since else 0.0, None
+        return Harvest(groups, dropped, lines, self._workers.take_idle_s(), held_s)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "ledger": self._ledger.state(),
+            "ready": [group_to_json(group) for group in self._ready.values()],
+            "dropped": [(group_to_json(group), reason) for group, reason in self._dropped],
+        }
+
+    async def halt(self) -> None:
+        """Gives up the groups being played. `restore` must follow."""
+        await cancel(self._playing)
+
+    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
+        """Graded groups that still fit are kept. Every other open draw is played again. No state is the run's start."""
+        recipe, algorithm = self._recipe, self._recipe.algorithm
+        self.scheduler: Scheduler[Draw] = Scheduler(
+            algorithm.groups_per_step, recipe.rollout.max_staleness, recipe.steps, step
+        )
+        floors = {name: env.curriculum.floor for name, env in recipe.envs.items() if env.curriculum}
+        self._curriculum = Curriculum(floors, recipe.seed)
+        ids = {env: split.ids for env, split in self._tasks.items()}
+        self._ledger = Ledger(Mixture(ids, recipe.seed, self._curriculum))
+        window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
+        self._failures = FailureBudget(recipe.grading.max_failure_rate, window)
+        self._passed_over = passed_over
+        self._ready, self._dropped = {}, []
+        self._batch = self._held_since = self._awaited = self._admitted = None
+        if state is None:
+            return
+        self._ledger.restore(state["ledger"])
+        for saved, reason in state["dropped"]:
+            self._dropped.append((group := group_from_json(saved, self._tasks), reason))
+            self._ledger.claim(group.draw)
+        groups = [group_from_json(saved, self._tasks) for saved in state["ready"]]
+        for group in sorted(groups, key=self.oldest_step):
+            if self.scheduler.room(oldest := self.oldest_step(group)) and group.draw not in passed_over:
+                self._ledger.claim(group.draw)
+                self._ready[group.draw] = group
+                self.scheduler.start(group.draw, oldest)
+                self.scheduler.finish(group.draw, oldest)

@@ -1,0 +1,166 @@
+"""The learner's ranks, as one object."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Awaitable, Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import ray
+
+from rl.core.errors import FULL_DISK, DiskFull, RunError, UserError
+from rl.core.sequences import Path as TokenPath
+from rl.core.sequences import Sequence
+from rl.learner.rank import LearnerSpec
+from rl.learner.step import Objective, Outputs
+from rl.orchestrator.runtime.actor import ActorLost, ActorSilent, Remote, together
+from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S
+from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
+from rl.weights.manifest import Release
+
+_ASK_AGAIN_S = 0.1
+
+
+class LearnerLost(RunError):
+    """A rank failed, and the others cannot go on without it."""
+
+
+class Learner:
+    def __init__(self, supervisor: Supervisor, spec: LearnerSpec) -> None:
+        self.ranks: list[Remote] = []
+        self._supervisor, self._fleet, self._spec = supervisor, supervisor.fleet, spec
+        self._calls = self._busy = 0
+
+    async def start(self, run_dir: Path) -> list[str]:
+        """Replaces any ranks by new ones with the untrained model. Returns their warnings."""
+        self.stop()
+        self.ranks = [self._fleet.spawn(seat) for seat in self._fleet.plan.of("learner")]
+        if not self.ranks:  # A stage that only samples. Every call then goes to nobody.
+            return []
+        await self._together(map(self._supervisor.announce, self.ranks))
+        await self._require_shared(run_dir)
+        (at,) = await self._together([self.ranks[0].call("call", "open", timeout_s=START_TIMEOUT_S)])
+        await self._together(
+            rank.call("call", "join", self._spec, at, index, timeout_s=START_TIMEOUT_S)
+            for index, rank in enumerate(self.ranks)
+        )
+        by_rank = await self._all("build", self._spec, timeout_s=START_TIMEOUT_S)
+        return list(dict.fromkeys(warning for warnings in by_rank for warning in warnings))
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy > 0
+
+    def stop(self) -> None:
+        for rank in self.ranks:
+            self._fleet.kill(rank)
+        self.ranks = []
+
+    async def watch(self) -> NoReturn:
+        """Raises when an idle rank dies or falls silent. A rank at work has that work's deadline instead."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            calls, busy = self._calls, self._busy
+            try:
+                await together(rank.require_alive(self._supervisor.config.stuck_s) for rank in self.ranks if not busy)
+            except ActorLost as error:
+                if not isinstance(error, ActorSilent) or calls == self._calls:
+                    raise LearnerLost(error) from error
+
+    async def _require_shared(self, run_dir: Path) -> None:
+        with tempfile.NamedTemporaryFile(dir=run_dir, prefix=".shared-") as mark:
+            seen = await self._all("sees", Path(mark.name), timeout_s=START_TIMEOUT_S)
+        if not all(seen):
+            raise UserError(
+                f"run_dir: the node of learner rank {seen.index(False)} cannot see {run_dir}, so no checkpoint "
+                "would be whole.\nPut run_dir on a file system that the nodes share."
+            )
+
+    async def _all(self, method: str, *arguments: Any, timeout_s: float | None = None) -> list[Any]:
+        timeout_s = timeout_s or self._spec.config.timeout_s
+        return await self._together(rank.call("call", method, *arguments, timeout_s=timeout_s) for rank in self.ranks)
+
+    async def _together(self, calls: Iterable[Awaitable[Any]]) -> list[Any]:
+        self._calls, self._busy = self._calls + 1, self._busy + 1
+        try:
+            return await together(calls)
+        except RunError as error:
+            cause = error if isinstance(error, ActorLost) else await self._death() or error
+            raise LearnerLost(cause) from cause
+        finally:
+            self._busy -= 1
+
+    async def _death(self) -> ActorLost | None:
+        """When a rank dies, the first to report is often another, with an error from its collective."""
+        checks = (rank.call("check", 0, timeout_s=2 * HEARTBEAT_S) for rank in self.ranks)
+        outcomes = await asyncio.gather(*checks, return_exceptions=True)
+        return next((outcome for outcome in outcomes if type(outcome) is ActorLost), None)
+
+    async def probe(self, ids: list[int]) -> list[float]:
+        sequence = Sequence([TokenPath(np.array(ids, np.int32), np.arange(1, len(ids), dtype=np.int32))])
+        return (await self.score([sequence], 1.0))[0]["logprobs"].tolist()
+
+    async def repeat(self, sequences: list[Sequence]) -> list[np.ndarray]:
+        """One micro-batch's log-probabilities from each rank. A lone rank computes them twice."""
+        shared = ray.put(sequences)
+        results = await self._all("repeat", shared)
+        return results if len(results) > 1 else results + await self._all("repeat", shared)
+
+    async def micro_batch_tokens(self) -> int:
+        return (await self._all("micro_batch_tokens"))[0]
+
+    async def score(self, sequences: list[Sequence], temperature: float, reference: bool = False) -> list[Outputs]:
+        """Each sequence's `logprobs`, `entropy` and a critic's `values`."""
+        return (await self._all("score", ray.put(sequences), temperature, reference))[0]
+
+    async def release_memory(self) -> None:
+        await self._all("release_memory")
+
+    async def update(
+        self, sequences: list[Sequence], objective: Objective, rates: dict[str, float]
+    ) -> dict[str, float]:
+        """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""
+        results = await self._all("update", ray.put(sequences), objective, rates)
+        sums: Counter[str] = Counter()
+        for rank_sums, _ in results:
+            sums.update(rank_sums)
+        return {**sums, "grad_norm": results[0][1]}
+
+    async def publish(self, version: int) -> Release:
+        results = await self._all("publish")
+        return Release(version, results[0][0], tuple(part for _, part in results))
+
+    async def save(self, folder: Path, with_optimizer: bool = True) -> None:
+        await self.begin_saving(folder, with_optimizer)
+        await self.finish_saving()
+
+    async def begin_saving(self, folder: Path, with_optimizer: bool = True) -> None:
+        """Returns when training may go on."""
+        await self._write("save", folder, with_optimizer)
+
+    async def finish_saving(self) -> None:
+        """Asks again and again, since a rank takes one call at a time, and one that waited would hold up training."""
+        timeout_s = self._spec.config.timeout_s
+        deadline = time.monotonic() + timeout_s
+        while not all(await self._write("has_saved")):
+            if time.monotonic() > deadline:
+                raise LearnerLost(f"The checkpoint was not written within {timeout_s:g} s (learner.timeout_s).")
+            await asyncio.sleep(_ASK_AGAIN_S)
+
+    async def load(self, folder: Path) -> None:
+        await self._all("load", folder)
+
+    async def export(self, folder: Path) -> None:
+        await self._write("export", folder)
+
+    async def _write(self, method: str, *arguments: Any) -> list[Any]:
+        try:
+            return await self._all(method, *arguments)
+        except LearnerLost as error:  # Libraries wrap the system's error in their own, so only its text is left.
+            if any(os.strerror(code) in str(error) for code in FULL_DISK):
+                raise DiskFull(error) from error
+            raise

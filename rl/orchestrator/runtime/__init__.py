@@ -1,0 +1,1 @@
+"""What actors run on: Ray, or the caller's own process."""

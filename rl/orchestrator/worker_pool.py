@@ -1,0 +1,176 @@
+"""Turning a task into a graded group, on whichever workers and engines are there."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rl.config.recipe import Recipe
+from rl.core.errors import RunError
+from rl.core.types import Attempt, Episode, Task
+from rl.engine.failover import Route
+from rl.engine.router import Router
+from rl.orchestrator.engine_pool import Engines
+from rl.orchestrator.runtime.actor import cancel
+from rl.orchestrator.supervisor import Supervisor
+from rl.orchestrator.worker_registry import Crew
+from rl.rollout.grading.outages import Patience, Scores
+from rl.rollout.runner import GroupRequest
+
+T = TypeVar("T")
+
+# Episodes and graders have deadlines inside their workers. This much more, and the worker is stuck.
+_GRACE_S = 60
+_GROUPS_PER_GRADER = 256
+_PREFIX_CHARACTERS = 1024
+_TRIES = 3
+
+
+class _WorkerLost(Exception):
+    pass
+
+
+class Workers:
+    def __init__(self, supervisor: Supervisor, recipe: Recipe, engines: Engines, warn: Callable[[str], None]) -> None:
+        self.crew = Crew(supervisor, recipe, engines)
+        self.on_graded: Callable[[str, Scores], None] = lambda env, scores: None
+        self.grading = 0
+        """How many groups are with graders, or wait for one."""
+        self._supervisor, self._recipe, self._engines = supervisor, recipe, engines
+        self._patience = Patience(recipe.grading.outage_s, warn)
+        self._router, self._engine_router = Router(), engines.router
+        self._idle_s, self._counted = 0.0, time.monotonic()
+        self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * recipe.grading.workers)
+        self._queued_s = 0.0
+        self._suspect = asyncio.Lock()
+
+    async def run(self, request: GroupRequest, version: int) -> list[Attempt]:
+        """Plays and grades one group, on `version` or later ones."""
+        exact = self._recipe.deterministic
+        try:
+            attempts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
+        except _WorkerLost as error:
+            return _lost([request.task] * request.episodes, error)
+        return await self.graded(request.env, attempts)
+
+    async def graded(self, env: str, attempts: list[Attempt]) -> list[Attempt]:
+        try:
+            scores = await self._scores(env, attempts)
+        except _WorkerLost as error:
+            return _lost([attempt.episode.task for attempt in attempts], error)
+        for attempt, named in zip(attempts, scores, strict=True):
+            attempt.scores = named
+        return attempts
+
+    async def _scores(self, env: str, attempts: list[Attempt]) -> Scores:
+        async def once() -> Scores:
+            scores = await self._persist(lambda: self._grade(env, attempts), _any_fault)
+            self.on_graded(env, [named for attempt, named in zip(attempts, scores, strict=True) if not attempt.error])
+            return scores
+
+        self.grading += 1
+        try:
+            with self._supervisor.timeline.span("grading", env):
+                return await self._patience.graded(once)
+        finally:
+            self.grading -= 1
+
+    async def _persist(self, work: Callable[[], Awaitable[T]], is_spoilt: Callable[[T], bool]) -> T:
+        """Also repeats work that went wrong while an engine was away, which is no fault of the reply's."""
+        losses = 0
+        for _ in range(_TRIES - 1):
+            before = self._supervisor.engines_lost
+            try:
+                result = await work()
+            except _WorkerLost:  # The supervisor reports it.
+                losses += 1
+                continue
+            if not (is_spoilt(result) and await self._supervisor.engine_was_away(before)):
+                return result
+        return await (self._apart(work) if losses == _TRIES - 1 else work())
+
+    async def _apart(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Suspects begin their last tries one at a time, so that a group which kills workers takes no other with it."""
+        async with self._suspect:
+            task = asyncio.ensure_future(work())
+            try:
+                await asyncio.wait([task], timeout=_GRACE_S)
+            except asyncio.CancelledError:
+                await cancel([task])
+                raise
+        return await task
+
+    async def _call(self, role: str, episodes: int, method: str, *arguments: Any, timeout_s: float) -> Any:
+        with self._assigned(self._router, self.crew.ready[role], episodes) as name:
+            worker = self.crew.ready[role][name]
+            try:
+                return await worker.call(method, *arguments, timeout_s=timeout_s)
+            except RunError as error:
+                self.crew.dismiss(role, worker, error)
+                raise _WorkerLost(error) from error
+
+    async def _play(self, request: GroupRequest, version: int) -> list[Attempt]:
+        versions = self._engines.versions
+        await self._supervisor.activity.until(
+            lambda: self.crew.ready["env"] and self.crew.has_frozen and any(v >= version for v in versions.values())
+        )
+        newest = max(versions.values())
+        engines = (name for name, held in versions.items() if held == newest)
+        timeout_s = self._recipe.envs[request.env].timeout_s + _GRACE_S
+        # The opening of a prompt is what groups have in common, such as a system prompt or a long document.
+        prefix = request.env, str(request.task.messages[:1])[:_PREFIX_CHARACTERS]
+        with (
+            self._assigned(self._engine_router, engines, request.episodes, prefix) as engine,
+            self._supervisor.timeline.span("sampling", f"{request.env} on {engine.partition('/')[0]}"),
+        ):
+            route = Route(engine, version, request.seed)
+            return await self._call("env", request.episodes, "run_group", request, route, timeout_s=timeout_s)
+
+    @contextmanager
+    def _assigned(self, router: Router, names: Iterable[str], episodes: int, prefix: Hashable = None) -> Iterator[str]:
+        self._count_idle()
+        name = router.assign(names, episodes, prefix)
+        try:
+            yield name
+        finally:
+            self._count_idle()
+            router.release(name, episodes, prefix)
+
+    def _count_idle(self) -> None:
+        before, self._counted = self._counted, time.monotonic()
+        self._idle_s += (self._counted - before) * max(0.0, 1 - self._engine_router.busy / max(1, self._engines.count))
+
+    def take_idle_s(self) -> float:
+        """How long the average engine has had no group to play, since this was last asked."""
+        self._count_idle()
+        idle_s, self._idle_s = self._idle_s, 0.0
+        return idle_s
+
+    async def _grade(self, env: str, attempts: list[Attempt]) -> Scores:
+        # At worst every call that is queued here stalls, as do its retry and its control.
+        worst_s = (3 * len(attempts) + 1) * sum(
+            grader.traits.timeout_s for grader in self._recipe.graders[env].values()
+        )
+        async with self._grading:
+            await self._supervisor.activity.until(lambda: self.crew.ready["grader"] and self.crew.has_frozen)
+            self._queued_s += worst_s
+            try:
+                timeout_s = self._queued_s + _GRACE_S
+                return await self._call("grader", len(attempts), "grade", env, attempts, timeout_s=timeout_s)
+            finally:
+                self._queued_s -= worst_s
+
+
+def _lost(tasks: list[Task], error: _WorkerLost) -> list[Attempt]:
+    """The task itself may be what kills the workers."""
+    cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
+    return [Attempt(Episode(task), cause, True, lost=True) for task in tasks]
+
+
+def _any_error(attempts: list[Attempt]) -> bool:
+    return any(attempt.error for attempt in attempts)
+
+
+def _any_fault(scores: Scores) -> bool:
+    return any(score.error for named in scores for score in named.values())

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint through which an outside harness calls the policy."""

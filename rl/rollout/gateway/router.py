@@ -1,0 +1,84 @@
+"""One server for all of a worker's episodes. A request's key says whose policy answers it."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from rl.core.api import Policy
+from rl.core.errors import INFRASTRUCTURE, EngineLost
+from rl.rollout.gateway import server
+from rl.rollout.gateway.chat_completions import ChatRequest, Refusal
+
+_MAX_BYTES = 16 << 20
+
+
+@dataclass
+class Line:
+    policy: Policy
+    gateway: Any
+    max_calls: int
+    failure: Exception | None = None
+    requests: set[asyncio.Task[Any]] = field(default_factory=set)
+
+
+class Switchboard:
+    """Listens for as long as the event loop runs."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self.port: int = listener.getsockname()[1]
+        self._lines: dict[bytes, Line] = {}
+        self.task = asyncio.create_task(self._serve(listener))
+
+    async def _serve(self, listener: socket.socket) -> None:
+        routes = [web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)]
+        with listener:
+            async with server.serving(listener, routes, _MAX_BYTES, 0.1):
+                await asyncio.Future()
+
+    @contextmanager
+    def connected(self, line: Line) -> Iterator[None]:
+        self._lines[key := server.digest(line.gateway.api_key)] = line
+        try:
+            yield
+        finally:
+            del self._lines[key]
+            for request in line.requests:
+                request.cancel()
+
+    def _line(self, request: web.Request) -> Line:
+        if not (line := self._lines.get(server.key_of(request))):
+            raise Refusal(401, "invalid_api_key", "This key is wrong, or its episode has ended.")
+        return line
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return server.models(self._line(request).gateway.model)
+
+    async def _chat(self, request: web.Request) -> web.Response:
+        self._line(request)
+        chat: ChatRequest = await server.body_of(request, ChatRequest)
+        line = self._line(request)  # The episode may have ended meanwhile.
+        gateway = line.gateway
+        if gateway.calls + (chat.n or 1) > line.max_calls:
+            gateway.refused = "calls"
+            raise Refusal(400, "episode_limit", f"An episode may make {line.max_calls} calls.")
+        gateway.calls += chat.n or 1
+        name = f"chatcmpl-{gateway.calls}"
+        line.requests.add(sampling := asyncio.create_task(server.sample(line.policy, chat)))
+        try:
+            replies = await sampling
+        except Refusal as refusal:
+            gateway.refused = "context" if refusal.code == "context_length_exceeded" else gateway.refused
+            raise
+        except (*INFRASTRUCTURE, EngineLost) as error:
+            line.failure = error
+            raise
+        finally:
+            line.requests.discard(sampling)
+        gateway.refused = None
+        gateway.tokens += sum(reply.context_tokens + reply.sampled_tokens for reply in replies)
+        return server.respond(name, chat, replies)

@@ -1,0 +1,55 @@
+"""An OpenAI-compatible endpoint in front of one episode's policy."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from rl.core.api import Policy
+
+if TYPE_CHECKING:
+    from rl.rollout.gateway.router import Switchboard
+
+
+@dataclass
+class Gateway:
+    """Where a harness points its client. The key works until the episode ends."""
+
+    port: int
+    api_key: str = field(repr=False)
+    model: str = "policy"
+    calls: int = 0
+    tokens: int = 0
+    """Of contexts and replies together."""
+    refused: str | None = None
+    """The limit that its last call ran into: `context` or `calls`."""
+
+    @property
+    def base_url(self) -> str:
+        return f"http://127.0.0.1:{self.port}/v1"
+
+
+_switchboards: "WeakKeyDictionary[asyncio.AbstractEventLoop, Switchboard]" = WeakKeyDictionary()
+
+
+@asynccontextmanager
+async def gateway(policy: Policy, max_calls: int = 200) -> AsyncIterator[Gateway]:
+    """Every call that it serves is one of the episode's. A failure on our side is raised when the block ends."""
+    from rl.rollout.gateway.router import Line, Switchboard  # Graders import `rl`, and need no web server.
+
+    loop = asyncio.get_running_loop()
+    if loop not in _switchboards or _switchboards[loop].task.done():
+        _switchboards[loop] = Switchboard(socket.create_server(("127.0.0.1", 0), backlog=1024))
+        _switchboards[loop].task.add_done_callback(lambda _: _switchboards.pop(loop, None))
+    board = _switchboards[loop]
+    line = Line(policy, Gateway(board.port, f"sk-{secrets.token_urlsafe(24)}"), max_calls)
+    try:
+        with board.connected(line):
+            yield line.gateway
+    finally:
+        if line.failure:  # Whatever the harness made of it, it was not the policy's doing.
+            raise line.failure

@@ -1,0 +1,1 @@
+"""Statistics of a run's figures. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Where a run's figures go while it trains: the screen, Prometheus, TensorBoard and Weights & Biases."""

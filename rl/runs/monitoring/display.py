@@ -1,0 +1,145 @@
+"""What a run prints: plain lines, under a live status line when on a terminal."""
+
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.text import Text
+
+from rl.config.serving import ENDLESS
+from rl.core.secrets import scrub
+from rl.runs.analysis import balance
+
+log = logging.getLogger(__name__)
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{whole:02d}s"
+
+
+def score_text(row: dict[str, Any]) -> str:
+    bounded = row["ci_low"] is not None and row["ci_low"] == row["ci_low"]
+    spread = f"95% interval {row['ci_low']:.2f} to {row['ci_high']:.2f}, " if bounded else ""
+    samples = row["samples"]
+    several = f"; avg@{samples}, with pass@{samples} {row[f'pass@{samples}']:.3f}" if samples > 1 else ""
+    failed = f"; {row['failed']} episodes got no score" if row["failed"] else ""
+    if "loss" in row:
+        return f"log-probability {row['score']:.3f} a token ({spread}{row['n']} rows)"
+    if "kl" in row:
+        ends = f"95% interval {-row['ci_high']:.2f} to {-row['ci_low']:.2f}, " if bounded else ""
+        return f"KL to the teacher {row['kl']:.3f} a token ({ends}{row['n']} tasks)"
+    if rival := row.get("baseline"):
+        beside = f"{rival['name']} {rival['score']:.3f} ({rival['ci_low']:.2f} to {rival['ci_high']:.2f})"
+        return f"accuracy {row['score']:.3f} ({spread}{row['rows']} rows of {row['n']} prompts), beside {beside}"
+    return f"{row['score']:.3f} ({spread}{row['n']} tasks{several}{failed})"
+
+
+def difference_text(found: dict[str, Any]) -> str:
+    verdict = "better" if found["ci_low"] > 0 else "worse" if found["ci_high"] < 0 else "no clear difference"
+    return f"{found['mean']:+.3f} ({found['ci_low']:+.3f} to {found['ci_high']:+.3f}, p = {found['p']:.2g}), {verdict}"
+
+
+class Display:
+    def __init__(self) -> None:
+        self.began = time.monotonic() - max(0.0, time.time() - psutil.Process().create_time())
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._live: Live | None = None
+        self._spinner = Spinner("dots")
+        self._bar: ProgressBar | None = None
+        self._recent: deque[dict[str, Any]] = deque(maxlen=balance.WINDOW)
+        self._verdict = ""
+        self.shows_gap = False
+        """Whether a step's line gives the gap between the engines' log-probabilities and the learner's."""
+        self.shared = False
+        """Whether engines and learner use the same processors."""
+
+    def begin_again(self) -> None:
+        """For the next stage of a pipeline."""
+        self.began, self._bar, self._verdict = time.monotonic(), None, ""
+        self._recent.clear()
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if not self._console.is_terminal:
+            yield
+            return
+        with Live(self._spinner, console=self._console, refresh_per_second=2, transient=True) as self._live:
+            yield
+        self._live = None
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        log.info(text)
+        self._console.print(Text(scrub(text), style or ""))
+
+    def table(self, rows: list[list[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is rows[0] else None)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def phase(self, text: str) -> None:
+        self.say(f"[{duration(time.monotonic() - self.began)}] {text}", "dim")
+        self.status(text)
+
+    def status(self, text: str) -> None:
+        """What is happening now. Shown only on a terminal."""
+        self._spinner.update(text=Text(text))
+        if self._live:
+            self._live.update(Group(self._bar, "", self._spinner) if self._bar else self._spinner)
+
+    def step(self, row: dict[str, Any], steps: int, learns: bool = True) -> None:
+        self._recent.append(row)
+        step_s = statistics.fmean(recent["step_s"] for recent in self._recent)
+        parts = [f"step {row['step']}" if steps == ENDLESS else f"step {row['step']:>{len(str(steps))}}/{steps}"]
+        if "reward" in row:
+            parts.append(f"reward {row['reward']:.3f}")
+            if steps != ENDLESS:  # A server's steps wait for feedback.
+                speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
+                parts.append(f"{speed:,.0f} tokens/s")
+            parts.append(f"staleness {row['staleness_max']}")
+            if self.shows_gap and row.get("logprob_gap") is not None:
+                parts.append(f"gap {row['logprob_gap']:.3f}")
+            if learns and row.get("updates") == 0 and not row.get("skipped_updates"):
+                parts.append("nothing to learn from")
+            parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []
+            parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row.get(key)]
+        elif row.get("loss") is not None:
+            parts += [f"loss {row['loss']:.4f}", f"{row['learner_tokens'] / row['step_s']:,.0f} tokens/s"]
+            parts += [f"accuracy {row['accuracy']:.2f}"] if "accuracy" in row else []
+        if steps != ENDLESS:
+            self._bar = ProgressBar(steps, row["step"], width=60)
+            parts.append(f"{duration(step_s * (steps - row['step']))} left")
+        self.say("  ".join(parts))
+        # The first step's figures include the start-up.
+        if (
+            "held_s" in row
+            and row["version"]
+            and row["step"] % balance.WINDOW == 1
+            and len(self._recent) == balance.WINDOW
+        ):
+            before, (self._verdict, sentence) = self._verdict, balance.advice(self._recent, self.shared)
+            if self._verdict != before:
+                self.say(sentence, "dim")
+
+    def evaluation(self, row: dict[str, Any]) -> None:
+        self.say(f"held-out {row['env']} at step {row['step']}: {score_text(row)}", "bold")
+
+
+_COUNTS = {
+    "inflight_episodes": "updated in flight",
+    "failed_episodes": "failed",
+    "reply_faults": "broke a grader",
+    "stale_replies": "too stale",
+}

@@ -1,0 +1,1 @@
+"""The stored formats: checkpoints, JSON Lines files, episodes and served versions."""

@@ -1,1 +1,0 @@
-"""What a run shows: progress, metrics and statistics."""

@@ -1,0 +1,1 @@
+"""What a user asks for, callable from Python: train, check, evaluate, select, submit, serve and tune."""

@@ -1,0 +1,192 @@
+"""Running a chain of stages, each in a run folder of its own, and keeping the top folder's summary."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rl.config.pipeline import Pipeline, in_stage, makes_policy
+from rl.config.recipe import Recipe
+from rl.config.stages import SamplingStage, SelectConfig
+from rl.core.disk import write_atomically
+from rl.core.errors import UserError, describe
+from rl.methods.select import run_selection, sources
+from rl.orchestrator.placement import make_plan
+from rl.orchestrator.runtime.ray.cluster import cluster_address, this_machine
+from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import Display, score_text
+from rl.runs.report.lineage import lineage
+from rl.runs.report.model_card import pipeline_card
+from rl.runs.storage.files import remove_folder, replace_folder, to_lines
+from rl.trainer.prepared import Prepared
+from rl.workflows.gates import GateClosed, require_measurable, require_passed
+from rl.workflows.outdated import follow_move, why_outdated
+from rl.workflows.stage import ClusterOf, prepare_without_models, resolve, run_prepared
+
+
+def prepare_stages(pipeline: Pipeline, place: bool = False) -> list[Prepared]:
+    """Checks all that can be known before any stage has run. With `place`, also that each fits this machine."""
+    found, evaluated = [], dict[Path, list[str]]()
+    for name in pipeline.stages:
+        recipe = pipeline.for_checking(name)
+        try:
+            if isinstance(recipe.stage, SelectConfig):
+                scores = _selectable(recipe, evaluated)
+                _require_comparable(
+                    [r for n, r in pipeline.stages.items() if pipeline.folder(n) in sources(recipe)], scores
+                )
+            else:
+                found.append(prepared := prepare_without_models(recipe))
+                own = prepared.teacher or getattr(recipe.stage, "eval", None) or getattr(recipe.stage, "eval_share", 0)
+                scores = [env for env in prepared.held_out if recipe.envs[env].graders] + [name] * bool(own)
+                if place and not cluster_address():
+                    make_plan(recipe, this_machine())
+            require_measurable(recipe, scores)
+            evaluated[pipeline.folder(name)] = scores
+        except UserError as error:
+            raise in_stage(name, error) from error
+    return found
+
+
+def _selectable(recipe: Recipe, evaluated: dict[Path, list[str]]) -> list[str]:
+    each = [
+        evaluated[path] if path in evaluated else [row["env"] for row in RunFolder.open(path).rows("evals")]
+        for path in sources(recipe)
+    ]
+    if not (shared := [env for env in each[0] if all(env in other for other in each)]):
+        raise UserError("nothing is evaluated by all the stages that it chooses among.\nGive `envs` held-out tasks.")
+    if unknown := [env for env in getattr(recipe.stage, "objective", ()) if env not in shared]:
+        raise UserError(f"the objective names {unknown[0]}.\nChoose from: {', '.join(shared)}.")
+    return shared
+
+
+def _require_comparable(recipes: list[Recipe], envs: list[str]) -> None:
+    for env in envs:
+        graders = {recipe.stage_name: resolve(recipe)["envs"].get(env, {}).get("graders") for recipe in recipes}
+        for (name, own), (other, theirs) in itertools.pairwise(graders.items()):
+            if own != theirs:
+                raise UserError(
+                    f"{name} and {other} grade {env} differently, so their scores cannot be compared.\n"
+                    "Give them the same graders, or choose among fewer stages, with `among`."
+                )
+
+
+def train_pipeline(pipeline: Pipeline, display: Display, cluster_of: ClusterOf) -> None:
+    top = RunFolder(pipeline.run_dir)
+    top.require_command("train")
+    if top.info() and not top.stages():
+        raise UserError(f"run_dir: {top.path} holds a run that is no pipeline.\nChoose another, with run_dir=PATH.")
+    display.phase("Checking every stage")
+    prepare_stages(pipeline, place=True)
+    with top.locked():
+        top.update_info(status="running", error=None, stages=list(pipeline.stages))
+        recipes = {name: resolve(recipe) for name, recipe in pipeline.stages.items()}
+        model = next(
+            (recipe for recipe in pipeline.stages.values() if recipe.has_learner), next(iter(pipeline.stages.values()))
+        ).model
+        top.write_recipe(
+            {"model": model, "run_dir": str(top.path), "stages": {n: r["stages"][n] for n, r in recipes.items()}}
+        )
+        done: dict[str, RunFolder] = {}
+        try:
+            for number, (name, recipe) in enumerate(pipeline.stages.items(), 1):
+                display.say(f"\nStage {number} of {len(pipeline.stages)}: {name}", "bold")
+                upstream = next(reversed(done.values())).info()["result"] if done else None
+                done[name] = _run_stage(top, recipe, upstream, display, cluster_of)
+                _summarise(top, done)
+                require_passed(recipe, done[name])
+            _pass_on(top, pipeline)
+        except BaseException as error:
+            failed = isinstance(error, Exception) and not isinstance(error, GateClosed) and not _was_stopped(top)
+            top.update_info(status="failed" if failed else "stopped", error=describe(error))
+            raise
+        top.finish()
+    _show(top, display)
+
+
+def _was_stopped(top: RunFolder) -> bool:
+    return any(stage.info().get("status") == "stopped" for stage in top.stages().values())
+
+
+def _run_stage(
+    top: RunFolder, recipe: Recipe, upstream: str | None, display: Display, cluster_of: ClusterOf
+) -> RunFolder:
+    run = RunFolder(Path(recipe.run_dir))
+    display.begin_again()
+    follow_move(run)
+    if isinstance(recipe.stage, SelectConfig):
+        prepared, resolved = None, resolve(recipe) | {"steps": run.recipe().get("steps", 0)}
+    else:
+        prepared, resolved = prepare_without_models(recipe), resolve(recipe)
+    data, held_out = (prepared.fingerprints(), prepared.held_out_fingerprint()) if prepared else ({}, None)
+    if why := why_outdated(run, resolved, data, upstream, held_out):
+        display.say(f"Running it again, because {why}. The old folder is now {_set_aside(top, run)}")
+    elif run.info().get("status") == "finished" and resolved["steps"] <= run.recipe()["steps"]:
+        display.say("It has already finished.")
+        return run
+    remove_folder(top.model)  # It came from stages that are now out of date, whose folders still have it.
+    if prepared:
+        run_prepared(prepared, display, cluster_of, upstream=upstream, held_out=held_out)
+    else:
+        run_selection(recipe, display, upstream=upstream)
+    return run
+
+
+def _set_aside(top: RunFolder, run: RunFolder) -> Path:
+    (attic := top.path / "discarded").mkdir(exist_ok=True)
+    number = max((int(path.name[:3]) for path in attic.glob("[0-9][0-9][0-9]-*")), default=0) + 1
+    return run.path.rename(attic / f"{number:03d}-{run.path.name}")
+
+
+def _summarise(top: RunFolder, done: dict[str, RunFolder]) -> None:
+    """The stages' logs as one, with steps and time counted on. Scores that only one stage has stay in its folder."""
+    logs: dict[str, list[dict[str, Any]]] = {"metrics": [], "evals": []}
+    own: list[dict[str, Any]] = []
+    steps, elapsed_s = 0, 0.0
+    for name, run in done.items():
+        metrics, evals = run.rows("metrics"), run.rows("evals")
+        seen = {row["env"] for row in logs["evals"]}
+        for log, rows in (("metrics", metrics), ("evals", [r for r in evals if r["step"] or r["env"] not in seen])):
+            for row in rows:
+                moved = {
+                    "step": steps + row["step"] * bool(metrics),
+                    "elapsed_s": elapsed_s + row["elapsed_s"],
+                    "stage": name,
+                }
+                (own if row.get("env") == name and name not in run.recipe()["envs"] else logs[log]).append(row | moved)
+        steps, elapsed_s = (
+            steps + len(metrics),
+            elapsed_s + max((row["elapsed_s"] for row in metrics + evals), default=0),
+        )
+    write_atomically(top.path / "metrics.jsonl", to_lines(logs["metrics"]))
+    write_atomically(top.path / "evals.jsonl", to_lines(logs["evals"] or own))
+
+
+def _pass_on(top: RunFolder, pipeline: Pipeline) -> None:
+    """The last policy, or failing that the last reward model."""
+    makers = [recipe for recipe in pipeline.stages.values() if not isinstance(recipe.stage, SamplingStage)]
+    if not (last := next(reversed(list(filter(makes_policy, makers)) or makers), None)):
+        return
+    remove_folder(top.partial_model)
+    shutil.copytree(Path(last.run_dir, "model"), top.partial_model, copy_function=_link_or_copy)
+    write_atomically(top.partial_model / "README.md", pipeline_card(top, makes_policy(last)))
+    replace_folder(top.partial_model, top.model)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # This file system has no hard links.
+        shutil.copy(source, target)
+
+
+def _show(top: RunFolder, display: Display) -> None:
+    display.say()
+    display.table(lineage(top))
+    evals = top.rows("evals")
+    for env in dict.fromkeys(row["env"] for row in evals):
+        rows = [row for row in evals if row["env"] == env]
+        display.say(f"Held-out {env}\n  first  {score_text(rows[0])}\n  last   {score_text(rows[-1])}")
+    if top.model.is_dir():
+        display.say(f"Model, with its card: {top.model}", "green")

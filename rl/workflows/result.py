@@ -1,0 +1,45 @@
+"""What a finished run shows: before and after, a sample reply, and where the model is."""
+
+import textwrap
+from collections import Counter
+from typing import Any
+
+from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import Display, duration, score_text
+from rl.runs.storage.files import read_lines
+
+
+def show_result(run: RunFolder, display: Display) -> None:
+    metrics, evals = run.rows("metrics"), run.rows("evals")
+    if metrics:
+        elapsed_s = max(row.get("elapsed_s", 0) for row in (metrics[-1], *evals))
+        display.say(f"\nFinished step {metrics[-1]['step']} after {duration(elapsed_s)}.", "bold")
+    for env in dict.fromkeys(row["env"] for row in evals):
+        own = [row for row in evals if row["env"] == env]
+        display.say(f"Held-out {env}\n  before  {score_text(own[0])}\n  after   {score_text(own[-1])}")
+        before, after = (_first_episode(run, row) for row in (own[0], own[-1]))
+        if before and after and after["calls"] and before["task"] == after["task"]:
+            display.say(f"  sample  {short(after['calls'][0]['messages'][-1]['content'])}")
+            for label, episode in (("before", before), ("after", after)):
+                display.say(f"    {label:<6}  {short(episode['completion'])}  (reward {episode['reward']:g})")
+    if rows := run.info().get("rows"):
+        display.say(
+            f"From {rows['tasks']:,} tasks: {rows['sft']:,} rows for SFT and {rows['pairs']:,} pairs, model-labelled."
+        )
+    elif metrics and not evals and "reward" in metrics[0]:
+        display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
+        display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
+    if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in ("start", "scale")):
+        counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
+        display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
+    display.say(f"Data: {run.data}" if rows else f"Model: {run.model}", "green")
+
+
+def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None:
+    episodes = read_lines(run.episodes_path(row["step"], "eval_episodes"))
+    return next((e for e in episodes if e["env"] == row["env"] and e["reward"] is not None), None)
+
+
+def short(text: object) -> str:
+    """Quoted, so that nothing a model wrote can steer the terminal."""
+    return repr(textwrap.shorten(str(text), 160, placeholder=" ..."))

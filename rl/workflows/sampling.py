@@ -1,0 +1,101 @@
+"""The evaluation that a run would make, in this process and without Ray."""
+
+import asyncio
+import dataclasses
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing, redirect_stdout
+from typing import Any
+
+from rl.config.load import validate
+from rl.config.recipe import FrozenConfig, Recipe
+from rl.core.errors import UserError
+from rl.core.types import Attempt, Task
+from rl.engine.client import EngineClient, LocalEngine
+from rl.engine.protocol import EngineSpec
+from rl.methods.common.preflight import prepare
+from rl.methods.common.read_envs import held_out_tasks
+from rl.models.rendering import Renderer
+from rl.orchestrator.placement import choose_backend, choose_device
+from rl.orchestrator.runtime.ray.cluster import this_machine
+from rl.rollout.endpoint import Endpoint, EndpointPolicy
+from rl.rollout.frozen import declared
+from rl.rollout.grading.outages import Patience
+from rl.rollout.grading.runner import Panel
+from rl.rollout.policy import RecordingPolicy
+from rl.rollout.runner import EnvRunner, GroupRequest, recording
+from rl.runs.monitoring.display import Display
+from rl.trainer.evaluation import Evaluation, evaluate
+from rl.trainer.prepared import Prepared
+
+Play = Callable[[GroupRequest], Awaitable[list[Attempt]]]
+Policies = Callable[[GroupRequest], list[RecordingPolicy]]
+
+
+def evaluate_once(recipe: Recipe, url: str | None, key_variable: str) -> Evaluation:
+    display = Display()
+    # Only results go to standard output.
+    with declared(recipe.frozen), redirect_stdout(sys.stderr), ExitStack() as cleanup:
+        held_out, play = _endpoint(recipe, url, key_variable) if url else _local(recipe, display, cleanup)
+        return asyncio.run(_evaluate(recipe, held_out, play, display))
+
+
+async def _evaluate(recipe: Recipe, held_out: dict[str, list[Task]], play: Play, display: Display) -> Evaluation:
+    with closing(Grading(recipe, display)) as grading:
+        return await evaluate(recipe, held_out, functools.partial(grading.graded, play))
+
+
+class Grading:
+    def __init__(self, recipe: Recipe, display: Display) -> None:
+        self._patience = Patience(recipe.grading.outage_s, display.warn)
+        self._panel = Panel(recipe.graders, recipe.grading.processes)
+
+    async def graded(self, play: Play, request: GroupRequest) -> list[Attempt]:
+        attempts = await play(request)
+        scores = await self._patience.graded(lambda: self._panel.grade(request.env, attempts))
+        return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
+
+    def close(self) -> None:
+        self._panel.close()
+
+
+def _require_tasks(held_out: dict[str, list[Task]]) -> dict[str, list[Task]]:
+    if not any(held_out.values()):
+        raise UserError("envs: there are no held-out tasks.\nGive an environment some, such as with `eval: FILE`.")
+    return {name: tasks for name, tasks in held_out.items() if tasks}
+
+
+def _endpoint(recipe: Recipe, url: str, key_variable: str) -> tuple[dict[str, list[Task]], Play]:
+    held_out = _require_tasks({name: held_out_tasks(recipe, name) for name in recipe.envs})
+    settings = {"model": recipe.model, "url": url, "api_key": os.environ.get(key_variable)}
+    endpoint, runner = Endpoint(validate(FrozenConfig, settings)), EnvRunner(recipe.envs)
+    return held_out, lambda r: runner.run_group(r, [EndpointPolicy(endpoint, r.sampling) for _ in range(r.episodes)])
+
+
+def _local(recipe: Recipe, display: Display, cleanup: ExitStack) -> tuple[dict[str, list[Task]], Play]:
+    prepared = prepare(recipe, training=False)
+    held_out, runner = _require_tasks(prepared.held_out), EnvRunner(recipe.envs)
+    for warning in prepared.warnings:
+        display.warn(warning)
+    policies = local_policies(prepared, display, cleanup)
+    display.phase(f"Playing {sum(map(len, held_out.values()))} tasks")
+    return held_out, lambda request: runner.run_group(request, policies(request))
+
+
+def local_policies(prepared: Prepared, display: Display, cleanup: ExitStack) -> Policies:
+    """Loads an engine into this process."""
+    recipe, rollout, backend = prepared.recipe, prepared.recipe.rollout, choose_backend(prepared.recipe)
+    device, dtype = choose_device(recipe, this_machine())
+    display.phase(f"Loading {recipe.model} in {backend}, on {device}")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("TQDM_DISABLE", "1")
+    warnings.simplefilter("ignore", FutureWarning)
+    length, parallel = prepared.max_seq_len, rollout.tensor_parallel
+    settings: dict[str, Any] = {"vllm": rollout.vllm, "float32_logits": recipe.float32_logits}
+    engine = LocalEngine(EngineSpec(prepared.model, backend, length, device, dtype, parallel, **settings))
+    cleanup.callback(engine.close)
+    renderer = Renderer(prepared.model, rollout.chat_template_kwargs)
+    return functools.partial(recording, renderer, length, EngineClient(engine).generate)

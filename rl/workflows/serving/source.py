@@ -1,0 +1,130 @@
+"""A source of batches from live traffic. Each reply is to another request, so the batch is their baseline."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from statistics import fmean
+from typing import Any, TypeVar
+
+from rl.config.serving import LIVE
+from rl.core.types import Attempt, Draw, Episode, Message, Task
+from rl.methods.common.batch_builder import Credited, Crediting
+from rl.orchestrator.ledger import ledger_line
+from rl.orchestrator.runtime.actor import together
+from rl.rollout.grading.rewards import passes_gates
+from rl.trainer.batches import Batch
+from rl.trainer.trainer import Setting
+from rl.workflows.serving.gate import Gate
+from rl.workflows.serving.store import Store, Stored
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.25
+_TRIES, _RETRY_S = 30, 5
+_WARN_EVERY_S = 60
+
+
+class LiveSource(Crediting):
+    samples = False
+
+    def __init__(self, setting: Setting, store: Store, gate: Gate) -> None:
+        super().__init__(setting.prepared.recipe, setting.cast.learner, setting.prepared.model)
+        self._setting, self._store, self._gate, self._config = setting, store, gate, self._recipe.serve
+        self._held_out = {_asked(task.messages) for tasks in setting.prepared.held_out.values() for task in tasks}
+        self._held: dict[str, tuple[int, Attempt]] = {}
+        """The next batch so far: each reply's version, and the reply with its graders' scores."""
+        self._restored: int | None = None
+        self._stale = self._failed = 0
+        self._warned = -float("inf")
+
+    def state(self) -> dict[str, Any]:
+        return self._gate.state()
+
+    async def halt(self) -> None:
+        """Replies stay open in the store until they are taken."""
+
+    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
+        self._gate.restore(state, step)
+        self._restored = step
+
+    async def wait(self) -> None:
+        await _patiently(self._fill)
+
+    async def _fill(self) -> None:
+        config, store = self._config, self._store
+        if self._restored is not None:
+            if undone := await store.undo(self._restored):
+                self._setting.display.warn(f"{undone} replies were trained after the checkpoint. None trains again.")
+            self._restored = None
+        while True:
+            await self._gate.align()
+            fresh = self._gate.staleness()
+            self._held = {name: held for name, held in self._held.items() if held[0] in fresh}
+            self._stale += await store.keep_only(fresh)
+            if len(self._held) == config.batch_size:
+                return
+            unrated_before = time.time() - config.feedback_wait_s if config.graders else None
+            if replies := await store.due(fresh, config.batch_size - len(self._held), self._held, unrated_before):
+                await together(map(self._hold, replies))
+            else:
+                self._setting.display.status(f"Serving. {len(self._held)} of {config.batch_size} replies can train")
+                self._setting.exporter.progress()  # To have no traffic is no stall.
+                await asyncio.sleep(_POLL_S)
+
+    async def _hold(self, reply: Stored) -> None:
+        attempt = Attempt(Episode(Task(reply.id, reply.call.messages, reply.metadata), [reply.call]))
+        if _asked(reply.call.messages) in self._held_out:
+            await self._store.settle([reply.id], "left_out", reason="it asks a held-out task of the gate")
+            return
+        if self._config.graders and (workers := self._setting.cast.workers):
+            (attempt,) = await workers.graded(LIVE, [attempt])
+        if not attempt.failure:
+            self._held[reply.id] = reply.version, attempt
+            return
+        self._failed += len(await self._store.settle([reply.id], "left_out", reason=attempt.failure))
+        if time.monotonic() > self._warned + _WARN_EVERY_S:
+            self._warned = time.monotonic()
+            self._setting.display.warn(f"The reply {reply.id} is left out, because {attempt.failure!r}")
+
+    async def take(self, step: int) -> Batch:
+        """Replies are closed on disk before they train, so that no kill can make one train twice."""
+        held, self._held = self._held, {}
+        behind = self._gate.staleness()
+        fresh = [name for name in held if held[name][0] in behind]
+        feedback = await _patiently(lambda: self._store.settle(fresh, "trained", step + 1))
+        group = [self._credited(held[name][1], reward, step) for name, reward in feedback.items()]
+        batch = await self._batch([group] if group else [], step)
+        self._gate.depth += 1
+        if staleness := [behind[held[name][0]] for name in feedback]:
+            batch.metrics |= {"staleness_max": max(staleness), "staleness_mean": fmean(staleness)}
+        rated = [reward for reward in feedback.values() if reward is not None]
+        batch.metrics |= {
+            "feedback": fmean(rated) if rated else None,
+            "stale_replies": self._stale,
+            "failed_episodes": self._failed,
+        }
+        self._stale = self._failed = 0
+        batch.ledger = [ledger_line(episode.draw, None) for episode in group]
+        return batch
+
+    def _credited(self, attempt: Attempt, feedback: float | None, step: int) -> Credited:
+        counted = (feedback or 0.0) if passes_gates(attempt, self._config.graders) else min(0.0, feedback or 0.0)
+        return Credited(Draw(LIVE, attempt.episode.task.id, 0), attempt, counted + self._reward(LIVE, attempt, step))
+
+
+async def _patiently(work: Callable[[], Awaitable[T]]) -> T:
+    """Someone else may hold the store's lock for a while, as to erase a user's replies."""
+    for _ in range(_TRIES - 1):
+        try:
+            return await work()
+        except sqlite3.OperationalError:
+            log.exception("The store failed, and is tried again")
+            await asyncio.sleep(_RETRY_S)
+    return await work()
+
+
+def _asked(messages: list[Message]) -> tuple[str, ...]:
+    return tuple(" ".join(str(m["content"]).casefold().split()) for m in messages if m["role"] != "system")

@@ -1,0 +1,215 @@
+"""The replies that were served, and their feedback, in SQLite. docs/serving.md describes its public format."""
+
+import asyncio
+import json
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from rl.config.serving import ServeConfig
+from rl.core.errors import UserError
+from rl.core.types import Call
+
+T = TypeVar("T")
+
+FORMAT = 1
+STATES = ("unrated", "waiting", "trained", "undone", "stale", "left_out")
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE replies (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    created REAL NOT NULL,
+    version INTEGER NOT NULL,
+    state TEXT NOT NULL DEFAULT 'unrated',
+    reward REAL,
+    rated REAL,
+    step INTEGER,
+    reason TEXT,
+    metadata TEXT NOT NULL,
+    call TEXT NOT NULL
+);
+CREATE INDEX by_state ON replies (state, version, created);
+CREATE INDEX by_age ON replies (created);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_IS_OPEN = "state IN ('unrated', 'waiting')"
+_BUSY_S = 10
+
+Outcome = Literal["stored", "repeated", "differs", "unknown", "full"]
+
+
+class Stored(NamedTuple):
+    id: str
+    version: int
+    call: Call
+    metadata: dict[str, Any]
+
+
+class Store:
+    """Each change is on disk when its call returns. One thread does them all, so each sees those before it."""
+
+    def __init__(self, path: Path, config: ServeConfig) -> None:
+        self._config = config
+        path.touch(0o600)  # It holds what users wrote.
+        try:
+            self._db = sqlite3.connect(path, timeout=_BUSY_S, check_same_thread=False)
+            if (found := self._db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+                raise UserError(f"{path} was written by a newer Inflight.\nUpgrade to open it.")
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
+            if not found:
+                self._db.executescript(_SCHEMA)
+            self._count()
+        except sqlite3.Error as error:
+            raise UserError(
+                f"{path} cannot be opened: {error}.\nRestore it from a copy, or move it away to start with no traffic."
+            ) from error
+        self._thread = ThreadPoolExecutor(1, "store")  # The limit on concurrent requests bounds its queue.
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._db.close()
+
+    async def _do(self, work: Callable[[], T]) -> T:
+        def transaction() -> T:
+            try:
+                with self._db:
+                    return work()
+            except sqlite3.Error:
+                self._count()
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, transaction)
+
+    def _count(self) -> None:
+        self.counts = Counter[str](dict(self._db.execute("SELECT state, count(*) FROM replies GROUP BY state")))
+
+    async def add(self, reply: Stored) -> None:
+        def work() -> None:
+            texts = json.dumps(reply.metadata), json.dumps(vars(reply.call), separators=(",", ":"))
+            self._db.execute(
+                "INSERT INTO replies (id, created, version, metadata, call) VALUES (?, ?, ?, ?, ?)",
+                (reply.id, time.time(), reply.version, *texts),
+            )
+            self.counts["unrated"] += 1
+            self._trim()
+
+        await self._do(work)
+
+    def _trim(self) -> None:
+        """Feedback that has yet to train is never pushed out."""
+        if (excess := self.counts.total() - self._config.max_replies) > 0:
+            oldest = "SELECT number FROM replies WHERE +state != 'waiting' ORDER BY number LIMIT ?"
+            gone = self._db.execute(f"DELETE FROM replies WHERE number IN ({oldest}) RETURNING state", (excess,))
+            self.counts.subtract(state for (state,) in gone.fetchall())
+
+    async def rate(self, reply: str, reward: float) -> Outcome:
+        def work() -> Outcome:
+            if not (row := self._db.execute("SELECT state, reward FROM replies WHERE id = ?", (reply,)).fetchone()):
+                return "unknown"
+            if row[1] is not None:
+                return "repeated" if row[1] == reward else "differs"
+            if row[0] == "unrated" and self.counts["waiting"] >= self._config.max_replies // 2:
+                return "full"
+            state = "waiting" if row[0] == "unrated" else row[0]
+            self._db.execute(
+                "UPDATE replies SET reward = ?, rated = ?, state = ? WHERE id = ?", (reward, time.time(), state, reply)
+            )
+            self.counts[row[0]] -= 1
+            self.counts[state] += 1
+            return "stored"
+
+        return await self._do(work)
+
+    async def status(self, reply: str) -> dict[str, Any] | None:
+        columns = "id", "version", "reward", "state", "step", "reason"
+        query = f"SELECT {', '.join(columns)} FROM replies WHERE id = ?"
+        row = await self._do(lambda: self._db.execute(query, (reply,)).fetchone())
+        return row and dict(zip(columns, row, strict=True))
+
+    async def due(
+        self, versions: Collection[int], count: int, held: Collection[str], unrated_before: float | None
+    ) -> list[Stored]:
+        """The newest replies of these versions that can train. Those with feedback come first."""
+
+        def work() -> list[Stored]:
+            found: list[str] = []
+            for state, before in (("waiting", float("inf")), ("unrated", unrated_before)):
+                for version in sorted(versions, reverse=True) if before is not None else ():
+                    rows = self._db.execute(
+                        "SELECT id FROM replies WHERE state = ? AND version = ? AND created <= ? "
+                        "ORDER BY created DESC LIMIT ?",
+                        (state, version, before, count + len(held)),
+                    )
+                    found += [name for (name,) in rows if name not in held]
+            return list(map(self._read, found[:count]))
+
+        return await self._do(work)
+
+    def _read(self, reply: str) -> Stored:
+        query = "SELECT version, call, metadata FROM replies WHERE id = ?"
+        version, call, metadata = self._db.execute(query, (reply,)).fetchone()
+        return Stored(reply, version, Call(**json.loads(call)), json.loads(metadata))
+
+    async def settle(
+        self, replies: Iterable[str], state: str, step: int | None = None, reason: str | None = None
+    ) -> dict[str, float | None]:
+        """Closes those that are still open, and gives the feedback of each. No reply is closed twice."""
+
+        def work() -> dict[str, float | None]:
+            rewards = {}
+            for reply in replies:
+                query = f"SELECT state, reward FROM replies WHERE id = ? AND +{_IS_OPEN}"
+                if row := self._db.execute(query, (reply,)).fetchone():
+                    self._db.execute(
+                        "UPDATE replies SET state = ?, step = ?, reason = ? WHERE id = ?", (state, step, reason, reply)
+                    )
+                    self.counts[row[0]] -= 1
+                    self.counts[state] += 1
+                    rewards[reply] = row[1]
+            return rewards
+
+        return await self._do(work)
+
+    async def keep_only(self, versions: Collection[int]) -> int:
+        """Marks the waiting feedback on other versions as stale, and says how much there was."""
+        fresh = ", ".join("?" * len(versions))
+        return await self._move("waiting", "stale", f"version NOT IN ({fresh})", *versions)
+
+    async def undo(self, step: int) -> int:
+        """The learner has gone back to this step. What later ones trained is not trained again."""
+        return await self._move("trained", "undone", "step > ?", step)
+
+    async def reopen(self) -> int:
+        """Feedback that a grader's failure left out gets another try, since the grader may have been corrected."""
+        return await self._move("left_out", "waiting", "reward IS NOT NULL")
+
+    async def _move(self, old: str, new: str, condition: str, *values: int) -> int:
+        def work() -> int:
+            query = f"UPDATE replies SET state = ? WHERE state = ? AND {condition}"
+            moved = self._db.execute(query, (new, old, *values)).rowcount
+            self.counts[old] -= moved
+            self.counts[new] += moved
+            return moved
+
+        return await self._do(work)
+
+    async def expire(self) -> None:
+        def work() -> None:
+            oldest = time.time() - self._config.retention_days * 86400
+            self._db.execute("DELETE FROM replies WHERE created < ?", (oldest,))
+            self._count()
+            self._trim()
+            self._db.commit()
+            # The log still has what was deleted. A reader can hold this off, and must not hold up requests.
+            self._db.executescript(
+                f"PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout = {1000 * _BUSY_S};"
+            )
+
+        await self._do(work)

@@ -1,0 +1,145 @@
+"""`rl tune-harness`: from a recipe to a folder that is up to date."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from rl.config.load import load_tuning
+from rl.config.recipe import Recipe
+from rl.core.errors import RunError, UserError, describe, nearest
+from rl.core.types import Task
+from rl.methods.common.preflight import prepare
+from rl.rollout.frozen import declared
+from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import Display
+from rl.runs.storage.files import remove_folder
+from rl.trainer.prepared import Prepared, fingerprint
+from rl.workflows import stage as session
+from rl.workflows.sampling import Grading, local_policies
+from rl.workflows.tuning import result
+from rl.workflows.tuning.bench import Bench
+from rl.workflows.tuning.history import History
+from rl.workflows.tuning.proposers import require_runnable
+from rl.workflows.tuning.search import search, spent
+from rl.workflows.tuning.source import Source, Unusable, identity, read_source
+
+# After a change to one of these, candidates' scores could not be compared.
+_FIXED = (
+    *("model", "seed", "envs", "eval.samples", "eval.temperature", "eval.top_p", "eval.top_k", "eval.max_new_tokens"),
+    *(f"rollout.{key}" for key in ("max_new_tokens", "max_seq_len", "temperature", "stop", "chat_template_kwargs")),
+)
+
+
+def tune(name: str, overrides: Sequence[str], display: Display) -> None:
+    whole = load_tuning(name, overrides)
+    env, run = _harness(whole), RunFolder(Path(whole.run_dir))
+    recipe, start = whole.model_copy(update={"envs": {env: whole.envs[env]}}), _starting_source(whole, env)
+    run.require_command("tune-harness")
+    display.say(f"Run folder: {run.path}")
+    with display.live(), declared(recipe.frozen):
+        prepared = prepare(recipe, training=False)
+        if env not in prepared.train or env not in prepared.held_out:
+            raise UserError(
+                f"envs.{env}: a search needs training tasks, and held-out ones.\nGive it `train` and `eval`."
+            )
+        session.show_data(prepared, display)
+        tasks, history = prepared.train[env].sample(recipe.tune.tasks), History(run.path / "history")
+        with session.explaining_full_disk(run), run.locked(), session.logging_to(run.logs / "driver.log"):
+            _resume(run, history, prepared, start, tasks, display)
+            if not spent(recipe.tune, history) or result.unmeasured(run, history):
+                _work(run, history, prepared, tasks, display)
+            outcome = result.write_result(run, history, env)
+            best = result.write_recipe(run, name, overrides, whole, env, history.front()[0])
+            run.finish()
+    result.show_result(outcome, display)
+    display.say(f"The search ended at {spent(recipe.tune, history)}. Raise that to go on.")
+    display.say(f"The winner is in {history.front()[0].path / 'source'}\nTo train with it: rl train {best}", "green")
+
+
+def _harness(recipe: Recipe) -> str:
+    """The name of the environment to tune."""
+    config = recipe.tune
+    if not config.proposer:
+        raise UserError("tune.proposer is missing.\nAdd one, such as {command: python propose.py}. See docs/tuning.md.")
+    if config.proposer.command:
+        require_runnable(config.proposer.command)
+    elif config.proposer.model not in recipe.frozen:
+        hint = (
+            nearest(str(config.proposer.model), recipe.frozen) if recipe.frozen else "Declare it there, with its url."
+        )
+        raise UserError(f"tune.proposer.model: `frozen` has no model named {config.proposer.model}. {hint}")
+    names = [name for name, env in recipe.envs.items() if env.use == "harness" and env.plugin.options.get("command")]
+    if not names:
+        raise UserError("envs: none has `use: harness` with a `command`, which is what can be sandboxed.\nAdd one.")
+    if (name := config.env or (names[0] if len(names) == 1 else "")) not in names:
+        raise UserError(f"tune.env must name the harness to tune. {nearest(name, names)}")
+    if "unisolated" in str(recipe.envs[name].plugin.options.get("sandbox")).lower():
+        raise UserError(
+            f"envs.{name}.sandbox: without isolation, a candidate could read the answers.\nRemove this key."
+        )
+    return name
+
+
+def _starting_source(recipe: Recipe, env: str) -> Source:
+    try:
+        return read_source(map(Path, recipe.envs[env].plugin.options.get("files", ())))
+    except (Unusable, OSError) as error:
+        raise UserError(
+            f"envs.{env}.files: {error}.\nList the harness's own files there. They are what is searched."
+        ) from error
+
+
+def _resume(
+    run: RunFolder, history: History, prepared: Prepared, start: Source, tasks: list[Task], display: Display
+) -> None:
+    recipe, resolved, ((env, held_out),) = prepared.recipe, session.resolve(prepared.recipe), prepared.held_out.items()
+    data = {
+        "The starting harness": identity(start),
+        "The search's tasks": fingerprint(tasks),
+        "The held-out tasks": fingerprint(held_out),
+    }
+    if any(candidate.scores for candidate in history.all()):
+        changes = session.recipe_changes(run, resolved)
+        refused = [str(change) for change in changes if f"{change.key}.".startswith(tuple(f"{key}." for key in _FIXED))]
+        if refused := refused + [f"{key} changed" for key, value in data.items() if run.info()["data"][key] != value]:
+            raise UserError(
+                f"{run.path} cannot resume, since its scores could no longer be compared:\n  "
+                + "\n  ".join(refused)
+                + "\nUndo that, or start a new search with run_dir=PATH."
+            )
+        display.say(f"Resuming after {len(history.all())} candidates" + "".join(f"\n  changed {c}" for c in changes))
+    else:  # At most the starting harness is there, and it may have been corrected.
+        remove_folder(history.path)
+    run.update_info(command="tune-harness", status="running", error=None, data=data)
+    run.write_recipe(resolved)
+    limit = recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens
+    history.describe(recipe.envs[env].plugin.options["command"], limit, recipe.tune.show_answers)
+    if not history.all():
+        history.add(start, "The starting harness.\n")
+
+
+def _work(run: RunFolder, history: History, prepared: Prepared, tasks: list[Task], display: Display) -> None:
+    recipe, ((env, held_out),) = prepared.recipe, prepared.held_out.items()
+
+    async def work(cleanup: ExitStack) -> None:
+        if task := asyncio.current_task():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        policies = local_policies(prepared, display, cleanup)
+        with closing(Grading(recipe, display)) as grading:
+            bench = Bench(recipe, env, policies, grading, history.all()[0])
+            display.phase(f"Searching on {len(tasks)} tasks")
+            await search(recipe.tune, history, bench, tasks, display)
+            await result.measure_finalists(run, history, bench, held_out, display)
+
+    try:
+        with ExitStack() as cleanup:
+            asyncio.run(work(cleanup))
+    except (asyncio.CancelledError, KeyboardInterrupt) as error:
+        run.update_info(status="stopped")
+        raise RunError("Stopped. The same command resumes.") from error
+    except Exception as error:
+        run.make_room()
+        run.update_info(status="failed", error=describe(error))
+        raise
