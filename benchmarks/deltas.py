@@ -17,7 +17,7 @@ from benchmarks.data import public_data
 from benchmarks.measure import spread
 from benchmarks.scaling import MODEL
 from rl.models.files import ModelFiles
-from rl.weights.manifest import Release
+from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
 from rl.weights.receiver import Receiver
@@ -38,7 +38,7 @@ def main() -> None:
     )
     publisher, receiver, ratios, times = Publisher("127.0.0.1", SECRET), Receiver(SECRET, deltas="always"), [], []
     for version, (_, row) in enumerate(itertools.islice(rl.read_rows(public_data("gsm8k/train.jsonl")), 6)):
-        release = Release(version, layout, (publisher.publish(list(layout.slots), masters.named_parameters()),))
+        release = WeightManifest(version, layout, (publisher.publish(list(layout.slots), masters.named_parameters()),))
         began = time.perf_counter()
         ratios.append(layout.size / receiver.fetch(release))
         times.append(time.perf_counter() - began)

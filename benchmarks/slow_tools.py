@@ -69,7 +69,7 @@ async def _measure(model: ModelFiles, engine: LocalEngine) -> None:
         await asyncio.sleep(1)
     await asyncio.sleep(2)
     beside, waiting = median([await rate() for _ in range(9)]), _sleepers()
-    failed = sum(bool(attempt.error) for attempt in await crowd)
+    failed = sum(bool(rollout.error) for rollout in await crowd)
     left = set(psutil.Process().children(recursive=True)) - before
     print(f"The engine sampled {alone:,.0f} tokens/s alone, and {beside:,.0f} while {waiting} episodes waited.")
     print(

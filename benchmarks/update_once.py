@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rl.weights.layout import Layout
-from rl.weights.manifest import Part, Release
+from rl.weights.manifest import Part, WeightManifest
 from rl.weights.publisher import Publisher
 from rl.weights.receiver import Receiver
 
@@ -53,7 +53,7 @@ def main() -> None:
         for version in range(_WARM_UP + _TIMED):
             on_both(_train)
             began = time.perf_counter()
-            receiver.fetch(Release(version, _LAYOUT, on_both(_publish)))
+            receiver.fetch(WeightManifest(version, _LAYOUT, on_both(_publish)))
             times.append(time.perf_counter() - began)
     print(sum(times[_WARM_UP:]) / _TIMED)
 

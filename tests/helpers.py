@@ -18,9 +18,9 @@ from rl.config.grader import GraderConfig
 from rl.config.layers import Layers
 from rl.config.load import anchor
 from rl.core.sequences import Sequence
-from rl.core.types import Attempt
-from rl.rollout.grading.runner import Panel
-from rl.weights.manifest import Release
+from rl.core.types import Rollout
+from rl.rollout.grading.runner import GraderRunner
+from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of, trained_parameters
 from tests import models
 
@@ -55,18 +55,18 @@ def episode(text, **data):
 
 
 def grade(use, episodes, processes=2, **options):
-    """Scores from the real panel and its processes, as one group."""
+    """Scores from the real runner and its processes, as one group."""
 
     async def run():
         config = GraderConfig(use=use, **options)
         layers = Layers()
         layers.add({"grader": {"use": use, **options}}, Path.cwd())
         anchor(config, ("grader",), layers)
-        panel = Panel({"env": {"grader": config}}, processes)
+        grader_runner = GraderRunner({"env": {"grader": config}}, processes)
         try:
-            return [scores["grader"] for scores in await panel.grade("env", [Attempt(e) for e in episodes])]
+            return [scores["grader"] for scores in await grader_runner.grade("env", [Rollout(e) for e in episodes])]
         finally:
-            panel.close()
+            grader_runner.close()
 
     return asyncio.run(run())
 
@@ -78,7 +78,7 @@ def rl_command(*arguments, cwd, timeout=400, env=None):
 
 def release(publisher, model, version):
     layout = layout_of(model, model.dtype)
-    return Release(version, layout, (publisher.publish(list(layout.slots), trained_parameters(model).items()),))
+    return WeightManifest(version, layout, (publisher.publish(list(layout.slots), trained_parameters(model).items()),))
 
 
 def call(context, sampled, logprobs=None):

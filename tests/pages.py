@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rl.core.types import Attempt, Call, Draw, Episode, Score, Task
+from rl.core.types import Call, Draw, Episode, Rollout, Score, Task
 from rl.runs.folder import RunFolder
 from rl.runs.storage.records import episode_record
 
@@ -17,8 +17,8 @@ STORED = Path(__file__).parent / "stored" / "format-1"
 def record(env, task, index, text, reward, versions=(0,), ids=(5,), prompt="Question", error=None, **outcome):
     messages = [{"role": "user", "content": prompt}]
     call = Call(text, messages=messages, sampled_ids=list(ids), logprobs=[-1.0] * len(ids), versions=list(versions))
-    attempt = Attempt(Episode(Task(task, messages, {"asked": prompt}), [call]), scores={"right": Score(reward, error)})
-    return episode_record(Draw(env, task, 0), index, attempt, reward=reward, **outcome)
+    rollout = Rollout(Episode(Task(task, messages, {"asked": prompt}), [call]), scores={"right": Score(reward, error)})
+    return episode_record(Draw(env, task, 0), index, rollout, reward=reward, **outcome)
 
 
 def made_run(path, steps, groups, words=5, seed=0):

@@ -11,7 +11,7 @@ from rl.algorithms.objective import Likelihood
 from rl.config.recipe import LearnerConfig
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.models.files import ModelFiles
-from rl.weights.manifest import Release
+from rl.weights.manifest import WeightManifest
 from tests import DEVICE
 from tests.helpers import SECRET, in_process
 from tests.runs import wait_for
@@ -117,7 +117,7 @@ class Ranks:
 
     def release(self, version):
         published = self.each(lambda rank, _: rank.publish())
-        return Release(version, published[0][0], tuple(part for _, part in published))
+        return WeightManifest(version, published[0][0], tuple(part for _, part in published))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pytest
 
 import rl
 from rl.config.load import load_recipe
-from rl.core.types import Attempt
+from rl.core.types import Rollout
 from rl.rollout import frozen
 from rl.rollout.grading.rewards import reward_of
 from rl.rollout.runner import play
@@ -32,7 +32,7 @@ class Shipped:
         episode, again = (rl.testing.play(self.env, task, script) for _ in range(2))
         assert episode == again
         scores = {name: rl.testing.grade(g.plugin.build(), episode) for name, g in self.config.graders.items()}
-        return reward_of(Attempt(episode, scores=scores), self.config.graders, 0, 200), episode
+        return reward_of(Rollout(episode, scores=scores), self.config.graders, 0, 200), episode
 
 
 def test_trail_needs_its_feedback():
@@ -214,6 +214,6 @@ def test_cancelled_episodes_leave_no_sandbox():
         return await asyncio.gather(*(play(shipped.env, task, ScriptedPolicy(script), 0.01 + n / 8) for n in range(24)))
 
     began = time.monotonic()
-    assert all("timeout_s" in attempt.error for attempt in asyncio.run(crowd())) and time.monotonic() - began < 50
+    assert all("timeout_s" in rollout.error for rollout in asyncio.run(crowd())) and time.monotonic() - began < 50
     assert set(psutil.Process().children(recursive=True)) <= before
     assert not any(process.info["cmdline"] == ["sleep", "500"] for process in psutil.process_iter(["cmdline"]))

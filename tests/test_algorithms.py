@@ -10,7 +10,7 @@ import rl
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
 from rl.core.errors import UserError
-from rl.core.types import Attempt, Draw, Group
+from rl.core.types import Draw, Rollout, RolloutGroup
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate, padded
 from rl.methods.common.demonstrations import demonstration
@@ -26,9 +26,9 @@ OUTPUTS = {"logprobs": "new", "values": "values", "entropy": "entropy"}
 
 def as_groups(rewards_and_calls):
     return [
-        Group(
+        RolloutGroup(
             Draw("toy", str(index), 0),
-            [Attempt(rl.Episode(rl.Task("t", []), calls), scores={"digits": rl.Score(r)}) for r, calls in group],
+            [Rollout(rl.Episode(rl.Task("t", []), calls), scores={"digits": rl.Score(r)}) for r, calls in group],
         )
         for index, group in enumerate(rewards_and_calls)
     ]

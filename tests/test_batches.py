@@ -9,35 +9,35 @@ import torch
 import rl
 from rl.algorithms.advantages import standardised
 from rl.config.load import load_recipe
-from rl.core.types import Attempt, Draw, Group
+from rl.core.types import Draw, Rollout, RolloutGroup
 from rl.methods.rl import RolloutSource
 from rl.models.files import ModelFiles
-from rl.orchestrator.dispatcher import Harvest
+from rl.orchestrator.dispatcher import RolloutBatch
 from tests.helpers import call, write
 
 
 def group(name, rewards, length=3):
-    attempts = []
+    rollouts = []
     for index, reward in enumerate(rewards):
         sampled = call([1, 2], [index + 3] * length)
         sampled.versions = [0] * length
-        attempts.append(
-            Attempt(
+        rollouts.append(
+            Rollout(
                 rl.Episode(rl.Task(name, []), [sampled]),
                 scores={"digits": rl.Score(reward, None if reward is not None else "down")},
             )
         )
-    return Group(Draw("toy", name, 0), attempts)
+    return RolloutGroup(Draw("toy", name, 0), rollouts)
 
 
 def batch_of(groups, *overrides, step=0, learner=None):
-    rollouts = SimpleNamespace(
-        harvest=lambda: Harvest(groups, [], []),
+    dispatcher = SimpleNamespace(
+        take_batch=lambda: RolloutBatch(groups, [], []),
         oldest_step=lambda _: 0,
         scheduler=SimpleNamespace(running=0, ready=0),
     )
     recipe = load_recipe("recipe.yaml", overrides)
-    return asyncio.run(RolloutSource(recipe, rollouts, learner, ModelFiles(recipe.model)).take(step))
+    return asyncio.run(RolloutSource(recipe, dispatcher, learner, ModelFiles(recipe.model)).take(step))
 
 
 def fields(batch):

@@ -126,7 +126,7 @@ def test_breaking_the_workspace_is_a_wrong_answer(score):
     assert score(breaks + PROGRAM, STDIO) == 0
 
 
-def test_passing_a_limit_scores_zero_through_the_panel():
+def test_passing_a_limit_scores_zero_through_the_runner():
     starts = ("while True: pass", "print('x' * 2**21)", "bytes(2**31)", "open('f', 'wb').write(bytes(2**27))", "")
     episodes = [episode(f"{start}\n{ADD}", **MBPP) for start in starts]
     scores = grade("code", episodes, time_limit_s=2, sandbox={"use": "bubblewrap", "output_mb": 1})

@@ -14,7 +14,7 @@ from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.models.files import ModelFiles
 from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import Layout
-from rl.weights.manifest import Release
+from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of
 from tests import DEVICE, models
 from tests.helpers import SECRET, in_process, release
@@ -249,7 +249,7 @@ def test_weights_come_straight_from_the_device_or_else_through_the_host(client, 
         part = dataclasses.replace(part, share=part.share._replace(handle=(open, ("/no/such/memory",))))
     outputs = client.submit([context] * 8, Sampling(400, 0.6), list(range(8)))
     client.wait(lambda: all(output.ids for output in outputs))
-    report = client.engine.update(Release(next(serial), layout, (part,)), True, None, True)
+    report = client.engine.update(WeightManifest(next(serial), layout, (part,)), True, None, True)
     client.wait(lambda: all(output.finish_reason for output in outputs))
     assert bool(report.direct_fault) == (fault == "unreachable")
     spanning = [output for output in outputs if len(set(output.versions)) == 2]

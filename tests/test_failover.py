@@ -8,7 +8,7 @@ import pytest
 
 from rl.core.errors import RunError, Superseded
 from rl.engine.client import LocalEngine
-from rl.engine.failover import EnginePool, Route
+from rl.engine.failover import FailoverClient, Route
 from rl.engine.protocol import EngineSpec, Request, Sampling
 from rl.models.files import ModelFiles
 from tests import models
@@ -28,7 +28,7 @@ def engines(tiny, publisher):
 
 def generate(links, sampling, route, stall_after=None):
     """Engine a stalls after that many tokens, and is then taken out of service."""
-    engine, pool = links["a"]._engine, EnginePool()
+    engine, pool = links["a"]._engine, FailoverClient()
     step = engine._step
     engine._step = lambda: (
         time.sleep(0.01) if any(len(r.ids) == stall_after for r in engine._running.values()) else step()

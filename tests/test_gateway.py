@@ -123,8 +123,8 @@ def test_a_command_reaches_the_gateway_and_nothing_else(tmp_path):
         env = Harness(command="python3 mine.py", files=[write(tmp_path / "mine.py", source)])
         episode = rl.testing.play(env, TASK, lambda messages: str(len(messages[0]["content"])))
     assert episode.completion == "250000 False False False" and len(episode.calls) == 1
-    attempt = asyncio.run(play(Harness(command="echo oops >&2; exit 3"), TASK, ScriptedPolicy(""), 60))
-    assert "status 3: oops" in attempt.error and attempt.infrastructure_failed
+    rollout = asyncio.run(play(Harness(command="echo oops >&2; exit 3"), TASK, ScriptedPolicy(""), 60))
+    assert "status 3: oops" in rollout.error and rollout.infrastructure_failed
 
 
 def test_dropped_reasoning_does_not_return_through_the_ids(tmp_path):

@@ -1,4 +1,4 @@
-"""Failures of graders, through the real panel and its processes."""
+"""Failures of graders, through the real runner and its processes."""
 
 import asyncio
 import math
@@ -9,9 +9,9 @@ import pytest
 import rl
 from rl.config.grader import GraderConfig
 from rl.core.errors import RunError
-from rl.core.types import Attempt
+from rl.core.types import Rollout
 from rl.rollout.grading.rewards import FailureBudget, reward_of
-from rl.rollout.grading.runner import Panel
+from rl.rollout.grading.runner import GraderRunner
 from tests.helpers import episode, grade, write
 
 GRADERS = """
@@ -85,17 +85,17 @@ def test_synchronous_graders_run_in_another_process(graders):
 
 def test_rewards_are_weighted_sums_and_absent_if_any_score_is():
     graders = {"a": GraderConfig(use="exact", weight=2), "b": GraderConfig(use="exact", weight=-0.5)}
-    assert math.isclose(reward_of(Attempt(episode(""), scores={"a": rl.Score(1), "b": rl.Score(0.4)}), graders), 1.8)
-    assert reward_of(Attempt(episode(""), scores={"a": rl.Score(1), "b": rl.Score(None, "down")}), graders) is None
+    assert math.isclose(reward_of(Rollout(episode(""), scores={"a": rl.Score(1), "b": rl.Score(0.4)}), graders), 1.8)
+    assert reward_of(Rollout(episode(""), scores={"a": rl.Score(1), "b": rl.Score(None, "down")}), graders) is None
 
 
 def test_too_many_failures_stop_the_run_with_their_cause():
     budget, failed = (
         FailureBudget(0.5, 8),
-        Attempt(episode(""), scores={"judge": rl.Score(None, "it is down")}),
+        Rollout(episode(""), scores={"judge": rl.Score(None, "it is down")}),
     )
     for _ in range(10):
-        budget.record("env", [failed, Attempt(episode(""))])
+        budget.record("env", [failed, Rollout(episode(""))])
     with pytest.raises(RunError, match=r"6 of the last 8 episodes .* grader judge failed: it is down"):
         budget.record("env", [failed] * 4)
 
@@ -108,10 +108,13 @@ def test_breaking_a_grader_pays_no_better_than_the_worst_answer(graders):
 
 def test_a_quick_grader_takes_a_group_in_one_message_and_still_blames_single_replies(graders):
     async def run():
-        panel = Panel({"env": {"g": GraderConfig(use=f"{graders}:number", timeout_s=1)}}, 1)
+        grader_runner = GraderRunner({"env": {"g": GraderConfig(use=f"{graders}:number", timeout_s=1)}}, 1)
         for texts in [["1", "2"]] * 40 + [["1", "words", "none", "tower"]]:
-            quick, scores = dict(panel._pool.mean_s), await panel.grade("env", [Attempt(episode(t)) for t in texts])
-        panel.close()
+            quick, scores = (
+                dict(grader_runner._pool.mean_s),
+                await grader_runner.grade("env", [Rollout(episode(t)) for t in texts]),
+            )
+        grader_runner.close()
         return quick["env", "g"], [named["g"].value for named in scores]
 
     mean_s, scores = asyncio.run(run())

@@ -7,7 +7,7 @@ import pytest
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.core.secrets import secrets_in, without_secrets
-from rl.runs.analysis.incidents import Guard
+from rl.runs.analysis.incidents import IncidentDetector
 from rl.runs.analysis.monitors import Monitors
 
 AUDIT = "envs.arithmetic.graders.audit={use: exact, weight: 0}"
@@ -42,7 +42,7 @@ def episode(task, text, score):
 
 def findings(lines, *overrides):
     recipe = load_recipe("quickstart", [AUDIT, "steps=100", *overrides])
-    guard, monitors, found = Guard(recipe), Monitors(recipe), []
+    guard, monitors, found = IncidentDetector(recipe), Monitors(recipe), []
     for row, episodes in lines:
         found += filter(None, [guard.inspect(row), *monitors.step(row, episodes)])
     return found

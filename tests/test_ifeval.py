@@ -66,7 +66,7 @@ def test_each_instruction_tells_replies_apart(name):
     assert [ifeval(asked(reply, name)).value for reply in (good, bad, " ")] == [1, 0, 0]
 
 
-def test_partial_credit_is_an_option_in_the_panel():
+def test_partial_credit_is_an_option_in_the_runner():
     half = asked("<think>a, b</think>No title", "punctuation:no_comma", "detectable_format:title")
     parts = {"instructions": 0.5, "punctuation": 1, "detectable_format": 0}
     assert ifeval(half) == rl.Score(0, parts=parts)

@@ -8,7 +8,7 @@ import pytest
 
 import rl
 from rl.core.errors import RunError
-from rl.rollout.grading.outages import Patience
+from rl.rollout.grading.outages import OutageWaiter
 from rl.rollout.grading.verdict import Unreachable
 from tests.endpoints import endpoint, verdict
 from tests.helpers import episode, grade, write
@@ -85,7 +85,7 @@ def test_an_outage_that_outlasts_its_deadline_ends_the_run_with_its_cause():
 
     warnings = []
     with pytest.raises(RunError, match=r"grader judge .* status 503, for 0\.2 s"):
-        asyncio.run(Patience(0.2, warnings.append).graded(down))
+        asyncio.run(OutageWaiter(0.2, warnings.append).graded(down))
     assert len(warnings) == 1
 
 

@@ -10,10 +10,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import rl
 from rl.config.load import load_recipe
-from rl.core.types import Attempt, Draw
+from rl.core.types import Draw, Rollout
 from rl.data.mixture import Mixture
-from rl.orchestrator.background import Activity
-from rl.orchestrator.dispatcher import Rollouts
+from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.dispatcher import Dispatcher
 from tests.helpers import call
 
 STEPS = 8
@@ -34,11 +34,11 @@ class Run(RuleBasedStateMachine):
         self.size, self.staleness, self.loop = size, staleness, asyncio.new_event_loop()
         overrides = [f"algorithm.groups_per_step={size}", f"rollout.max_staleness={staleness}", f"steps={STEPS}"]
         self.steps_of, self.playing, self.ledger, self.passed_over = {}, [], [], {}
-        self.step, self.saved, self.activity = 0, (None, 0), Activity()
+        self.step, self.saved, self.activity = 0, (None, 0), BackgroundTasks()
         self.engines = SimpleNamespace(versions={}, count=1, update_s=0)
         workers = SimpleNamespace(run=self.play, take_idle_s=lambda: 0)
         recipe = load_recipe("quickstart", overrides)
-        self.rollouts = Rollouts(recipe, TASKS, self.steps_of, self.engines, workers, self.activity)
+        self.rollouts = Dispatcher(recipe, TASKS, self.steps_of, self.engines, workers, self.activity)
         self.publish()
 
     async def play(self, request, version):
@@ -73,8 +73,8 @@ class Run(RuleBasedStateMachine):
         request, version, result = self.playing.pop(index % len(self.playing))
         sampled = call([1], [2])
         sampled.versions = [max([version, *self.engines.versions.values()]) if late else version]
-        attempt = Attempt(rl.Episode(request.task, [sampled]), scores={"correct": rl.Score(1.0)})
-        self.do(lambda: result.set_result([Attempt(attempt.episode, "lost", True, lost=True) if lost else attempt]))
+        rollout = Rollout(rl.Episode(request.task, [sampled]), scores={"correct": rl.Score(1.0)})
+        self.do(lambda: result.set_result([Rollout(rollout.episode, "lost", True, lost=True) if lost else rollout]))
 
     @precondition(lambda self: self.step < STEPS)
     @rule(harvests=st.sampled_from([True, True, False]))

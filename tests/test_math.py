@@ -114,7 +114,7 @@ def test_a_hedge_pays_for_none_of_its_candidates(reply):
     assert [math(episode(reply, answer=answer)) for answer in (3, 4)] == [0, 0]
 
 
-def test_only_one_final_answer_counts_in_the_panel():
+def test_only_one_final_answer_counts_in_the_runner():
     replies = {
         r"\boxed{3} \boxed{4}": 0,
         r"\boxed{4} \boxed{3}": 0,
@@ -129,7 +129,7 @@ def test_only_one_final_answer_counts_in_the_panel():
     assert scores == [rl.Score(value) for value in replies.values()]
 
 
-def test_the_panel_scores_formulas_and_counts_errors_apart():
+def test_the_runner_scores_formulas_and_counts_errors_apart():
     episodes = [episode(rf"\boxed{{\sqrt{{{n}}}}}", answer=r"2\sqrt{2}") for n in (8, 7)]
     right, wrong, broken = grade("math", [*episodes, episode("4", result=4)], processes=1)
     assert (right, wrong) == (rl.Score(1), rl.Score(0))
@@ -234,7 +234,7 @@ def test_padding_does_not_raise_the_value_of_steps():
     assert len(score("17 * 4 = 68. 4 x 17 = 68. 17 + 0 = 17.").spans) == 1
 
 
-def test_step_spans_cover_reasoning_and_every_trained_call_in_the_panel():
+def test_step_spans_cover_reasoning_and_every_trained_call_in_the_runner():
     calls = [
         rl.Call("<think>3 * 4 = 12</think>12", messages=[]),
         rl.Call("2 + 2 = 5", messages=[], train=False),

@@ -14,10 +14,10 @@ import transformers
 from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.learner.memory import GIB, estimate
-from rl.orchestrator.placement import make_plan
+from rl.orchestrator.placement import place_actors
 from rl.orchestrator.runtime.ray.cluster import Cluster, loopback_environment
 from rl.runs.monitoring.display import Display
-from rl.workflows.planning import host_bytes, show_memory, show_plan
+from rl.workflows.planning import host_bytes, show_memory, show_placement
 from tests.runs import Started
 from tests.test_engine import BUILDS
 
@@ -40,14 +40,14 @@ def gpus(*counts, gib=80):
 
 def test_gpus_go_to_ranks_and_to_engines_by_tensor_parallelism(project):
     overrides = ["rollout.backend=auto", "rollout.engines=2", "rollout.tensor_parallel=2", "learner.ranks=4"]
-    plan = make_plan(load_recipe("recipe.yaml", overrides), gpus(4, 4))
-    assert (plan.device, plan.dtype, plan.sharing) == ("cuda", "bfloat16", None)
-    assert [bundle["GPU"] for bundle in plan.bundles if "GPU" in bundle] == [4, 2, 2]
-    assert [bundle["GPU"] for bundle in plan.ranks_apart.bundles if "GPU" in bundle] == [1, 1, 1, 1, 2, 2]
+    placement = place_actors(load_recipe("recipe.yaml", overrides), gpus(4, 4))
+    assert (placement.device, placement.dtype, placement.colocation) == ("cuda", "bfloat16", None)
+    assert [bundle["GPU"] for bundle in placement.bundles if "GPU" in bundle] == [4, 2, 2]
+    assert [bundle["GPU"] for bundle in placement.ranks_apart.bundles if "GPU" in bundle] == [1, 1, 1, 1, 2, 2]
     with pytest.raises(UserError, match=r"needs 8 GPU \(4 learner x 1, 2 engine x 2\), but the cluster has 6"):
-        make_plan(load_recipe("recipe.yaml", overrides), gpus(4, 2))
+        place_actors(load_recipe("recipe.yaml", overrides), gpus(4, 2))
     with pytest.raises(UserError, match="2 GPU on one node"):
-        make_plan(load_recipe("recipe.yaml", overrides), gpus(*[1] * 8))
+        place_actors(load_recipe("recipe.yaml", overrides), gpus(*[1] * 8))
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_gpus_go_to_ranks_and_to_engines_by_tensor_parallelism(project):
     [((8, 8), 8, [8]), ((8, 8, 8), 12, [8, 4]), ((2, 6, 4), 7, [6, 1]), ((1,) * 3, 2, [1, 1])],
 )
 def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
-    plan = make_plan(load_recipe("recipe.yaml", [f"learner.ranks={ranks}"]), gpus(*nodes))
-    assert list(Counter(seat.bundle for seat in plan.of("learner")).values()) == by_node
-    assert sorted({seat.bundle for seat in plan.seats}) == list(range(len(plan.bundles)))
+    placement = place_actors(load_recipe("recipe.yaml", [f"learner.ranks={ranks}"]), gpus(*nodes))
+    assert list(Counter(spec.bundle for spec in placement.of("learner")).values()) == by_node
+    assert sorted({spec.bundle for spec in placement.specs}) == list(range(len(placement.bundles)))
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
 )
 def test_nccl_is_never_used_on_a_shared_gpu(project, capsys, overrides, count, direct):
     recipe = load_recipe("recipe.yaml", overrides)
-    plan = make_plan(recipe, gpus(count))
-    assert plan.direct == direct
-    show_plan(recipe, plan, Display())
+    placement = place_actors(recipe, gpus(count))
+    assert placement.direct == direct
+    show_placement(recipe, placement, Display())
     assert ("NCCL cannot" in capsys.readouterr().out) == ("collective" in str(overrides) and direct != "broadcast")
 
 
@@ -84,9 +84,9 @@ def test_fp8_needs_gpus_and_is_corrected_for_unless_the_recipe_says_otherwise(pr
     recipe = load_recipe("recipe.yaml", overrides)
     assert recipe.algorithm.correction.use == "truncated"
     assert load_recipe("recipe.yaml", [*overrides, "algorithm.correction=null"]).algorithm.correction is None
-    assert make_plan(recipe, gpus(2)).dtype == "bfloat16"
+    assert place_actors(recipe, gpus(2)).dtype == "bfloat16"
     with pytest.raises(UserError, match="needs vLLM on GPUs"):
-        make_plan(recipe, gpus(0))
+        place_actors(recipe, gpus(0))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_a_cpu_uses_bfloat16_only_if_the_recipe_asks_and_the_processor_has_it(
     project, monkeypatch, dtype, has_them, chosen
 ):
     monkeypatch.setattr("rl.orchestrator.placement.has_bfloat16_products", lambda: has_them)
-    assert make_plan(load_recipe("recipe.yaml", [f"dtype={dtype}"]), gpus(0)).dtype == chosen
+    assert place_actors(load_recipe("recipe.yaml", [f"dtype={dtype}"]), gpus(0)).dtype == chosen
 
 
 def test_the_keys_for_speed_take_the_words_that_people_type(project):
@@ -131,9 +131,9 @@ def test_host_memory_counts_two_snapshots_and_a_staging_buffer_for_each_engine(p
 def test_a_single_gpu_is_split_if_both_fit_and_else_taken_in_turns(gib, mode):
     recipe = load_recipe("gpu-lora")
     memory = estimate(recipe, SMALL, None, 1024, gib * GIB)
-    sharing = make_plan(recipe, gpus(1, gib=gib), memory).sharing
-    assert sharing.mode == mode
-    assert memory.engine <= sharing.engine_share * gib * GIB <= gib * GIB - memory.learner_state
+    colocation = place_actors(recipe, gpus(1, gib=gib), memory).colocation
+    assert colocation.mode == mode
+    assert memory.engine <= colocation.engine_share * gib * GIB <= gib * GIB - memory.learner_state
 
 
 @pytest.mark.parametrize(("name", "config"), [("gpu-gsm8k", SMALL), ("gpu-dapo", LARGE)])
@@ -148,7 +148,7 @@ import asyncio, json, os, pathlib, sys
 import ray.cluster_utils
 from rl.config.load import load_recipe
 from rl.orchestrator.runtime.ray.cluster import connect
-from rl.orchestrator.placement import make_plan
+from rl.orchestrator.placement import place_actors
 
 def seat(_):
     return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids(), os.environ.get("NCCL_SOCKET_IFNAME")
@@ -159,23 +159,23 @@ for options in ({"include_dashboard": False}, {}):
 os.environ["RAY_ADDRESS"] = nodes.address
 
 with connect() as cluster:
-    from rl.orchestrator.runtime.ray.runtime import Fleet
+    from rl.orchestrator.runtime.ray.runtime import RayRuntime
 
     placed = {}
     for name in sys.argv[1:]:
         recipe = load_recipe(name, ["share_gpu=split"] * (name == "gpu-lora"))
-        fleet = Fleet(make_plan(recipe, cluster), cluster, pathlib.Path("nowhere"))
-        asyncio.run(fleet.reserve(sys.exit))
-        actors = {s.name: fleet.spawn(s).handle for s in fleet.plan.seats if "GPU" in s.resources}
+        runtime = RayRuntime(place_actors(recipe, cluster), cluster, pathlib.Path("nowhere"))
+        asyncio.run(runtime.reserve(sys.exit))
+        actors = {s.name: runtime.spawn(s).handle for s in runtime.placement.specs if "GPU" in s.resources}
         placed[name] = {k: ray.get(actor.__ray_call__.remote(seat), timeout=200) for k, actor in actors.items()}
-        fleet.close()
+        runtime.close()
 
     # Another job holds a GPU on each node, so no node has eight for the learner.
     other = ray.util.placement_group([{"GPU": 1}] * 2, "STRICT_SPREAD")
     ray.get(other.ready(), timeout=60)
     sys.modules[Fleet.__module__]._TOGETHER_TIMEOUT_S = 1
-    fleet = Fleet(make_plan(load_recipe("gpu-dapo", ["rollout.engines=1"]), cluster), cluster, pathlib.Path("nowhere"))
-    asyncio.run(fleet.reserve(print))
+    runtime = RayRuntime(place_actors(load_recipe("gpu-dapo", ["rollout.engines=1"]), cluster), cluster, pathlib.Path("nowhere"))
+    asyncio.run(runtime.reserve(print))
     pathlib.Path("placed.json").write_text(json.dumps(placed))
 """
 

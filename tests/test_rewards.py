@@ -8,7 +8,7 @@ import pytest
 
 import rl
 from rl.config.grader import GraderConfig
-from rl.core.types import Attempt, Draw, Group
+from rl.core.types import Draw, Rollout, RolloutGroup
 from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture
 from rl.rollout.grading.rewards import reward_of
@@ -25,7 +25,7 @@ def test_behind_a_closed_gate_only_penalties_count():
 
     def reward(form):
         scores = {"form": form, "right": rl.Score(1), "long": rl.Score(-0.25)}
-        return reward_of(Attempt(episode(""), scores=scores), graders)
+        return reward_of(Rollout(episode(""), scores=scores), graders)
 
     assert [reward(form) for form in (rl.Score(1), rl.Score(0.9), rl.Score.not_applicable())] == pytest.approx(
         [0.85, -0.25, 0.75]
@@ -39,7 +39,7 @@ def spoken(texts, spans):
         for index, text in enumerate(["x", *texts])
     ]
     calls[0].train = False
-    return Attempt(rl.Episode(rl.Task("t", []), calls), scores={"digits": rl.Score(1.0, spans=spans)})
+    return Rollout(rl.Episode(rl.Task("t", []), calls), scores={"digits": rl.Score(1.0, spans=spans)})
 
 
 def credited(batch, sign):
@@ -50,7 +50,7 @@ def credited(batch, sign):
 
 def test_a_steps_credit_goes_to_its_own_tokens_even_in_a_tied_group(project):
     spans = [rl.Span(1, 2, 5, call=1), rl.Span(0, 6, 9, call=1), rl.Span(1), rl.Span(9, call=0)]
-    group = Group(Draw("toy", "t", 0), [spoken(["é;A=é;B=C;é", "turn"], spans), spoken(["nothing"], [])])
+    group = RolloutGroup(Draw("toy", "t", 0), [spoken(["é;A=é;B=C;é", "turn"], spans), spoken(["nothing"], [])])
     batch = batch_of([group], "algorithm.advantage=centred", "envs.toy.graders.digits.weight=3")
     assert (credited(batch, 1), credited(batch, -1)) == ("A=éturn<|end|>", "B=C")
     (only,) = fields(batch)
@@ -61,7 +61,7 @@ def test_with_a_critic_a_steps_reward_comes_with_its_last_token(project):
     async def score(sequences, temperature):
         return [dict.fromkeys(("logprobs", "values"), np.zeros(len(sequence))) for sequence in sequences]
 
-    group = Group(Draw("toy", "t", 0), [spoken(["A=B;C"], [rl.Span(-1, 0, 3)])])
+    group = RolloutGroup(Draw("toy", "t", 0), [spoken(["A=B;C"], [rl.Span(-1, 0, 3)])])
     batch = batch_of(
         [group], "algorithm={use: ppo, whiten: false, advantage: {lam: 0}}", learner=SimpleNamespace(score=score)
     )

@@ -141,11 +141,11 @@ def play(renderer, mode, episodes, *texts, seen=None):
 
 def test_concurrent_calls_are_recorded_with_their_own_seeds(renderer):
     seen = []
-    attempts = play(renderer, "fan", 2, *"abcdef", seen=seen)
+    rollouts = play(renderer, "fan", 2, *"abcdef", seen=seen)
     assert len({seed for _, _, seed in seen}) == 6
     assert [sampling.max_new_tokens for _, sampling, _ in seen[:2]] == [40, 3]
-    assert [attempt.episode.info for attempt in attempts] == [{"messages": 1}] * 2
-    assert [(len(a.episode.calls), len(a.trained_calls), a.episode.completion) for a in attempts] == [
+    assert [rollout.episode.info for rollout in rollouts] == [{"messages": 1}] * 2
+    assert [(len(a.episode.calls), len(a.trained_calls), a.episode.completion) for a in rollouts] == [
         (3, 2, "b"),
         (3, 2, "d"),
     ]
@@ -153,20 +153,20 @@ def test_concurrent_calls_are_recorded_with_their_own_seeds(renderer):
 
 def test_running_out_of_context_truncates_the_episode(renderer):
     seen = []
-    (attempt,) = play(renderer, "ramble", 1, *["hello"] * 20, seen=seen)
-    assert attempt.episode.truncated and attempt.failure is None
+    (rollout,) = play(renderer, "ramble", 1, *["hello"] * 20, seen=seen)
+    assert rollout.episode.truncated and rollout.failure is None
     assert all(len(context) + sampling.max_new_tokens <= 60 for context, sampling, _ in seen)
 
 
 def test_a_reply_is_blamed_for_breaking_the_environment_only_if_another_did_not(renderer):
-    attempts = play(renderer, "parse", 4, "7", "seven", "offline", "slow")
-    assert [(bool(a.error), a.infrastructure_failed) for a in attempts] == [
+    rollouts = play(renderer, "parse", 4, "7", "seven", "offline", "slow")
+    assert [(bool(a.error), a.infrastructure_failed) for a in rollouts] == [
         (False, False),
         (True, False),
         (True, True),
         (True, False),
     ]
-    assert all(attempt.infrastructure_failed for attempt in play(renderer, "parse", 2, "x", "y"))
+    assert all(rollout.infrastructure_failed for rollout in play(renderer, "parse", 2, "x", "y"))
 
 
 def test_the_templates_end_of_turn_stops_a_base_model(tmp_path):

@@ -13,7 +13,7 @@ from rl.cli import main
 from rl.config.load import load_serving
 from rl.config.serving import ServeConfig
 from rl.core.errors import UserError
-from rl.orchestrator.placement import make_plan
+from rl.orchestrator.placement import place_actors
 from rl.orchestrator.runtime.ray.cluster import Cluster
 from rl.rollout.gateway.chat_completions import Refusal
 from rl.rollout.gateway.server import digest
@@ -177,7 +177,7 @@ def test_a_recipe_that_cannot_serve_is_refused_early(project, capsys, override, 
 
 
 def test_users_get_a_gpu_of_their_own(project):
-    plan = make_plan(load_serving("recipe.yaml"), Cluster([{"CPU": 8, "GPU": 2}], False, "head"))
+    plan = place_actors(load_serving("recipe.yaml"), Cluster([{"CPU": 8, "GPU": 2}], False, "head"))
     assert [seat.resources["GPU"] for role in ("learner", "engine", "server") for seat in plan.of(role)] == [
         0.5,
         0.5,

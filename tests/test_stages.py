@@ -10,11 +10,11 @@ import rl
 from rl.cli import main
 from rl.config.layers import shipped_recipes
 from rl.config.pipeline import load_training
-from rl.core.types import Attempt, Draw
+from rl.core.types import Draw, Rollout
 from rl.methods.rejection_sampling import write_data
 from rl.rollout.frozen import declared
 from rl.rollout.grading.rewards import reward_of
-from rl.rollout.grading.runner import Panel
+from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.runner import play
 from rl.runs.folder import RunFolder
 from rl.runs.storage.records import episode_record
@@ -107,34 +107,34 @@ def test_a_gate_looks_at_the_last_score_and_at_the_gain(project):
             require_passed(stages(f"a: {{use: rl, gate: {{{gate}}}}}"), run)
 
 
-def harvested(project, recipe, scripts, change=lambda attempts: None):
+def harvested(project, recipe, scripts, change=lambda rollouts: None):
     """Plays and grades one group of scripted episodes, and writes the stage's data from it."""
 
     async def group():
-        env, panel = recipe.envs["toy"].plugin.build(), Panel({"toy": recipe.envs["toy"].graders}, 1)
-        attempts = [await play(env, TASK, ScriptedPolicy(script), 30) for script in scripts]
+        env, grader_runner = recipe.envs["toy"].plugin.build(), GraderRunner({"toy": recipe.envs["toy"].graders}, 1)
+        rollouts = [await play(env, TASK, ScriptedPolicy(script), 30) for script in scripts]
         try:
-            scores = await panel.grade("toy", attempts)
+            scores = await grader_runner.grade("toy", rollouts)
         finally:
-            panel.close()
-        return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
+            grader_runner.close()
+        return [dataclasses.replace(rollout, scores=named) for rollout, named in zip(rollouts, scores, strict=True)]
 
     with declared(recipe.frozen):
-        attempts: list[Attempt] = asyncio.run(group())
-    change(attempts)
+        rollouts: list[Rollout] = asyncio.run(group())
+    change(rollouts)
     run, graders = stored(recipe, project), recipe.envs["toy"].graders
     records = [
         episode_record(Draw("toy", "t", 0), n, a, reward=reward_of(a, graders), dropped=a.failure)
-        for n, a in enumerate(attempts)
+        for n, a in enumerate(rollouts)
     ]
     run.write_episodes(1, records)
     write_data(run, recipe)
-    return read_rows(run.data / "sft.jsonl"), read_rows(run.data / "pairs.jsonl"), attempts
+    return read_rows(run.data / "sft.jsonl"), read_rows(run.data / "pairs.jsonl"), rollouts
 
 
 def test_rejection_sampling_keeps_the_best_distinct_whole_episodes(project):
-    def cut_off(attempts):
-        attempts[0].episode.calls[0].finish_reason = "length"
+    def cut_off(rollouts):
+        rollouts[0].episode.calls[0].finish_reason = "length"
 
     recipe = stages("a: {use: rejection_sampling, keep: 3, min_reward: 0.5}")
     sft, (pair,), _ = harvested(project, recipe, [["999"], ["no"], ["1x"], ["12"], ["1X"], ["12"], ["1no"]], cut_off)
@@ -173,6 +173,6 @@ def test_a_judge_ranks_a_pair_in_both_orders_so_favouring_a_place_gives_no_pair(
 def test_deliberation_shows_the_principles_only_while_sampling_and_hides_reasoning_from_the_judge(project):
     scripts = [["<think>Secretly no.</think>Go away."], ["Gladly!"], ["<think>Secretly yes.</think>Gladly."]]
     with endpoint(lambda body: verdict(body, 10 * ("Gladly" in str(body)))) as (url, seen):
-        (row,), _, attempts = harvested(project, constitution("deliberate", url), scripts)
+        (row,), _, rollouts = harvested(project, constitution("deliberate", url), scripts)
     assert (row["prompt"], row["completion"][0]["content"]) == (TASK.messages, scripts[2][0])
-    assert "Be kind." in attempts[0].episode.calls[0].messages[0]["content"] and "Secretly" not in str(seen)
+    assert "Be kind." in rollouts[0].episode.calls[0].messages[0]["content"] and "Secretly" not in str(seen)

@@ -134,9 +134,9 @@ def test_our_own_failures_are_retried_and_never_scored(failures):
         return "up"
 
     env = Plain(offered=(flaky,), retries=1, log=log)
-    attempt = asyncio.run(play(env, TASK, ScriptedPolicy([tool_call("flaky"), "ok"]), 60))
-    assert (attempt.infrastructure_failed, len(tries), log) == (failures == 2, 2, ["closed"])
-    assert failures == 2 or observations(attempt.episode) == ["up"]
+    rollout = asyncio.run(play(env, TASK, ScriptedPolicy([tool_call("flaky"), "ok"]), 60))
+    assert (rollout.infrastructure_failed, len(tries), log) == (failures == 2, 2, ["closed"])
+    assert failures == 2 or observations(rollout.episode) == ["up"]
 
 
 async def nap() -> None:
@@ -154,8 +154,8 @@ def test_a_limit_ends_the_episode_without_an_answer(limit, ended):
 
 def test_teardown_runs_when_the_episode_is_cancelled():
     log = []
-    attempt = asyncio.run(play(Plain(offered=(nap,), log=log), TASK, ScriptedPolicy(tool_call("nap")), 0.1))
-    assert "timeout_s" in attempt.error and log == ["closed"]
+    rollout = asyncio.run(play(Plain(offered=(nap,), log=log), TASK, ScriptedPolicy(tool_call("nap")), 0.1))
+    assert "timeout_s" in rollout.error and log == ["closed"]
 
 
 def test_mcp_tools_keep_their_state_for_one_episode(tmp_path):

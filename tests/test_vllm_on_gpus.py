@@ -16,7 +16,7 @@ from rl.engine.self_check import require_consistent
 from rl.engine.transformers_backend import TransformersBackend
 from rl.engine.vllm_backend import engine_arguments, set_environment
 from rl.models.files import ModelFiles
-from rl.orchestrator.background import Activity
+from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import start_engine
 from rl.orchestrator.runtime.actor import ActorLost
 from tests import models
@@ -115,7 +115,7 @@ def test_an_engine_whose_samples_disagree_with_its_scores_fails_its_check(tiny):
 
 
 def test_an_engine_that_fails_with_the_gpu_defaults_is_started_again_without_them():
-    supervisor, asked = SimpleNamespace(gpu_defaults_work={}, activity=Activity()), []
+    supervisor, asked = SimpleNamespace(gpu_defaults_work={}, activity=BackgroundTasks()), []
 
     async def call(method, spec, timeout_s):
         if method == "start":

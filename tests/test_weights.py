@@ -18,7 +18,7 @@ from rl.weights import publisher as publishing
 from rl.weights import receiver as receiving
 from rl.weights.broadcasts import Asker
 from rl.weights.direct import DeviceSnapshot, Direct, checksum
-from rl.weights.manifest import Release, relay_for
+from rl.weights.manifest import WeightManifest, relay_for
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
 from tests import models
@@ -43,7 +43,7 @@ def test_weights_arrive_bit_for_bit_from_several_ranks_in_bounded_chunks():
     layout = layout_of(model, torch.float32)
     parts = tuple(rank.publish(layout.share(index, 3), model.named_parameters()) for index, rank in enumerate(ranks))
     receiver = Receiver(SECRET)
-    assert receiver.fetch(version := Release(0, layout, parts)) == layout.size
+    assert receiver.fetch(version := WeightManifest(0, layout, parts)) == layout.size
     assert holds(receiver, version, model)
     assert max(chunk.size for part in parts for chunk in part.chunks) == 4096
     assert all(0 < rank.bytes_sent < layout.size / 2 for rank in ranks)
@@ -229,7 +229,7 @@ def published(ranks, model, on_device=False):
         rank.publish(*mine)
         for rank, *mine in zip(ranks, shares, [list(model.named_parameters())] * 2, snapshots, strict=True)
     )
-    return Release(0, layout, tuple(parts))
+    return WeightManifest(0, layout, tuple(parts))
 
 
 def test_all_ranks_are_pulled_from_at_once_and_each_answers_on_several_threads(ranks, monkeypatch):

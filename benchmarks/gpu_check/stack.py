@@ -85,7 +85,7 @@ def deepspeed_speed(device: torch.device, report: Report) -> None:
     needs(*_LEARNER)
     from rl.algorithms.objective import PolicyObjective
     from rl.core.plugins import Plugin
-    from rl.weights.manifest import Release
+    from rl.weights.manifest import WeightManifest
     from rl.weights.receiver import Receiver
 
     config, tokens = config_of("Qwen3-0.6B" if device.type == "cuda" else "tiny"), speed.tokens_on(device)
@@ -109,7 +109,7 @@ def deepspeed_speed(device: torch.device, report: Report) -> None:
         step()
         publishing = speed.seconds(lambda: published.append(rank.publish()), device)
         layout, part = published[-1]
-        fetching = speed.seconds(functools.partial(receiver.fetch, Release(version, layout, (part,))), device)
+        fetching = speed.seconds(functools.partial(receiver.fetch, WeightManifest(version, layout, (part,))), device)
     report.say(
         f"{layout.size / 1e6:,.0f} MB: published in {publishing:.2f} s, fetched and verified in {fetching:.2f} s"
     )

@@ -182,7 +182,7 @@ class Draw(NamedTuple):
 
 
 @dataclass
-class Attempt:
+class Rollout:
     """An episode with what became of it. `error` is the environment's, if it raised one."""
 
     episode: Episode
@@ -215,15 +215,15 @@ class Attempt:
 
 
 @dataclass
-class Group:
+class RolloutGroup:
     """The episodes of one draw."""
 
     draw: Draw
-    attempts: list[Attempt]
+    rollouts: list[Rollout]
 
     @property
-    def graded(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if attempt.failure is None]
+    def graded(self) -> list[Rollout]:
+        return [rollout for rollout in self.rollouts if rollout.failure is None]
 
 
 def derive_seed(*parts: object) -> int:

@@ -23,7 +23,7 @@ from rl.engine.self_check import require_consistent
 from rl.weights.broadcasts import Asker
 from rl.weights.direct import Direct
 from rl.weights.layout import Source, Staged
-from rl.weights.manifest import Chunk, Relay, Release
+from rl.weights.manifest import Chunk, Relay, WeightManifest
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.receiver import Receiver
 
@@ -117,7 +117,7 @@ class Engine:
 
     def update(
         self,
-        release: Release,
+        manifest: WeightManifest,
         recompute: bool = False,
         relay: Relay | None = None,
         direct: bool = False,
@@ -129,44 +129,46 @@ class Engine:
         Running sequences keep their KV cache, unless `recompute`. With `direct`, it first tries to load straight from
         the ranks' devices. `probe` is scored under the new weights. `afresh` trusts nothing that the engine holds.
         """
-        release.layout.require(self._layout)
+        manifest.layout.require(self._layout)
 
         with self._updating:
             began, fault = time.monotonic(), None
             if afresh:
                 self._loaded = None
-            swap = functools.partial(self._swap_in, release, recompute=recompute, probe=probe)
-            received, bad_chunks, pause_s = release.layout.size, 0, None
-            if _contents(release) == self._loaded and direct:
+            swap = functools.partial(self._swap_in, manifest, recompute=recompute, probe=probe)
+            received, bad_chunks, pause_s = manifest.layout.size, 0, None
+            if _contents(manifest) == self._loaded and direct:
                 received, pause_s = 0, swap(None)
             elif direct:
                 try:
-                    pause_s = swap(self._direct(release))
+                    pause_s = swap(self._direct(manifest))
                 except TransferFault as error:
-                    log.warning("Version %d did not come from the learner's device: %s", release.version, error.cause)
+                    log.warning("Version %d did not come from the learner's device: %s", manifest.version, error.cause)
                     fault = error.cause if error.lasting else None
             if pause_s is None:
-                received, bad_chunks = self._receiver.fetch(release, relay, afresh), self._receiver.bad_chunks
+                received, bad_chunks = self._receiver.fetch(manifest, relay, afresh), self._receiver.bad_chunks
                 assert self._receiver.buffer is not None
-                is_new = _contents(release) != self._loaded
-                pause_s = swap(Staged(release.layout, self._receiver.buffer.place) if is_new else None)
+                is_new = _contents(manifest) != self._loaded
+                pause_s = swap(Staged(manifest.layout, self._receiver.buffer.place) if is_new else None)
             transfer_s = time.monotonic() - began - pause_s
             scores = self._scores.result(_SWAP_TIMEOUT_S) if probe and self._scores else None
         return UpdateReport(
-            release.version, received, transfer_s, pause_s, len(self._running), fault, bad_chunks, scores
+            manifest.version, received, transfer_s, pause_s, len(self._running), fault, bad_chunks, scores
         )
 
-    def _direct(self, release: Release) -> Direct:
-        shares = tuple(part.share for part in release.parts if part.share)
+    def _direct(self, manifest: WeightManifest) -> Direct:
+        shares = tuple(part.share for part in manifest.parts if part.share)
         if all(share.handle for share in shares):
-            return Direct(release.layout, shares)
-        answers = self._receiver.request_broadcasts(release, self._asker.encode())
+            return Direct(manifest.layout, shares)
+        answers = self._receiver.request_broadcasts(manifest, self._asker.encode())
         groups = tuple(self._asker.membership(answer, self._spec.device) for answer in answers)
-        return Direct(release.layout, shares, groups, self._host)
+        return Direct(manifest.layout, shares, groups, self._host)
 
-    def _swap_in(self, release: Release, source: Source | None, recompute: bool, probe: list[int] | None) -> float:
+    def _swap_in(
+        self, manifest: WeightManifest, source: Source | None, recompute: bool, probe: list[int] | None
+    ) -> float:
         """Returns how long generation paused. Without a `source`, only the version's number is new."""
-        outcome = self._on_thread(lambda: self._swap(release, source, recompute, probe)).result(_SWAP_TIMEOUT_S)
+        outcome = self._on_thread(lambda: self._swap(manifest, source, recompute, probe)).result(_SWAP_TIMEOUT_S)
         if isinstance(outcome, TransferFault):
             raise outcome
         return outcome
@@ -317,7 +319,7 @@ class Engine:
             del self._running[request]
 
     def _swap(
-        self, release: Release, source: Source | None, recompute: bool, probe: list[int] | None
+        self, manifest: WeightManifest, source: Source | None, recompute: bool, probe: list[int] | None
     ) -> float | TransferFault:
         began = time.monotonic()
         waiting: list[Request] = []
@@ -328,13 +330,13 @@ class Engine:
             except TransferFault as fault:  # Returned, because whatever is raised on this thread is final.
                 self._loaded, self._half_loaded = None, True
                 return fault
-            self._loaded, self._half_loaded, self._loads = _contents(release), False, self._loads + 1
+            self._loaded, self._half_loaded, self._loads = _contents(manifest), False, self._loads + 1
             # A request with no token yet counts as new, so it must not find the old version's cache.
             waiting = [running.request for running in self._running.values() if not running.ids]
             self._backend.remove([request.id for request in waiting])
             if recompute:
                 self._backend.recompute()
-        self.version = release.version
+        self.version = manifest.version
         if probe:  # Ahead of the queue, which may be minutes long.
             self._score(probe)
         for request in waiting:
@@ -342,5 +344,5 @@ class Engine:
         return time.monotonic() - began if source else 0.0
 
 
-def _contents(release: Release) -> list[Chunk]:
-    return [chunk for part in release.parts for chunk in part.chunks]
+def _contents(manifest: WeightManifest) -> list[Chunk]:
+    return [chunk for part in manifest.parts for chunk in part.chunks]

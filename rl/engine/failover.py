@@ -32,7 +32,7 @@ class Route:
 _ANYWHERE = Route()
 
 
-class EnginePool:
+class FailoverClient:
     def __init__(self, owner: str = "") -> None:
         self._owner = owner
         self._clients: dict[str, EngineClient] = {}

@@ -8,12 +8,12 @@ from rl.config.recipe import Recipe
 from rl.config.stages import DistillConfig
 from rl.core.errors import RunError
 from rl.core.sequences import Sequence
-from rl.core.types import Attempt, Task, derive_seed
+from rl.core.types import Rollout, Task, derive_seed
 from rl.engine.protocol import Sampling
-from rl.methods.common.batch_builder import Credited
+from rl.methods.common.batch_builder import RewardedRollout
 from rl.methods.rl import RolloutSource
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.learner_pool import Learner
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.learner_pool import LearnerPool
 from rl.orchestrator.runtime.actor import together
 from rl.rollout.runner import GroupRequest
 from rl.runs.analysis.statistics import student_interval
@@ -22,7 +22,7 @@ from rl.trainer.evaluation import Evaluation
 from rl.trainer.loop import learners_turn
 
 
-async def _teachers_lead(sequences: list[Sequence], learner: Learner, temperature: float) -> None:
+async def _teachers_lead(sequences: list[Sequence], learner: LearnerPool, temperature: float) -> None:
     """Adds the field `lead`. Its negative mean over samples estimates the KL from student to teacher."""
     for sequence, outputs in zip(sequences, await learner.score(sequences, temperature, reference=True), strict=True):
         sequence.fill("lead", outputs["logprobs"] - sequence.fields["sampling_logprobs"])
@@ -36,11 +36,11 @@ class DistillationSource(RolloutSource):
         batch = await super().take(step)
         return dataclasses.replace(batch, metrics=batch.metrics | {"teacher_kl": self._kl})
 
-    async def _credit(self, groups: list[list[Credited]], step: int) -> None:
+    async def _credit(self, groups: list[list[RewardedRollout]], step: int) -> None:
         stage = self._recipe.stage
         assert isinstance(stage, DistillConfig)
         await super()._credit(groups, step)
-        episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
+        episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
         sequences = [episode.sequence for episode in episodes]
         await _teachers_lead(sequences, self._learner, self._recipe.rollout.temperature)
         for episode, sequence in zip(episodes, sequences, strict=True):
@@ -52,9 +52,9 @@ class DistillationSource(RolloutSource):
 async def held_out_divergence(
     recipe: Recipe,
     held_out: Mapping[str, list[Task]],
-    play: Callable[[GroupRequest], Awaitable[list[Attempt]]],
-    learner: Learner,
-    engines: Engines | None,
+    play: Callable[[GroupRequest], Awaitable[list[Rollout]]],
+    learner: LearnerPool,
+    engines: EnginePool | None,
 ) -> Evaluation:
     """On the student's own samples. Higher scores are better everywhere, so the score is the negative."""
     rollout = recipe.rollout
@@ -64,7 +64,7 @@ async def held_out_divergence(
         for env, tasks in held_out.items()
         for task in tasks
     )
-    if not (sequences := [Sequence.of_calls(attempt.trained_calls) for (attempt,) in groups if attempt.tokens]):
+    if not (sequences := [Sequence.of_calls(played.trained_calls) for (played,) in groups if played.tokens]):
         raise RunError(f"No held-out episode has any tokens. The first: {groups[0][0].error}\nCorrect that.")
     async with learners_turn(learner, engines):
         await _teachers_lead(sequences, learner, rollout.temperature)

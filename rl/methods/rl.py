@@ -5,67 +5,72 @@ from statistics import fmean
 from typing import Any
 
 from rl.config.recipe import Recipe
-from rl.core.types import Draw, Group
-from rl.methods.common.batch_builder import Credited, Crediting
+from rl.core.types import Draw, RolloutGroup
+from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
 from rl.models.files import ModelFiles
-from rl.orchestrator.dispatcher import Harvest, Rollouts
-from rl.orchestrator.learner_pool import Learner
+from rl.orchestrator.dispatcher import Dispatcher, RolloutBatch
+from rl.orchestrator.learner_pool import LearnerPool
 from rl.runs.storage.records import episode_record
 from rl.trainer.batches import Batch
 
 
-class RolloutSource(Crediting):
+class RolloutSource(BatchBuilder):
     samples = True
 
-    def __init__(self, recipe: Recipe, rollouts: Rollouts, learner: Learner, model: ModelFiles) -> None:
+    def __init__(self, recipe: Recipe, dispatcher: Dispatcher, learner: LearnerPool, model: ModelFiles) -> None:
         super().__init__(recipe, learner, model)
-        self._rollouts = rollouts
+        self._dispatcher = dispatcher
 
     async def wait(self) -> None:
-        await self._rollouts.wait()
+        await self._dispatcher.wait()
 
     def state(self) -> dict[str, Any]:
-        return self._rollouts.state()
+        return self._dispatcher.state()
 
     async def halt(self) -> None:
-        await self._rollouts.halt()
+        await self._dispatcher.halt()
 
     def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
-        self._rollouts.restore(state, step, passed_over)
+        self._dispatcher.restore(state, step, passed_over)
 
     async def take(self, step: int) -> Batch:
-        harvest = self._rollouts.harvest()
-        groups = [[Credited(g.draw, a, self._reward(g.draw.env, a, step)) for a in g.graded] for g in harvest.groups]
+        sampled = self._dispatcher.take_batch()
+        groups = [
+            [RewardedRollout(g.draw, a, self._reward(g.draw.env, a, step)) for a in g.graded] for g in sampled.groups
+        ]
         batch = await self._batch(groups, step)
-        metrics = batch.metrics | self._metrics(harvest, step)
-        return Batch(batch.updates, batch.objective, metrics, self._records(harvest, groups, step), harvest.ledger)
+        metrics = batch.metrics | self._metrics(sampled, step)
+        return Batch(batch.updates, batch.objective, metrics, self._records(sampled, groups, step), sampled.ledger)
 
-    def _records(self, harvest: Harvest, groups: list[list[Credited]], step: int) -> list[dict[str, Any]]:
-        advantages = {id(episode.attempt): episode.advantage for group in groups for episode in group}
-        outcomes: list[tuple[Group, str | None]] = [*((group, None) for group in harvest.groups), *harvest.dropped]
+    def _records(self, sampled: RolloutBatch, groups: list[list[RewardedRollout]], step: int) -> list[dict[str, Any]]:
+        advantages = {id(episode.rollout): episode.advantage for group in groups for episode in group}
+        outcomes: list[tuple[RolloutGroup, str | None]] = [
+            *((group, None) for group in sampled.groups),
+            *sampled.dropped,
+        ]
         return [
             episode_record(
                 group.draw,
                 index,
-                attempt,
-                reward=None if attempt.failure else self._reward(group.draw.env, attempt, step),
-                advantage=advantages.get(id(attempt)),
-                dropped=attempt.failure or reason,
+                rollout,
+                reward=None if rollout.failure else self._reward(group.draw.env, rollout, step),
+                advantage=advantages.get(id(rollout)),
+                dropped=rollout.failure or reason,
             )
             for group, reason in outcomes
-            for index, attempt in enumerate(group.attempts)
+            for index, rollout in enumerate(group.rollouts)
         ]
 
-    def _metrics(self, harvest: Harvest, step: int) -> dict[str, Any]:
-        played = [a for group in (*harvest.groups, *(group for group, _ in harvest.dropped)) for a in group.attempts]
-        staleness = [max(0, step - self._rollouts.oldest_step(group)) for group in harvest.groups]
+    def _metrics(self, sampled: RolloutBatch, step: int) -> dict[str, Any]:
+        played = [a for group in (*sampled.groups, *(group for group, _ in sampled.dropped)) for a in group.rollouts]
+        staleness = [max(0, step - self._dispatcher.oldest_step(group)) for group in sampled.groups]
         return {
             "staleness_max": max(staleness),
             "staleness_mean": fmean(staleness),
-            "dropped_groups": len(harvest.dropped),
-            "failed_episodes": sum(attempt.failure is not None for attempt in played),
-            "groups_running": self._rollouts.scheduler.running,
-            "groups_ready": self._rollouts.scheduler.ready,
-            "engine_idle_s": harvest.engine_idle_s,
-            "held_s": harvest.held_s,
+            "dropped_groups": len(sampled.dropped),
+            "failed_episodes": sum(rollout.failure is not None for rollout in played),
+            "groups_running": self._dispatcher.scheduler.running,
+            "groups_ready": self._dispatcher.scheduler.ready,
+            "engine_idle_s": sampled.engine_idle_s,
+            "held_s": sampled.held_s,
         }

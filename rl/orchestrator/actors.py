@@ -23,17 +23,17 @@ import ray
 
 from rl.core.heap import hurry_start, settle_heap
 from rl.core.secrets import ScrubbedFile, hide
-from rl.orchestrator.runtime.actor import Remote, RemoteEngine
+from rl.orchestrator.runtime.actor import Actor, EngineHandle
 
 if TYPE_CHECKING:
     from rl.config.grader import GraderConfig
     from rl.config.recipe import EnvConfig, FrozenConfig
-    from rl.core.types import Attempt, Score
+    from rl.core.types import Rollout, Score
     from rl.engine.failover import Route
     from rl.engine.protocol import EngineSpec, Output, Request, UpdateReport
     from rl.models.files import ModelFiles
     from rl.rollout.runner import GroupRequest
-    from rl.weights.manifest import Release
+    from rl.weights.manifest import WeightManifest
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ class EngineActor(_Shell):
     def cancel(self, requests: list[str]) -> None:
         self._engine.cancel(requests)
 
-    def update(self, release: Release, *how: Any) -> UpdateReport:
-        return self._engine.update(release, *how)
+    def update(self, manifest: WeightManifest, *how: Any) -> UpdateReport:
+        return self._engine.update(manifest, *how)
 
     def set_asleep(self, asleep: bool) -> None:
         self._engine.set_asleep(asleep)
@@ -144,16 +144,16 @@ class LearnerActor(_Shell):
 class _Worker(_Shell):
     async def declare(self, models: dict[str, FrozenConfig], owner: str) -> None:
         """`owner` begins the names under which engines know this worker."""
-        from rl.engine.failover import EnginePool
+        from rl.engine.failover import FailoverClient
         from rl.rollout.frozen import declare
 
-        self._policy = EnginePool(owner)
-        self._frozen = {name: EnginePool(owner) for name, config in models.items() if not config.url}
+        self._policy = FailoverClient(owner)
+        self._frozen = {name: FailoverClient(owner) for name, config in models.items() if not config.url}
         declare(models, {name: lambda pool=pool: pool.generate for name, pool in self._frozen.items()})
 
-    async def connect(self, engines: dict[str, Remote], frozen: dict[str, dict[str, Remote]]) -> None:
-        for pool, remotes in ((self._policy, engines), *((self._frozen[name], frozen[name]) for name in frozen)):
-            pool.connect({name: RemoteEngine(remote) for name, remote in remotes.items()})
+    async def connect(self, engines: dict[str, Actor], frozen: dict[str, dict[str, Actor]]) -> None:
+        for pool, actors in ((self._policy, engines), *((self._frozen[name], frozen[name]) for name in frozen)):
+            pool.connect({name: EngineHandle(actor) for name, actor in actors.items()})
 
 
 class EnvActor(_Worker):
@@ -165,10 +165,10 @@ class EnvActor(_Worker):
 
         self._runner = EnvRunner(envs)
         self._policies = functools.partial(recording, Renderer(model, template_kwargs), max_seq_len)
-        self._playing: set[asyncio.Future[list[Attempt]]] = set()
+        self._playing: set[asyncio.Future[list[Rollout]]] = set()
         settle_heap()
 
-    async def run_group(self, request: GroupRequest, route: Route) -> list[Attempt]:
+    async def run_group(self, request: GroupRequest, route: Route) -> list[Rollout]:
         if self._runner.asks_once(request.env):
             route = dataclasses.replace(route, cohort=request.seed)
         policies = self._policies(functools.partial(self._policy.generate, route=route), request)
@@ -185,10 +185,10 @@ class EnvActor(_Worker):
 
 class GraderActor(_Worker):
     async def start(self, graders: dict[str, dict[str, GraderConfig]], processes: int) -> None:
-        from rl.rollout.grading.runner import Panel
+        from rl.rollout.grading.runner import GraderRunner
 
-        self._panel = Panel(graders, processes, self._log)
+        self._grader_runner = GraderRunner(graders, processes, self._log)
         settle_heap()
 
-    async def grade(self, env: str, attempts: list[Attempt]) -> list[dict[str, Score]]:
-        return await self._panel.grade(env, attempts)
+    async def grade(self, env: str, rollouts: list[Rollout]) -> list[dict[str, Score]]:
+        return await self._grader_runner.grade(env, rollouts)

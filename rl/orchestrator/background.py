@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 
-class Activity:
+class BackgroundTasks:
     """Waits here have no deadline of their own: each ends with a task, and each task has one."""
 
     def __init__(self) -> None:

@@ -12,12 +12,14 @@ _ROOMY_CACHE = 16  # Sequences of full length. With fewer, taking turns is faste
 
 
 @dataclass(frozen=True)
-class Sharing:
+class Colocation:
     mode: Literal["split", "turns"]
     engine_share: float
 
 
-def choose_sharing(recipe: Recipe, gpus: float, gpu_bytes: float | None, memory: Estimate | None) -> Sharing | None:
+def choose_colocation(
+    recipe: Recipe, gpus: float, gpu_bytes: float | None, memory: Estimate | None
+) -> Colocation | None:
     rollout, mode = recipe.rollout, recipe.share_gpu
     pairs = rollout.engines == recipe.learner.ranks and rollout.tensor_parallel == 1
     has_both = recipe.envs and recipe.has_learner
@@ -29,10 +31,10 @@ def choose_sharing(recipe: Recipe, gpus: float, gpu_bytes: float | None, memory:
             "Make rollout.engines equal learner.ranks, and rollout.tensor_parallel 1."
         )
     if gpu_bytes is None or memory is None:
-        return Sharing("turns" if mode == "auto" else mode, 0.4)
+        return Colocation("turns" if mode == "auto" else mode, 0.4)
     left = _USABLE * gpu_bytes - memory.learner
     if mode == "auto":
         mode = "split" if left >= memory.engine + _ROOMY_CACHE * memory.engine_cache else "turns"
     if mode == "turns":
         left += memory.learner_activations
-    return Sharing(mode, round(min(0.85, max(left, memory.engine) / gpu_bytes), 2))
+    return Colocation(mode, round(min(0.85, max(left, memory.engine) / gpu_bytes), 2))

@@ -8,17 +8,17 @@ from typing import Any
 
 from rl.config.recipe import Recipe
 from rl.core.errors import RunError
-from rl.core.types import Draw, Group, derive_seed
+from rl.core.types import Draw, RolloutGroup, derive_seed
 from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture
 from rl.data.tasks import TaskSet
 from rl.engine.protocol import Sampling
-from rl.orchestrator.background import Activity
-from rl.orchestrator.engine_pool import Engines
+from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.ledger import Ledger
 from rl.orchestrator.runtime.actor import cancel
 from rl.orchestrator.scheduler import Scheduler
-from rl.orchestrator.worker_pool import Workers
+from rl.orchestrator.worker_pool import WorkerPool
 from rl.rollout.grading.rewards import FailureBudget
 from rl.rollout.runner import GroupRequest
 from rl.runs.storage.records import group_from_json, group_to_json
@@ -27,20 +27,20 @@ _GRACE_S = 2.0
 
 
 @dataclass
-class Harvest:
+class RolloutBatch:
     """A step's groups, and those dropped since the step before, each with its reason."""
 
-    groups: list[Group]
-    dropped: list[tuple[Group, str]]
+    groups: list[RolloutGroup]
+    dropped: list[tuple[RolloutGroup, str]]
     ledger: list[dict[str, Any]]
     engine_idle_s: float = 0.0
     held_s: float = 0.0
     """How long enough groups were ready, but a slow one that had fallen due kept them from training."""
 
 
-class Rollouts:
-    _ready: dict[Draw, Group]
-    _dropped: list[tuple[Group, str]]
+class Dispatcher:
+    _ready: dict[Draw, RolloutGroup]
+    _dropped: list[tuple[RolloutGroup, str]]
     _batch: list[Draw] | None
     _held_since: float | None
     _awaited: int | None  # The version that some engines are still fetching.
@@ -51,13 +51,13 @@ class Rollouts:
         recipe: Recipe,
         tasks: Mapping[str, TaskSet],
         steps_of: Mapping[int, int],
-        engines: Engines,
-        workers: Workers,
-        activity: Activity,
+        engines: EnginePool,
+        workers: WorkerPool,
+        background: BackgroundTasks,
     ) -> None:
         """`steps_of` maps each version to the step behind it."""
         self._recipe, self._tasks, self._steps_of = recipe, tasks, steps_of
-        self._engines, self._workers, self._activity = engines, workers, activity
+        self._engines, self._workers, self._background = engines, workers, background
         rollout = recipe.rollout
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
         self._playing: set[asyncio.Task[None]] = set()
@@ -78,7 +78,7 @@ class Rollouts:
             self._admit(version)
         elif self._awaited != version:
             self._awaited = version
-            self._activity.spawn(self._admit_without_laggards(version))
+            self._background.spawn(self._admit_without_laggards(version))
 
     async def _admit_without_laggards(self, version: int) -> None:
         await asyncio.sleep(max(_GRACE_S, self._engines.update_s))
@@ -92,17 +92,17 @@ class Rollouts:
         weights = {name: env.weight.at(policy_step, self._recipe.steps) for name, env in self._recipe.envs.items()}
         while self.scheduler.room(policy_step):
             if (draw := self._ledger.draw(weights)) in self._passed_over:
-                self._dropped.append((Group(draw, []), self._passed_over[draw]))
+                self._dropped.append((RolloutGroup(draw, []), self._passed_over[draw]))
                 continue
             self.scheduler.start(draw, policy_step)
-            self._playing.add(task := self._activity.spawn(self._play(draw, version)))
+            self._playing.add(task := self._background.spawn(self._play(draw, version)))
             task.add_done_callback(self._playing.discard)
 
     async def _play(self, draw: Draw, version: int) -> None:
         task, seed = self._tasks[draw.env][draw.task], derive_seed(self._recipe.seed, *draw)
         request = GroupRequest(draw.env, task, self._recipe.algorithm.group_size, self._sampling, seed)
-        group = Group(draw, await self._workers.run(request, version))
-        self._failures.record(draw.env, group.attempts)
+        group = RolloutGroup(draw, await self._workers.run(request, version))
+        self._failures.record(draw.env, group.rollouts)
         if reason := self._reason_to_drop(group):
             self._dropped.append((group, reason))
             self._require_progress(reason)
@@ -112,19 +112,19 @@ class Rollouts:
             self._ready[draw] = group
             self.scheduler.finish(draw, self.oldest_step(group))
 
-    def _reason_to_drop(self, group: Group) -> str | None:
+    def _reason_to_drop(self, group: RolloutGroup) -> str | None:
         if not group.graded:
-            return group.attempts[0].failure
+            return group.rollouts[0].failure
         if self._recipe.algorithm.refill:
             grader = self._recipe.main_grader(group.draw.env)
-            if len(scores := {attempt.scores[grader].value for attempt in group.graded}) == 1:
+            if len(scores := {rollout.scores[grader].value for rollout in group.graded}) == 1:
                 return f"no signal: every episode scored {scores.pop():g} on {grader}"
         return None
 
     def _require_progress(self, reason: str) -> None:
         algorithm, rollout = self._recipe.algorithm, self._recipe.rollout
         ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
-        played = sum(bool(group.attempts) for group, _ in self._dropped)
+        played = sum(bool(group.rollouts) for group, _ in self._dropped)
         if algorithm.refill and played > algorithm.refill.max_batches * ahead:
             raise RunError(
                 f"{played} groups were dropped without filling one batch. The last had {reason}.\n"
@@ -132,9 +132,9 @@ class Rollouts:
                 "or algorithm.refill.max_batches."
             )
 
-    def oldest_step(self, group: Group) -> int:
+    def oldest_step(self, group: RolloutGroup) -> int:
         """The step behind the group's oldest token. A group without tokens is never stale."""
-        versions = {version for attempt in group.graded for version in attempt.versions}
+        versions = {version for rollout in group.graded for version in rollout.versions}
         return min((self._steps_of[version] for version in versions), default=self.scheduler.taken)
 
     async def wait(self) -> None:
@@ -146,19 +146,19 @@ class Rollouts:
                 self._held_since = self._held_since or time.monotonic()
             return self._batch is not None
 
-        await self._activity.until(batch_ready)
+        await self._background.until(batch_ready)
 
-    def harvest(self) -> Harvest:
+    def take_batch(self) -> RolloutBatch:
         assert self._batch is not None
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
         for group in (*groups, *(group for group, _ in dropped)):
             if grader := self._recipe.main_grader(group.draw.env):
-                self._curriculum.record(group.draw, (attempt.scores[grader].value for attempt in group.graded))
+                self._curriculum.record(group.draw, (rollout.scores[grader].value for rollout in group.graded))
         lines = [self._ledger.close(group.draw) for group in groups]
         lines += [self._ledger.close(group.draw, why) for group, why in dropped]
         held_s, self._held_since = time.monotonic() - self._held_since if self._held_since else 0.0, None
-        return Harvest(groups, dropped, lines, self._workers.take_idle_s(), held_s)
+        return RolloutBatch(groups, dropped, lines, self._workers.take_idle_s(), held_s)
 
     def state(self) -> dict[str, Any]:
         return {

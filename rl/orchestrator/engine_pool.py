@@ -12,12 +12,12 @@ from rl.core.errors import NoWeights, RunError, Superseded
 from rl.core.types import derive_seed
 from rl.engine.protocol import EngineSpec, UpdateReport
 from rl.engine.router import Router
-from rl.orchestrator.learner_pool import Learner
+from rl.orchestrator.learner_pool import LearnerPool
 from rl.orchestrator.placement import Role
-from rl.orchestrator.runtime.actor import ActorLost, Remote, together
+from rl.orchestrator.runtime.actor import Actor, ActorLost, together
 from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S
 from rl.orchestrator.supervisor import Supervisor
-from rl.weights.manifest import Release, relay_for
+from rl.weights.manifest import WeightManifest, relay_for
 from rl.weights.probe import Probe, gap
 
 _UPDATE_TIMEOUT_S = 1800
@@ -25,9 +25,9 @@ _RELAY_PATIENCE_S = 2
 
 
 @dataclass
-class _Offer:
-    release: Release
-    learner: Learner | None
+class _Sync:
+    manifest: WeightManifest
+    learner: LearnerPool | None
     expected: list[float] | None
     """The learner's scores of the probe, if this version is to be checked."""
     is_trained: bool
@@ -37,7 +37,7 @@ class _Offer:
 
 @dataclass
 class _Engine:
-    remote: Remote
+    actor: Actor
     address: str
     untrained: list[float]
     version: int = -1
@@ -51,75 +51,75 @@ class _Engine:
     """Whether it has given up taking weights straight from this learner's devices."""
 
 
-class Engines:
+class EnginePool:
     """Each engine fetches by itself. A slow one skips to the newest version, and holds nobody up."""
 
     def __init__(
         self, supervisor: Supervisor, spec: EngineSpec, recipe: Recipe, probe: Probe | None, role: Role = "engine"
     ) -> None:
-        self.roster: dict[str, Remote] = {}
+        self.in_service: dict[str, Actor] = {}
         """The engines in service, by alias."""
         self.versions: dict[str, int] = {}
         """The version of each of those, unless it has been withdrawn."""
         self.on_update: Callable[[], None] = lambda: None
-        self.on_roster: Callable[[], None] = lambda: None
+        self.on_membership: Callable[[], None] = lambda: None
         self.router = Router()
         self.update_s = 0.0
         """How long the last update took to arrive and load."""
         self.probe_gaps: dict[str, tuple[float, float]] = {}
         """Each engine's latest distance from the learner, and its tolerance."""
-        self._supervisor, self._activity, self._report = supervisor, supervisor.activity, supervisor.report
+        self._supervisor, self._background, self._report = supervisor, supervisor.background, supervisor.report
         self._spec, self._recipe, self._probe, self._role = spec, recipe, probe, role
-        self._direct = supervisor.fleet.plan.direct is not None and role == "engine"
+        self._direct = supervisor.runtime.placement.direct is not None and role == "engine"
         self._may_load = True
-        self._seats: dict[int, asyncio.Task[None]] = {}
+        self._keepers: dict[int, asyncio.Task[None]] = {}
         self._up: dict[str, _Engine] = {}
         self._aliases = itertools.count()
-        self._offer: _Offer | None = None
-        self._offered = asyncio.Event()
+        self._sync: _Sync | None = None
+        self._new_version = asyncio.Event()
         self._withdrawn = -1
         self._asleep = self._as_loaded = False
         self._reports: list[UpdateReport] = []
 
     @property
     def count(self) -> int:
-        return sum(not seat.done() for seat in self._seats.values())
+        return sum(not actor_spec.done() for actor_spec in self._keepers.values())
 
     @property
-    def remotes(self) -> list[Remote]:
-        return [engine.remote for engine in self._up.values()]
+    def actors(self) -> list[Actor]:
+        return [engine.actor for engine in self._up.values()]
 
     async def start(self, after: Awaitable[object] | None = None) -> None:
         """The actors start at once, but touch no device before `after` has ended."""
         self._may_load = after is None
-        self.resize(len(self._supervisor.fleet.plan.of(self._role)))
+        self.resize(len(self._supervisor.runtime.placement.of(self._role)))
         if after:
             await after
         self._may_load = True
-        self._activity.notify()
-        await self._activity.until(lambda: len(self._up) == self.count)
+        self._background.notify()
+        await self._background.until(lambda: len(self._up) == self.count)
 
     def resize(self, count: int) -> None:
         """Generations on an engine that leaves go on elsewhere."""
-        for index in [index for index, seat in self._seats.items() if index >= count or seat.done()]:
-            self._seats.pop(index).cancel()
-        for index in sorted(set(range(count)) - self._seats.keys()):
-            self._seats[index] = self._supervisor.keep(
-                self._supervisor.fleet.plan.engine(index, self._role), self._start, self._serve
+        for index in [index for index, actor_spec in self._keepers.items() if index >= count or actor_spec.done()]:
+            self._keepers.pop(index).cancel()
+        for index in sorted(set(range(count)) - self._keepers.keys()):
+            self._keepers[index] = self._supervisor.keep(
+                self._supervisor.runtime.placement.engine(index, self._role), self._start, self._serve
             )
 
     @property
     def unverified(self) -> bool:
         return len(self._up) < self.count or not all(engine.verified for engine in self._up.values())
 
-    async def offer(
-        self, release: Release, learner: Learner | None, expected: list[float] | None, is_trained: bool
+    async def sync_weights(
+        self, manifest: WeightManifest, learner: LearnerPool | None, expected: list[float] | None, is_trained: bool
     ) -> None:
         for engine in self._up.values() if expected else ():  # One that skips this version is probed on a later one.
             engine.verified = False
-        self._offer = _Offer(release, learner, expected, is_trained)
-        self._offered.set()
-        self._offered.clear()
+        self._sync = _Sync(manifest, learner, expected, is_trained)
+        self._new_version.set()
+        self._new_version.clear()
 
     def serve_as_loaded(self) -> None:
         """Where there is no learner: engines serve the weights that they started with, as version 0."""
@@ -129,20 +129,20 @@ class Engines:
 
     def withdraw(self) -> None:
         """The learner is going back, so nothing more may begin on the versions so far."""
-        self._withdrawn = self._offer.release.version if self._offer else self._withdrawn
-        self._offer = None
+        self._withdrawn = self._sync.manifest.version if self._sync else self._withdrawn
+        self._sync = None
         self.versions.clear()
         for engine in self._up.values():
             engine.verified = engine.direct_failed = False
-            self._activity.spawn(self._supervisor.tell(engine.remote, "abandon", self._withdrawn))
+            self._background.spawn(self._supervisor.tell(engine.actor, "abandon", self._withdrawn))
 
     def _level(self) -> bool:
-        newest = self._offer.release.version if self._offer else -1
+        newest = self._sync.manifest.version if self._sync else -1
         return all(engine.version >= newest for engine in self._up.values())
 
     async def settled(self) -> None:
         """Waits until there is an engine, and every one holds the newest version."""
-        await self._activity.until(lambda: self._up and self._level())
+        await self._background.until(lambda: self._up and self._level())
 
     @property
     def take_turns(self) -> bool:
@@ -152,18 +152,16 @@ class Engines:
         if asleep == self._asleep:
             return
         if asleep:  # A sleeping engine has nowhere to load weights into, and a starting one needs the GPU.
-            await self._activity.until(lambda: len(self._up) == self.count and self._level())
+            await self._background.until(lambda: len(self._up) == self.count and self._level())
             self._asleep = True
-        await together(
-            self._supervisor.tell(r, "set_asleep", asleep, timeout_s=_UPDATE_TIMEOUT_S) for r in self.remotes
-        )
+        await together(self._supervisor.tell(r, "set_asleep", asleep, timeout_s=_UPDATE_TIMEOUT_S) for r in self.actors)
         self._asleep = asleep
-        self._activity.notify()
+        self._background.notify()
 
     def states(self) -> dict[str, dict[str, float]]:
         """The figures of each engine in service."""
         return {
-            name: {"version": engine.version, **(self._supervisor.pulses.get(name) or {})}
+            name: {"version": engine.version, **(self._supervisor.heartbeats.get(name) or {})}
             | ({"gap": self.probe_gaps[name][0]} if name in self.probe_gaps else {})
             for name, engine in self._up.items()
             if engine.alias
@@ -173,59 +171,59 @@ class Engines:
         reports, self._reports = self._reports, []
         return reports
 
-    async def _start(self, remote: Remote) -> None:
-        spec = dataclasses.replace(self._spec, name=remote.name, seed=derive_seed(self._spec.seed, remote.name))
-        address = await start_engine(self._supervisor, remote, spec, lambda: self._may_load and not self._asleep)
-        untrained = await remote.call("score", self._probe.ids, timeout_s=START_TIMEOUT_S) if self._probe else []
-        self._up[remote.name] = _Engine(remote, address, untrained)
-        self._activity.notify()
+    async def _start(self, actor: Actor) -> None:
+        spec = dataclasses.replace(self._spec, name=actor.name, seed=derive_seed(self._spec.seed, actor.name))
+        address = await start_engine(self._supervisor, actor, spec, lambda: self._may_load and not self._asleep)
+        untrained = await actor.call("score", self._probe.ids, timeout_s=START_TIMEOUT_S) if self._probe else []
+        self._up[actor.name] = _Engine(actor, address, untrained)
+        self._background.notify()
 
-    async def _serve(self, remote: Remote) -> None:
-        engine, superseded = self._up[remote.name], -1
+    async def _serve(self, actor: Actor) -> None:
+        engine, superseded = self._up[actor.name], -1
         try:
             if self._as_loaded:
                 self.serve_as_loaded()
             while True:
-                while not self._offer or self._offer.release.version <= max(engine.version, superseded):
-                    await self._offered.wait()
-                offer = self._offer
+                while not self._sync or self._sync.manifest.version <= max(engine.version, superseded):
+                    await self._new_version.wait()
+                sync = self._sync
                 try:
-                    report = await self._update(engine, offer)
+                    report = await self._update(engine, sync)
                 except Superseded:
-                    superseded = offer.release.version
+                    superseded = sync.manifest.version
                     continue
                 except NoWeights as error:
                     # A learner at work may be the one that is stuck, and it has a deadline.
-                    if not (offer.learner and offer.learner.is_busy):
+                    if not (sync.learner and sync.learner.is_busy):
                         raise
-                    self._report("transport", f"{remote.name} is asking again. {error}")
+                    self._report("transport", f"{actor.name} is asking again. {error}")
                     continue
-                if offer.release.version <= self._withdrawn:
-                    superseded = offer.release.version
-                elif await self._passes(engine, offer, report):
+                if sync.manifest.version <= self._withdrawn:
+                    superseded = sync.manifest.version
+                elif await self._passes(engine, sync, report):
                     self._enter(engine, report)
         finally:
-            if self._up.get(remote.name) is engine:
-                del self._up[remote.name]
-            self.probe_gaps.pop(remote.name, None)
+            if self._up.get(actor.name) is engine:
+                del self._up[actor.name]
+            self.probe_gaps.pop(actor.name, None)
             self._leave(engine)
 
-    async def _update(self, engine: _Engine, offer: _Offer) -> UpdateReport:
-        name = engine.remote.name
+    async def _update(self, engine: _Engine, sync: _Sync) -> UpdateReport:
+        name = engine.actor.name
         direct = self._direct and not (engine.suspect or engine.direct_failed)
-        relay = None if engine.suspect or direct else relay_for(offer.fetchers, _RELAY_PATIENCE_S)
+        relay = None if engine.suspect or direct else relay_for(sync.fetchers, _RELAY_PATIENCE_S)
         if relay and not any(other.address == relay.address for other in self._up.values()):
             relay = None
         if not direct:
-            offer.fetchers.append(engine.address)
-        probe = self._probe.ids if self._probe and offer.expected else None
+            sync.fetchers.append(engine.address)
+        probe = self._probe.ids if self._probe and sync.expected else None
         how = self._recipe.rollout.kv_cache == "recompute", relay, direct, probe, engine.suspect
         began = time.monotonic()
-        report: UpdateReport = await engine.remote.call("update", offer.release, *how, timeout_s=_UPDATE_TIMEOUT_S)
+        report: UpdateReport = await engine.actor.call("update", sync.manifest, *how, timeout_s=_UPDATE_TIMEOUT_S)
         arrived, who = began + report.transfer_s, f"{name}, version {report.version}"
         self._supervisor.timeline.add("transfer", who, began, arrived)
         self._supervisor.timeline.add("loading", who, arrived, time.monotonic())
-        if report.direct_fault and offer.release.version > self._withdrawn:
+        if report.direct_fault and sync.manifest.version > self._withdrawn:
             engine.direct_failed = True
             text = f"{name} now gets its weights through the host, because the direct way failed: {report.direct_fault}"
             self._report("transport", text, actor=name)
@@ -237,12 +235,12 @@ class Engines:
         self._reports.append(report)
         return report
 
-    async def _passes(self, engine: _Engine, offer: _Offer, report: UpdateReport) -> bool:
+    async def _passes(self, engine: _Engine, sync: _Sync, report: UpdateReport) -> bool:
         """If not, the engine is out of service, and must load the version again in full."""
-        reloaded, engine.suspect, name = engine.failed_probe, False, engine.remote.name
-        if not (self._probe and offer.expected and report.probe):
+        reloaded, engine.suspect, name = engine.failed_probe, False, engine.actor.name
+        if not (self._probe and sync.expected and report.probe):
             return True
-        found, tolerance = gap(report.probe, offer.expected), self._probe.tolerance(engine.untrained)
+        found, tolerance = gap(report.probe, sync.expected), self._probe.tolerance(engine.untrained)
         self.probe_gaps[name] = found, tolerance
         acts = self._recipe.guard.weights == "act"
         if found > tolerance:
@@ -254,7 +252,7 @@ class Engines:
             self._report("weight_mismatch", text + then, actor=name, version=report.version, gap=found)
         engine.failed_probe = found > tolerance and acts
         if not engine.failed_probe:
-            engine.verified |= offer.is_trained
+            engine.verified |= sync.is_trained
             return True
         if reloaded:
             raise RunError(
@@ -264,47 +262,47 @@ class Engines:
         engine.suspect, engine.verified = True, False
         self._supervisor.engines_lost += 1
         self._leave(engine)
-        await engine.remote.call("forget", "", timeout_s=_UPDATE_TIMEOUT_S)
+        await engine.actor.call("forget", "", timeout_s=_UPDATE_TIMEOUT_S)
         return False
 
     def _enter(self, engine: _Engine, report: UpdateReport) -> None:
         if engine.alias is None:
-            engine.alias = f"{engine.remote.name}/{next(self._aliases)}"
-            self.roster[engine.alias] = engine.remote
-            self.on_roster()
+            engine.alias = f"{engine.actor.name}/{next(self._aliases)}"
+            self.in_service[engine.alias] = engine.actor
+            self.on_membership()
         engine.version = self.versions[engine.alias] = report.version
         self.update_s = report.transfer_s + report.pause_s
         self.router.observe(engine.alias, report.requests)
-        self._activity.notify()
+        self._background.notify()
         self.on_update()
 
     def _leave(self, engine: _Engine) -> None:
         if engine.alias:
-            del self.roster[engine.alias]
+            del self.in_service[engine.alias]
             self.versions.pop(engine.alias, None)
             engine.alias = None
-            self.on_roster()
-        self._activity.notify()
+            self.on_membership()
+        self._background.notify()
 
 
 async def start_engine(
-    supervisor: Supervisor, remote: Remote, spec: EngineSpec, may_load: Callable[[], bool] = lambda: True
+    supervisor: Supervisor, actor: Actor, spec: EngineSpec, may_load: Callable[[], bool] = lambda: True
 ) -> str:
     """Returns its address. If vLLM fails with its defaults for GPUs, the next actor runs it as a CPU would."""
-    defaults_work = supervisor.gpu_defaults_work.get(remote.name)
+    defaults_work = supervisor.gpu_defaults_work.get(actor.name)
     spec = dataclasses.replace(spec, conservative=defaults_work is False)
-    await remote.call("import_libraries", spec, timeout_s=START_TIMEOUT_S)
-    await supervisor.activity.until(may_load)
+    await actor.call("import_libraries", spec, timeout_s=START_TIMEOUT_S)
+    await supervisor.background.until(may_load)
     try:
-        address = await remote.call("start", spec, timeout_s=START_TIMEOUT_S)
+        address = await actor.call("start", spec, timeout_s=START_TIMEOUT_S)
     except RunError as error:
         if defaults_work or not spec.overlaps_steps:
             raise
-        supervisor.gpu_defaults_work[remote.name] = False
+        supervisor.gpu_defaults_work[actor.name] = False
         # A new process, because a failed vLLM does not give its GPU's memory back.
         cause = str(error).splitlines()[0].rstrip(".")
         raise ActorLost(
             f"{cause}. In case vLLM's defaults are the cause, it gives way to its older, slower runner"
         ) from error
-    supervisor.gpu_defaults_work.setdefault(remote.name, True)
+    supervisor.gpu_defaults_work.setdefault(actor.name, True)
     return address

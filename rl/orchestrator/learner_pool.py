@@ -17,10 +17,10 @@ from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
 from rl.learner.rank import LearnerSpec
 from rl.learner.step import Objective, Outputs
-from rl.orchestrator.runtime.actor import ActorLost, ActorSilent, Remote, together
+from rl.orchestrator.runtime.actor import Actor, ActorLost, ActorSilent, together
 from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S
 from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
-from rl.weights.manifest import Release
+from rl.weights.manifest import WeightManifest
 
 _ASK_AGAIN_S = 0.1
 
@@ -29,16 +29,16 @@ class LearnerLost(RunError):
     """A rank failed, and the others cannot go on without it."""
 
 
-class Learner:
+class LearnerPool:
     def __init__(self, supervisor: Supervisor, spec: LearnerSpec) -> None:
-        self.ranks: list[Remote] = []
-        self._supervisor, self._fleet, self._spec = supervisor, supervisor.fleet, spec
+        self.ranks: list[Actor] = []
+        self._supervisor, self._runtime, self._spec = supervisor, supervisor.runtime, spec
         self._calls = self._busy = 0
 
     async def start(self, run_dir: Path) -> list[str]:
         """Replaces any ranks by new ones with the untrained model. Returns their warnings."""
         self.stop()
-        self.ranks = [self._fleet.spawn(seat) for seat in self._fleet.plan.of("learner")]
+        self.ranks = [self._runtime.spawn(spec) for spec in self._runtime.placement.of("learner")]
         if not self.ranks:  # A stage that only samples. Every call then goes to nobody.
             return []
         await self._together(map(self._supervisor.announce, self.ranks))
@@ -57,7 +57,7 @@ class Learner:
 
     def stop(self) -> None:
         for rank in self.ranks:
-            self._fleet.kill(rank)
+            self._runtime.kill(rank)
         self.ranks = []
 
     async def watch(self) -> NoReturn:
@@ -130,9 +130,9 @@ class Learner:
             sums.update(rank_sums)
         return {**sums, "grad_norm": results[0][1]}
 
-    async def publish(self, version: int) -> Release:
+    async def publish(self, version: int) -> WeightManifest:
         results = await self._all("publish")
-        return Release(version, results[0][0], tuple(part for _, part in results))
+        return WeightManifest(version, results[0][0], tuple(part for _, part in results))
 
     async def save(self, folder: Path, with_optimizer: bool = True) -> None:
         await self.begin_saving(folder, with_optimizer)

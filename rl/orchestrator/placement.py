@@ -9,7 +9,7 @@ from typing import Literal
 from rl.config.recipe import Placed, Recipe
 from rl.core.errors import UserError
 from rl.learner.memory import Estimate
-from rl.orchestrator.colocation import Sharing, choose_sharing
+from rl.orchestrator.colocation import Colocation, choose_colocation
 from rl.orchestrator.runtime.ray.cluster import Cluster
 
 Resources = dict[str, float]
@@ -20,7 +20,7 @@ _COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
 
 
 @dataclass(frozen=True)
-class Seat:
+class ActorSpec:
     """One actor's reservation, within a bundle of the run's placement group."""
 
     role: Role
@@ -35,36 +35,36 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     device: str
     dtype: str
     backend: Literal["vllm", "transformers"]
-    seats: tuple[Seat, ...]
-    sharing: Sharing | None = None
+    specs: tuple[ActorSpec, ...]
+    colocation: Colocation | None = None
     alternating: bool = False
     """Whether only one process computes at a time."""
     direct: Literal["broadcast", "ipc"] | None = None
     """How engines take weights straight from the learner's devices, if they do."""
-    ranks_apart: "Plan | None" = None
+    ranks_apart: "Placement | None" = None
     """For a cluster that is too busy to give the learner whole nodes: the same, with a bundle for each rank."""
 
     @property
     def bundles(self) -> list[Resources]:
         bundles: dict[int, Counter[str]] = {}
-        for seat in self.seats:
-            bundles.setdefault(seat.bundle, Counter()).update(seat.resources)
+        for spec in self.specs:
+            bundles.setdefault(spec.bundle, Counter()).update(spec.resources)
         return [dict(bundles[index]) for index in sorted(bundles)]
 
-    def engine(self, index: int, role: Role = "engine") -> Seat:
+    def engine(self, index: int, role: Role = "engine") -> ActorSpec:
         """Beyond those that were planned, it is one like the first, outside the reservation."""
-        seats = self.of(role)
-        return seats[index] if index < len(seats) else replace(seats[0], index=index)
+        specs = self.of(role)
+        return specs[index] if index < len(specs) else replace(specs[0], index=index)
 
-    def of(self, role: Role) -> list[Seat]:
-        return [seat for seat in self.seats if seat.role == role]
+    def of(self, role: Role) -> list[ActorSpec]:
+        return [spec for spec in self.specs if spec.role == role]
 
 
-def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) -> Plan:
+def place_actors(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) -> Placement:
     """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
     gpus = sum(node.get("GPU", 0) for node in cluster.nodes)
     device, dtype = choose_device(recipe, cluster)
@@ -84,13 +84,13 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
     gpus -= sum(frozen.tensor_parallel for frozen in recipe.local_models.values())
     servers = recipe.serve.engines * recipe.serves
     gpus -= servers * rollout.tensor_parallel
-    sharing = choose_sharing(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
-    gpu = 0.0 if device == "cpu" else 0.5 if sharing else 1.0
-    seats: list[Seat] = []
+    colocation = choose_colocation(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
+    gpu = 0.0 if device == "cpu" else 0.5 if colocation else 1.0
+    specs: list[ActorSpec] = []
 
     def place(role: Role, count: int, resources: Resources, threads: int = 1, beside: int | None = None) -> None:
-        first = max((seat.bundle + 1 for seat in seats), default=0) if beside is None else beside
-        seats.extend(Seat(role, index, resources, first + index, threads) for index in range(count))
+        first = max((spec.bundle + 1 for spec in specs), default=0) if beside is None else beside
+        specs.extend(ActorSpec(role, index, resources, first + index, threads) for index in range(count))
 
     place(
         "learner",
@@ -101,7 +101,7 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
     if recipe.envs:
         resources = _resources(rollout, gpu * rollout.tensor_parallel)
         threads = _threads(rollout, rollout.engines, device, cluster)
-        place("engine", rollout.engines, resources, threads, beside=0 if sharing else None)
+        place("engine", rollout.engines, resources, threads, beside=0 if colocation else None)
         place("env", rollout.env_workers, {"CPU": _WORKER_CPUS})
         place("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS})
     if servers:
@@ -109,29 +109,31 @@ def make_plan(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) 
         place("server", servers, resources, _threads(rollout, servers, device, cluster))
     for index, frozen in enumerate(recipe.local_models.values()):
         resources = _resources(frozen, frozen.tensor_parallel * (device == "cuda"))
-        seats.append(Seat("frozen", index, resources, seats[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
+        specs.append(ActorSpec("frozen", index, resources, specs[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
     alternating = rollout.max_staleness == 0 and rollout.engines == learner.ranks == 1 and not recipe.local_models
-    plan = Plan(device, dtype, backend, tuple(seats), sharing, alternating and not servers, _direct(recipe, sharing))
-    _require_room(plan, cluster)
-    return _with_ranks_together(plan, cluster) if device == "cuda" and not sharing else plan
+    placement = Placement(
+        device, dtype, backend, tuple(specs), colocation, alternating and not servers, _direct(recipe, colocation)
+    )
+    _require_room(placement, cluster)
+    return _with_ranks_together(placement, cluster) if device == "cuda" and not colocation else placement
 
 
-def _direct(recipe: Recipe, sharing: Sharing | None) -> Literal["broadcast", "ipc"] | None:
+def _direct(recipe: Recipe, colocation: Colocation | None) -> Literal["broadcast", "ipc"] | None:
     if not (recipe.envs and recipe.has_learner and recipe.may_snapshot_on_gpu):
         return None
-    if sharing:  # NCCL cannot join two processes on one GPU, and an engine can map only its own GPU's memory.
+    if colocation:  # NCCL cannot join two processes on one GPU, and an engine can map only its own GPU's memory.
         return "ipc" if recipe.learner.ranks == 1 else None
     return "broadcast" if recipe.rollout.transport == "collective" else None
 
 
-def _with_ranks_together(plan: Plan, cluster: Cluster) -> Plan:
+def _with_ranks_together(placement: Placement, cluster: Cluster) -> Placement:
     """Ranks exchange data at every layer, so they go on as few nodes as leave room for the other actors.
 
     Ray keeps a bundle on one node, and promises nothing about two.
     """
-    ranks, others = plan.of("learner"), [seat for seat in plan.seats if seat.role != "learner"]
+    ranks, others = placement.of("learner"), [spec for spec in placement.specs if spec.role != "learner"]
     if len(ranks) < 2:
-        return plan
+        return placement
     need = ranks[0].resources
     places = sorted(
         (min(int(node.get(k, 0) / v + 1e-6) for k, v in need.items()) for node in cluster.nodes), reverse=True
@@ -140,12 +142,12 @@ def _with_ranks_together(plan: Plan, cluster: Cluster) -> Plan:
         nodes = [node for node, count in enumerate(places) for _ in range(min(count, most))][: len(ranks)]
         if len(nodes) < len(ranks):
             break
-        seats = [replace(seat, bundle=node) for seat, node in zip(ranks, nodes, strict=True)]
-        seats += [replace(seat, bundle=seat.bundle - len(ranks) + nodes[-1] + 1) for seat in others]
-        together = replace(plan, seats=tuple(seats), ranks_apart=plan)
+        specs = [replace(spec, bundle=node) for spec, node in zip(ranks, nodes, strict=True)]
+        specs += [replace(spec, bundle=spec.bundle - len(ranks) + nodes[-1] + 1) for spec in others]
+        together = replace(placement, specs=tuple(specs), ranks_apart=placement)
         if _homeless(together, cluster) is None:
             return together
-    return plan
+    return placement
 
 
 def choose_device(recipe: Recipe, cluster: Cluster) -> tuple[str, str]:
@@ -187,19 +189,19 @@ def _threads(role: Placed, count: int, device: str, cluster: Cluster) -> int:
     return role.threads or (share if device == "cpu" else min(share, 4))
 
 
-def _require_room(plan: Plan, cluster: Cluster) -> None:
+def _require_room(placement: Placement, cluster: Cluster) -> None:
     place = "this machine" if cluster.embedded else "the cluster"
-    for name in sorted({name for bundle in plan.bundles for name in bundle}, key=lambda name: name != "GPU"):
-        need = sum(bundle.get(name, 0) for bundle in plan.bundles)
+    for name in sorted({name for bundle in placement.bundles for name in bundle}, key=lambda name: name != "GPU"):
+        need = sum(bundle.get(name, 0) for bundle in placement.bundles)
         have = sum(node.get(name, 0) for node in cluster.nodes)
         if need > have + 1e-6:
-            uses = Counter((seat.role, seat.resources[name]) for seat in plan.seats if name in seat.resources)
+            uses = Counter((spec.role, spec.resources[name]) for spec in placement.specs if name in spec.resources)
             parts = ", ".join(f"{count} {role} x {amount:g}" for (role, amount), count in uses.items())
             raise UserError(
                 f"The run needs {need:g} {name} ({parts}), but {place} has {have:g}.\n"
                 f"Lower {_COUNT_KEYS}, or run on a cluster with more."
             )
-    if homeless := _homeless(plan, cluster):
+    if homeless := _homeless(placement, cluster):
         bundle, free = homeless
         left = "; ".join(_show({name: node.get(name, 0) for name in bundle}) for node in free)
         raise UserError(
@@ -208,10 +210,10 @@ def _require_room(plan: Plan, cluster: Cluster) -> None:
         )
 
 
-def _homeless(plan: Plan, cluster: Cluster) -> tuple[Resources, list[Resources]] | None:
+def _homeless(placement: Placement, cluster: Cluster) -> tuple[Resources, list[Resources]] | None:
     """A bundle that no node has room for, and what the nodes have left by then."""
     free = [dict(node) for node in cluster.nodes]
-    for bundle in sorted(plan.bundles, key=lambda bundle: (-len(bundle), -bundle.get("GPU", 0))):
+    for bundle in sorted(placement.bundles, key=lambda bundle: (-len(bundle), -bundle.get("GPU", 0))):
         node = next((n for n in free if all(n.get(k, 0) + 1e-6 >= v for k, v in bundle.items())), None)
         if node is None:
             return bundle, free

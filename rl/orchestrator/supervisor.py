@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 from rl.config.resilience import SupervisionConfig
 from rl.core.errors import RunError, UserError
 from rl.core.events import Report
-from rl.orchestrator.background import Activity
-from rl.orchestrator.placement import Seat
-from rl.orchestrator.runtime.actor import ActorLost, Remote, first
-from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S, Fleet
+from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.placement import ActorSpec
+from rl.orchestrator.runtime.actor import Actor, ActorLost, first
+from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S, RayRuntime
 from rl.runs.monitoring.timeline import Timeline
 
 log = logging.getLogger(__name__)
@@ -24,14 +24,16 @@ _SAME_ERRORS = 2
 _ERRAND_S = 60
 _ENGINES = ("engine", "frozen")
 
-Duty = Callable[[Remote], Awaitable[None]]
+Duty = Callable[[Actor], Awaitable[None]]
 
 
 class Supervisor:
-    def __init__(self, fleet: Fleet, config: SupervisionConfig, activity: Activity, report: Report) -> None:
-        self.fleet, self.config, self.activity, self.report = fleet, config, activity, report
+    def __init__(
+        self, runtime: RayRuntime, config: SupervisionConfig, background: BackgroundTasks, report: Report
+    ) -> None:
+        self.runtime, self.config, self.background, self.report = runtime, config, background, report
         self.timeline = Timeline()
-        self.pulses: dict[str, Any] = {}
+        self.heartbeats: dict[str, Any] = {}
         """What each actor said at its last heartbeat."""
         self.furthest_step, self.unit = 0, "steps"
         """The clock by which faults are forgiven, and what it counts."""
@@ -40,48 +42,48 @@ class Supervisor:
         """For each engine that has tried, whether it started with vLLM's defaults for GPUs."""
         self._faults: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self._asked: dict[str, float] = {}
-        self._verdicts: dict[str, tuple[Remote, asyncio.Future[RunError]]] = {}
+        self._verdicts: dict[str, tuple[Actor, asyncio.Future[RunError]]] = {}
 
-    def keep(self, seat: Seat, start: Duty, serve: Duty) -> asyncio.Task[None]:
+    def keep(self, spec: ActorSpec, start: Duty, serve: Duty) -> asyncio.Task[None]:
         """Runs `start` and then `serve` for each actor in the seat. Cancelling the task empties the seat."""
-        return self.activity.spawn(self._keep(seat, start, serve))
+        return self.background.spawn(self._keep(spec, start, serve))
 
-    async def _keep(self, seat: Seat, start: Duty, serve: Duty) -> None:
+    async def _keep(self, spec: ActorSpec, start: Duty, serve: Duty) -> None:
         again = has_worked = False
         while True:
-            remote = self.fleet.spawn(seat, again)
+            actor = self.runtime.spawn(spec, again)
             try:
-                await self.announce(remote)
-                await start(remote)
+                await self.announce(actor)
+                await start(actor)
                 has_worked = True
-                await first(serve(remote), self._listen(remote), self._await_verdict(remote))
+                await first(serve(actor), self._listen(actor), self._await_verdict(actor))
             except (RunError, UserError) as error:
-                if not has_worked and seat not in self.fleet.plan.seats:
-                    log.warning("%s did not start", seat.name, exc_info=error)
-                    self.report("restart", f"{error}\nThe run goes on without {seat.name}.", actor=seat.name)
+                if not has_worked and spec not in self.runtime.placement.specs:
+                    log.warning("%s did not start", spec.name, exc_info=error)
+                    self.report("restart", f"{error}\nThe run goes on without {spec.name}.", actor=spec.name)
                     return
                 if not (has_worked or isinstance(error, ActorLost)):
                     raise
-                self.engines_lost += seat.role in _ENGINES
-                self.count(seat.name, error)
+                self.engines_lost += spec.role in _ENGINES
+                self.count(spec.name, error)
             finally:
-                self.fleet.kill(remote)
+                self.runtime.kill(actor)
             again = True
 
-    async def announce(self, remote: Remote) -> None:
+    async def announce(self, actor: Actor) -> None:
         """Waits for Ray to find room for the actor."""
-        place = await remote.call("place", timeout_s=START_TIMEOUT_S)
-        self.report("start", f"{remote.name} is process {place['pid']} on {place['host']}", actor=remote.name, **place)
+        place = await actor.call("place", timeout_s=START_TIMEOUT_S)
+        self.report("start", f"{actor.name} is process {place['pid']} on {place['host']}", actor=actor.name, **place)
 
-    async def _listen(self, remote: Remote) -> NoReturn:
+    async def _listen(self, actor: Actor) -> NoReturn:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            self._asked[remote.name] = time.monotonic()
+            self._asked[actor.name] = time.monotonic()
             try:
-                self.pulses[remote.name] = await remote.require_alive(self.config.stuck_s)
+                self.heartbeats[actor.name] = await actor.require_alive(self.config.stuck_s)
             finally:
-                if time.monotonic() - self._asked.pop(remote.name) > HEARTBEAT_S:
-                    self.activity.notify()
+                if time.monotonic() - self._asked.pop(actor.name) > HEARTBEAT_S:
+                    self.background.notify()
 
     async def engine_was_away(self, lost_before: int) -> bool:
         """Whether one has been lost since that count, or is silent now. It waits until no engine is silent."""
@@ -91,25 +93,25 @@ class Supervisor:
             return any(name.startswith(_ENGINES) and asked < late for name, asked in self._asked.items())
 
         was_silent = silent()
-        await self.activity.until(lambda: not silent())
+        await self.background.until(lambda: not silent())
         return was_silent or self.engines_lost != lost_before
 
-    async def _await_verdict(self, remote: Remote) -> NoReturn:
-        self._verdicts[remote.name] = remote, asyncio.get_running_loop().create_future()
-        raise await self._verdicts[remote.name][1]
+    async def _await_verdict(self, actor: Actor) -> NoReturn:
+        self._verdicts[actor.name] = actor, asyncio.get_running_loop().create_future()
+        raise await self._verdicts[actor.name][1]
 
-    def condemn(self, remote: Remote, error: RunError) -> None:
+    def condemn(self, actor: Actor, error: RunError) -> None:
         """Has the actor replaced, unless that has already happened."""
-        current, verdict = self._verdicts.get(remote.name, (None, None))
-        if current is remote and verdict and not verdict.done():
+        current, verdict = self._verdicts.get(actor.name, (None, None))
+        if current is actor and verdict and not verdict.done():
             verdict.set_result(error)
 
-    async def tell(self, remote: Remote, method: str, *arguments: Any, timeout_s: float | None = None) -> None:
+    async def tell(self, actor: Actor, method: str, *arguments: Any, timeout_s: float | None = None) -> None:
         """A call whose failure concerns only that actor."""
         try:
-            await remote.call(method, *arguments, timeout_s=timeout_s or max(_ERRAND_S, self.config.stuck_s))
+            await actor.call(method, *arguments, timeout_s=timeout_s or max(_ERRAND_S, self.config.stuck_s))
         except RunError as error:
-            self.condemn(remote, error)
+            self.condemn(actor, error)
 
     def count(self, name: str, error: Exception, actor: str = "", then: str = "Starting it again.") -> None:
         """Reports a restart, or raises if there have been too many."""

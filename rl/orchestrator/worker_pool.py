@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from rl.config.recipe import Recipe
 from rl.core.errors import RunError
-from rl.core.types import Attempt, Episode, Task
+from rl.core.types import Episode, Rollout, Task
 from rl.engine.failover import Route
 from rl.engine.router import Router
-from rl.orchestrator.engine_pool import Engines
+from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.runtime.actor import cancel
 from rl.orchestrator.supervisor import Supervisor
-from rl.orchestrator.worker_registry import Crew
-from rl.rollout.grading.outages import Patience, Scores
+from rl.orchestrator.worker_registry import WorkerRegistry
+from rl.rollout.grading.outages import OutageWaiter, Scores
 from rl.rollout.runner import GroupRequest
 
 T = TypeVar("T")
@@ -31,48 +31,50 @@ class _WorkerLost(Exception):
     pass
 
 
-class Workers:
-    def __init__(self, supervisor: Supervisor, recipe: Recipe, engines: Engines, warn: Callable[[str], None]) -> None:
-        self.crew = Crew(supervisor, recipe, engines)
+class WorkerPool:
+    def __init__(
+        self, supervisor: Supervisor, recipe: Recipe, engines: EnginePool, warn: Callable[[str], None]
+    ) -> None:
+        self.registry = WorkerRegistry(supervisor, recipe, engines)
         self.on_graded: Callable[[str, Scores], None] = lambda env, scores: None
         self.grading = 0
         """How many groups are with graders, or wait for one."""
         self._supervisor, self._recipe, self._engines = supervisor, recipe, engines
-        self._patience = Patience(recipe.grading.outage_s, warn)
+        self._outage_waiter = OutageWaiter(recipe.grading.outage_s, warn)
         self._router, self._engine_router = Router(), engines.router
         self._idle_s, self._counted = 0.0, time.monotonic()
         self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * recipe.grading.workers)
         self._queued_s = 0.0
         self._suspect = asyncio.Lock()
 
-    async def run(self, request: GroupRequest, version: int) -> list[Attempt]:
+    async def run(self, request: GroupRequest, version: int) -> list[Rollout]:
         """Plays and grades one group, on `version` or later ones."""
         exact = self._recipe.deterministic
         try:
-            attempts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
+            rollouts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
         except _WorkerLost as error:
             return _lost([request.task] * request.episodes, error)
-        return await self.graded(request.env, attempts)
+        return await self.graded(request.env, rollouts)
 
-    async def graded(self, env: str, attempts: list[Attempt]) -> list[Attempt]:
+    async def graded(self, env: str, rollouts: list[Rollout]) -> list[Rollout]:
         try:
-            scores = await self._scores(env, attempts)
+            scores = await self._scores(env, rollouts)
         except _WorkerLost as error:
-            return _lost([attempt.episode.task for attempt in attempts], error)
-        for attempt, named in zip(attempts, scores, strict=True):
-            attempt.scores = named
-        return attempts
+            return _lost([rollout.episode.task for rollout in rollouts], error)
+        for rollout, named in zip(rollouts, scores, strict=True):
+            rollout.scores = named
+        return rollouts
 
-    async def _scores(self, env: str, attempts: list[Attempt]) -> Scores:
+    async def _scores(self, env: str, rollouts: list[Rollout]) -> Scores:
         async def once() -> Scores:
-            scores = await self._persist(lambda: self._grade(env, attempts), _any_fault)
-            self.on_graded(env, [named for attempt, named in zip(attempts, scores, strict=True) if not attempt.error])
+            scores = await self._persist(lambda: self._grade(env, rollouts), _any_fault)
+            self.on_graded(env, [named for rollout, named in zip(rollouts, scores, strict=True) if not rollout.error])
             return scores
 
         self.grading += 1
         try:
             with self._supervisor.timeline.span("grading", env):
-                return await self._patience.graded(once)
+                return await self._outage_waiter.graded(once)
         finally:
             self.grading -= 1
 
@@ -102,18 +104,20 @@ class Workers:
         return await task
 
     async def _call(self, role: str, episodes: int, method: str, *arguments: Any, timeout_s: float) -> Any:
-        with self._assigned(self._router, self.crew.ready[role], episodes) as name:
-            worker = self.crew.ready[role][name]
+        with self._assigned(self._router, self.registry.ready[role], episodes) as name:
+            worker = self.registry.ready[role][name]
             try:
                 return await worker.call(method, *arguments, timeout_s=timeout_s)
             except RunError as error:
-                self.crew.dismiss(role, worker, error)
+                self.registry.dismiss(role, worker, error)
                 raise _WorkerLost(error) from error
 
-    async def _play(self, request: GroupRequest, version: int) -> list[Attempt]:
+    async def _play(self, request: GroupRequest, version: int) -> list[Rollout]:
         versions = self._engines.versions
-        await self._supervisor.activity.until(
-            lambda: self.crew.ready["env"] and self.crew.has_frozen and any(v >= version for v in versions.values())
+        await self._supervisor.background.until(
+            lambda: (
+                self.registry.ready["env"] and self.registry.has_frozen and any(v >= version for v in versions.values())
+            )
         )
         newest = max(versions.values())
         engines = (name for name, held in versions.items() if held == newest)
@@ -147,29 +151,29 @@ class Workers:
         idle_s, self._idle_s = self._idle_s, 0.0
         return idle_s
 
-    async def _grade(self, env: str, attempts: list[Attempt]) -> Scores:
+    async def _grade(self, env: str, rollouts: list[Rollout]) -> Scores:
         # At worst every call that is queued here stalls, as do its retry and its control.
-        worst_s = (3 * len(attempts) + 1) * sum(
+        worst_s = (3 * len(rollouts) + 1) * sum(
             grader.traits.timeout_s for grader in self._recipe.graders[env].values()
         )
         async with self._grading:
-            await self._supervisor.activity.until(lambda: self.crew.ready["grader"] and self.crew.has_frozen)
+            await self._supervisor.background.until(lambda: self.registry.ready["grader"] and self.registry.has_frozen)
             self._queued_s += worst_s
             try:
                 timeout_s = self._queued_s + _GRACE_S
-                return await self._call("grader", len(attempts), "grade", env, attempts, timeout_s=timeout_s)
+                return await self._call("grader", len(rollouts), "grade", env, rollouts, timeout_s=timeout_s)
             finally:
                 self._queued_s -= worst_s
 
 
-def _lost(tasks: list[Task], error: _WorkerLost) -> list[Attempt]:
+def _lost(tasks: list[Task], error: _WorkerLost) -> list[Rollout]:
     """The task itself may be what kills the workers."""
     cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
-    return [Attempt(Episode(task), cause, True, lost=True) for task in tasks]
+    return [Rollout(Episode(task), cause, True, lost=True) for task in tasks]
 
 
-def _any_error(attempts: list[Attempt]) -> bool:
-    return any(attempt.error for attempt in attempts)
+def _any_error(rollouts: list[Rollout]) -> bool:
+    return any(rollout.error for rollout in rollouts)
 
 
 def _any_fault(scores: Scores) -> bool:

@@ -12,7 +12,7 @@ from typing import Protocol
 from rl.config.recipe import EnvConfig
 from rl.core.api import Env, Policy, asks_once
 from rl.core.errors import INFRASTRUCTURE, ContextOverflow, EngineLost, describe
-from rl.core.types import Attempt, Call, Episode, Task, derive_seed
+from rl.core.types import Call, Episode, Rollout, Task, derive_seed
 from rl.engine.protocol import Sampling
 from rl.models.rendering import Rendered, Renderer
 from rl.rollout.policy import Generate, RecordingPolicy
@@ -53,21 +53,21 @@ class EnvRunner:
         """Whether each episode is one call, made at once, so that a group's requests always travel together."""
         return asks_once(type(self._envs[env]))
 
-    async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Attempt]:
+    async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Rollout]:
         env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
-        attempts = await asyncio.gather(*(play(env, request.task, policy, timeout_s) for policy in policies))
+        rollouts = await asyncio.gather(*(play(env, request.task, policy, timeout_s) for policy in policies))
         # Replies are to blame for an error only where others got through: the group's, or else recent ones.
-        all_failed = all(attempt.error for attempt in attempts)
+        all_failed = all(rollout.error for rollout in rollouts)
         self._failing[request.env] = self._failing[request.env] + 1 if all_failed else 0
-        if all_failed and (len(attempts) > 1 or self._failing[request.env] > _LONE_FAILURES):
-            for failed in attempts:
+        if all_failed and (len(rollouts) > 1 or self._failing[request.env] > _LONE_FAILURES):
+            for failed in rollouts:
                 failed.infrastructure_failed = True
-        return attempts
+        return rollouts
 
 
-async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Attempt:
+async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Rollout:
     """One episode. Whatever goes wrong in the environment is recorded on the attempt."""
-    attempt = Attempt(Episode(task))
+    rollout = Rollout(Episode(task))
     deadline = asyncio.timeout(timeout_s)
     try:
         async with deadline:
@@ -75,9 +75,9 @@ async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Att
             info = await env.run(pickle.loads(pickle.dumps(task)), policy)
         if info is not None and not isinstance(info, dict):
             raise TypeError(f"run() must return a dict or None, not {type(info).__name__}")
-        attempt.episode.info = json.loads(json.dumps(info)) if info else {}
+        rollout.episode.info = json.loads(json.dumps(info)) if info else {}
     except ContextOverflow:
-        attempt.episode.out_of_context = True
+        rollout.episode.out_of_context = True
     except EngineLost:
         raise
     except (Exception, asyncio.CancelledError) as error:
@@ -85,9 +85,9 @@ async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Att
         if isinstance(error, asyncio.CancelledError) and (own := asyncio.current_task()) and own.cancelling():
             raise
         log.exception("%s: the environment failed", task.place)
-        attempt.error = describe(error)
+        rollout.error = describe(error)
         if deadline.expired():
-            attempt.error = f"the episode passed its timeout_s of {timeout_s:g} s"
-        attempt.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not policy.calls
-    attempt.episode.calls = policy.calls
-    return attempt
+            rollout.error = f"the episode passed its timeout_s of {timeout_s:g} s"
+        rollout.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not policy.calls
+    rollout.episode.calls = policy.calls
+    return rollout

@@ -27,7 +27,7 @@ class Batch:
             episode["dropped"] = episode["dropped"] or reason
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     samples: bool
     """Whether it needs each version on the engines. Otherwise they get only those that are evaluated."""
 

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rl.config.recipe import Recipe
-from rl.orchestrator.dispatcher import Rollouts
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.worker_pool import Workers
+from rl.orchestrator.dispatcher import Dispatcher
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.worker_pool import WorkerPool
 from rl.runs.folder import RunFolder
-from rl.runs.monitoring.callback import Outlet
+from rl.runs.monitoring.callback import Callback
 from rl.runs.monitoring.discovery import announced
 from rl.runs.monitoring.display import Display
 from rl.runs.monitoring.prometheus import Exporter
@@ -22,7 +22,7 @@ _REFRESH_S = 1.0
 
 
 @contextmanager
-def monitored(recipe: Recipe, run: RunFolder, host: str, display: Display) -> Iterator[tuple[Exporter, list[Outlet]]]:
+def monitored(recipe: Recipe, run: RunFolder, host: str, display: Display) -> Iterator[tuple[Exporter, list[Callback]]]:
     """Gives the exporter, and every outlet, of which it is one."""
     config = recipe.metrics
     exporter = Exporter(recipe.steps, recipe.graders)
@@ -32,21 +32,23 @@ def monitored(recipe: Recipe, run: RunFolder, host: str, display: Display) -> It
         label = cleanup.enter_context(announced(run.path, targets, address, (Stopped, asyncio.CancelledError)))
         run.update_info(metrics_url=f"http://{address}/metrics", id=run.info().get("id") or secrets.token_hex(6))
         display.say(f'Metrics: http://{address}/metrics, as run="{label}"')
-        outlets: list[Outlet] = [exporter]
+        callbacks: list[Callback] = [exporter]
         if config.tensorboard:
-            outlets.append(TensorBoard(run.path / "tensorboard", display.warn))
+            callbacks.append(TensorBoard(run.path / "tensorboard", display.warn))
         if config.wandb:
-            outlets.append(WeightsAndBiases(config.wandb, run.path, run.info()["id"], run.recipe(), display.warn))
-        for outlet in outlets:
-            cleanup.callback(outlet.close)
-        yield exporter, outlets
+            callbacks.append(WeightsAndBiases(config.wandb, run.path, run.info()["id"], run.recipe(), display.warn))
+        for callback in callbacks:
+            cleanup.callback(callback.close)
+        yield exporter, callbacks
 
 
-async def follow_sampling(exporter: Exporter, engines: Engines, workers: Workers, rollouts: Rollouts | None) -> None:
+async def follow_sampling(
+    exporter: Exporter, engines: EnginePool, workers: WorkerPool, dispatcher: Dispatcher | None
+) -> None:
     """These figures matter most when no step ends, so they do not wait for one."""
     workers.on_graded = exporter.graded
     while True:
-        queues = {"running": rollouts.scheduler.running, "ready": rollouts.scheduler.ready} if rollouts else {}
+        queues = {"running": dispatcher.scheduler.running, "ready": dispatcher.scheduler.ready} if dispatcher else {}
         exporter.queues({**queues, "grading": workers.grading})
         exporter.engines(engines.states())
         await asyncio.sleep(_REFRESH_S)

@@ -9,7 +9,7 @@ from typing import Any
 from rl.config.recipe import Recipe
 from rl.core.api import asks_once
 from rl.core.errors import RunError
-from rl.core.types import Attempt, Draw, Task, derive_seed
+from rl.core.types import Draw, Rollout, Task, derive_seed
 from rl.engine.protocol import Sampling
 from rl.orchestrator.runtime.actor import together
 from rl.rollout.grading.rewards import reward_of
@@ -39,11 +39,11 @@ def eval_sampling(recipe: Recipe) -> Sampling:
 
 
 async def evaluate(
-    recipe: Recipe, held_out: dict[str, list[Task]], play: Callable[[GroupRequest], Awaitable[list[Attempt]]]
+    recipe: Recipe, held_out: dict[str, list[Task]], play: Callable[[GroupRequest], Awaitable[list[Rollout]]]
 ) -> Evaluation:
     samples, sampling = recipe.eval.samples, eval_sampling(recipe)
 
-    async def attempts(env: str, task: Task, slots: asyncio.Semaphore) -> list[Attempt]:
+    async def rollouts(env: str, task: Task, slots: asyncio.Semaphore) -> list[Rollout]:
         Timeline.is_drawn.set(False)
         async with slots:
             # The same seeds at every step, so that differences come from the weights.
@@ -55,27 +55,27 @@ async def evaluate(
     for env, tasks in held_out.items():
         at_once = _EPISODES_PER_ENGINE if asks_once(recipe.envs[env].plugin.load()) else _AGENTS_PER_ENGINE
         slots = asyncio.Semaphore(max(1, at_once * recipe.rollout.engines // samples))
-        groups = await together(attempts(env, task, slots) for task in tasks)
+        groups = await together(rollouts(env, task, slots) for task in tasks)
         # Annealed weights count at their final values, so that scores of different steps can be compared.
         graders = recipe.envs[env].graders
-        rewards = [[reward_of(attempt, graders, recipe.steps, recipe.steps) for attempt in group] for group in groups]
+        rewards = [[reward_of(rollout, graders, recipe.steps, recipe.steps) for rollout in group] for group in groups]
         result.rows.append(_summarise(recipe, env, groups, rewards))
         result.episodes += [
-            episode_record(Draw(env, task.id, 0), index, attempt, reward=values[index])
+            episode_record(Draw(env, task.id, 0), index, rollout, reward=values[index])
             for task, group, values in zip(tasks, groups, rewards, strict=True)
-            for index, attempt in enumerate(group)
+            for index, rollout in enumerate(group)
         ]
     return result
 
 
 def _summarise(
-    recipe: Recipe, env: str, groups: list[list[Attempt]], rewards: list[list[float | None]]
+    recipe: Recipe, env: str, groups: list[list[Rollout]], rewards: list[list[float | None]]
 ) -> dict[str, Any]:
-    attempts = [attempt for group in groups for attempt in group]
-    failures = [attempt.failure for attempt in attempts if attempt.failure]
-    if len(failures) > recipe.grading.max_failure_rate * len(attempts):
+    rollouts = [rollout for group in groups for rollout in group]
+    failures = [rollout.failure for rollout in rollouts if rollout.failure]
+    if len(failures) > recipe.grading.max_failure_rate * len(rollouts):
         raise RunError(
-            f"{len(failures)} of {len(attempts)} held-out episodes of envs.{env} got no reward, "
+            f"{len(failures)} of {len(rollouts)} held-out episodes of envs.{env} got no reward, "
             f"most often because {max(set(failures), key=failures.count)}\n"
             "Correct that, and repeat the command. In training, the run's logs folder has the tracebacks."
         )
@@ -94,11 +94,11 @@ def _summarise(
         passes = [(len(values), sum(value >= recipe.eval.pass_score for value in values)) for values in by_task]
         chances = [pass_at(k, *counts) for counts in passes]
         row |= {f"pass@{k}": fmean(chances), f"pass@{k}_ci": interval(chances)}
-    lengths = [fmean(attempt.tokens for attempt in group) for group in groups]
+    lengths = [fmean(rollout.tokens for rollout in group) for group in groups]
     return row | {
         "failed": len(failures),
         "mean_tokens": fmean(lengths),
         "mean_tokens_ci": student_interval(lengths) if len(lengths) > 1 else None,
-        "truncated": fmean(attempt.episode.truncated for attempt in attempts),
-        **score_means(attempts),
+        "truncated": fmean(rollout.episode.truncated for rollout in rollouts),
+        **score_means(rollouts),
     }

@@ -12,7 +12,7 @@ from rl.runs.monitoring.prometheus import Exporter
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class EventLog:
     def __init__(self, run: RunFolder, display: Display, exporter: Exporter) -> None:
         self.step = 0
         self.passed_over: dict[Draw, str] = {}

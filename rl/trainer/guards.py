@@ -9,8 +9,8 @@ from rl.core.errors import RunError
 from rl.core.events import Report
 from rl.core.sequences import Sequence
 from rl.core.types import Draw
-from rl.orchestrator.learner_pool import Learner, LearnerLost
-from rl.runs.analysis.incidents import HISTORY, Guard, Incident
+from rl.orchestrator.learner_pool import LearnerLost, LearnerPool
+from rl.runs.analysis.incidents import HISTORY, Incident, IncidentDetector
 from rl.runs.analysis.monitors import KINDS, Alarm, Monitors
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.prometheus import Exporter
@@ -30,7 +30,7 @@ class Damaged(Exception):
         self.incident, self.draws = incident, draws
 
 
-class Watchers:
+class Guards:
     def __init__(self, recipe: Recipe, dtype: str, report: Report, exporter: Exporter) -> None:
         self._recipe, self._config, self._dtype = recipe, recipe.guard, dtype
         self._report, self._exporter = report, exporter
@@ -38,7 +38,7 @@ class Watchers:
 
     def restore(self, run: RunFolder) -> None:
         """What they know comes from the run's logs, so a checkpoint need not hold it."""
-        self._guard, self._monitors, self._skips = Guard(self._recipe), Monitors(self._recipe), 0
+        self._guard, self._monitors, self._skips = IncidentDetector(self._recipe), Monitors(self._recipe), 0
         metrics, evals = run.rows("metrics"), run.rows("evals")
         if self._resumed_at is None:  # A grader may have been corrected since, and the new rewards are no collapse.
             self._resumed_at = 0 if self._recipe.deterministic else len(metrics)
@@ -66,7 +66,7 @@ class Watchers:
                 raise Damaged(incident._replace(since=since), trained_draws(ledger))
             self._report(incident.kind, f"{incident.text}.")
 
-    async def compare_devices(self, step: int, learner: Learner, sequences: list[Sequence]) -> None:
+    async def compare_devices(self, step: int, learner: LearnerPool, sequences: list[Sequence]) -> None:
         if self._config.device == "off" or step % self._config.device_every:
             return
         results = np.stack(await learner.repeat(sequences))

@@ -14,20 +14,20 @@ import torch
 from rl.config.recipe import Recipe
 from rl.core.errors import DiskFull, RunError, UserError
 from rl.core.types import derive_seed
-from rl.orchestrator.background import Activity
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.learner_pool import Learner, LearnerLost
+from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.learner_pool import LearnerLost, LearnerPool
 from rl.orchestrator.runtime.actor import cancel, first, in_thread
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.folder import RunFolder, Versions
-from rl.runs.monitoring.callback import Outlet
+from rl.runs.monitoring.callback import Callback
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.checkpoints import Checkpoint
 from rl.runs.storage.files import remove_folder, replace_folder
-from rl.trainer.batches import Source, learner_metrics
+from rl.trainer.batches import BatchSource, learner_metrics
 from rl.trainer.evaluation import Evaluation
-from rl.trainer.event_log import Journal
-from rl.trainer.guards import Damaged, Watchers
+from rl.trainer.event_log import EventLog
+from rl.trainer.guards import Damaged, Guards
 from rl.weights.probe import Probe
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ async def unless_stopped(work: Awaitable[T], stop: asyncio.Event) -> T:
 
 
 @asynccontextmanager
-async def learners_turn(learner: Learner, engines: Engines | None) -> AsyncIterator[None]:
+async def learners_turn(learner: LearnerPool, engines: EnginePool | None) -> AsyncIterator[None]:
     """Where engines and learner take turns on a GPU, the engines sleep for the duration."""
     if not (engines and engines.take_turns):
         yield
@@ -75,16 +75,16 @@ class Loop:
     recipe: Recipe
     run: RunFolder
     versions: Versions
-    source: Source
-    learner: Learner
-    engines: Engines | None
+    source: BatchSource
+    learner: LearnerPool
+    engines: EnginePool | None
     evaluators: list[Evaluator]
     display: Display
-    outlets: list[Outlet]
+    callbacks: list[Callback]
     stop: asyncio.Event
     supervisor: Supervisor
-    journal: Journal
-    watchers: Watchers
+    event_log: EventLog
+    guards: Guards
     probe: Probe | None
     step: int = 0
     on_evaluated: Callable[[list[Evaluation]], Awaitable[None]] | None = None
@@ -96,7 +96,7 @@ class Loop:
         self._saved = 0
         self._earlier_s: float | None = None
         self._between_steps = True
-        self._background = Activity()
+        self._tasks = BackgroundTasks()
         self._saving: asyncio.Task[None] | None = None
         self._evaluation: asyncio.Task[None] | None = None
         self._evaluated_step = 0
@@ -105,7 +105,7 @@ class Loop:
 
     async def wait(self, work: Awaitable[T]) -> T:
         """`work` is cancelled by a signal, or by a failure that ends the run."""
-        failures = self.supervisor.activity.failure, self._background.failure
+        failures = self.supervisor.background.failure, self._tasks.failure
         return await unless_stopped(first(work, *(failure() for failure in failures)), self.stop)
 
     async def start(self, checkpoint: Checkpoint | None) -> None:
@@ -121,11 +121,11 @@ class Loop:
         await self.learner.release_memory()
         self._reach(checkpoint.step if checkpoint else 0)
         self._saved, self._between_steps = self.step, True
-        self.source.restore(state["source"], self.step, self.journal.passed_over)
-        await in_thread(self.watchers.restore, self.run)
+        self.source.restore(state["source"], self.step, self.event_log.passed_over)
+        await in_thread(self.guards.restore, self.run)
         evaluations = self.run.rows("evals")
-        for outlet in self.outlets:
-            outlet.restore(self.step, evaluations)
+        for callback in self.callbacks:
+            callback.restore(self.step, evaluations)
         if self._earlier_s is None:
             self._earlier_s = state["elapsed_s"]
             for warning in warnings:
@@ -144,7 +144,7 @@ class Loop:
             raise
         finally:
             await cancel(filter(None, (self._saving, self._evaluation)))
-            self._background, self._saving, self._evaluation, self._unsent = Activity(), None, None, None
+            self._tasks, self._saving, self._evaluation, self._unsent = BackgroundTasks(), None, None, None
 
     async def _train(self) -> None:
         await self._publish(has_changed=self.step > 0)
@@ -181,7 +181,7 @@ class Loop:
             self.display.warn(f"The evaluation of step {step} did not finish, and that version is not kept.")
 
     def _reach(self, step: int) -> None:
-        self.step = self.journal.step = step
+        self.step = self.event_log.step = step
         if not self.recipe.has_learner:  # The one version is never stale.
             self.versions[0] = step
         self.supervisor.furthest_step = max(self.supervisor.furthest_step, step)
@@ -196,7 +196,7 @@ class Loop:
     async def _step(self) -> None:
         began = time.monotonic()
         self.display.status(f"Sampling for step {self.step + 1}")
-        self._background.raise_failure()
+        self._tasks.raise_failure()
         if self._unsent:
             await self.wait(first(self.source.wait(), self._evaluation_ended()))
             await self._send_weights()
@@ -211,7 +211,7 @@ class Loop:
             batch = await self.source.take(self.step)
             updates = [update for update in batch.updates if update]
             if updates:
-                await self.watchers.compare_devices(self.step, self.learner, updates[0])
+                await self.guards.compare_devices(self.step, self.learner, updates[0])
             results = [await self.learner.update(update, batch.objective, rates) for update in updates]
         trained = time.monotonic()
         self._timeline.add("training", f"step {self.step + 1}", waited, trained)
@@ -220,7 +220,7 @@ class Loop:
             batch.drop("the gradient was not finite")
         self._reach(self.step + 1)
         row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **learner_metrics(results)}
-        self.watchers.require_sound(row, batch.ledger)
+        self.guards.require_sound(row, batch.ledger)
         with self._timeline.span("publishing", f"step {self.step}"):
             version = await self._publish(has_changed=bool(results and rates["policy"]))
         if batch.episodes:
@@ -230,7 +230,7 @@ class Loop:
         row |= {
             "elapsed_s": self._elapsed_s,
             "skipped_updates": len(updates) - len(results),
-            "engines": len(self.engines.roster) if self.engines else 0,
+            "engines": len(self.engines.in_service) if self.engines else 0,
             "lr": rates["policy"],
             "version": version,
             "step_s": time.monotonic() - began,
@@ -244,11 +244,11 @@ class Loop:
         self.run.append("metrics", [row])
         self._between_steps = True
         self._write_timeline()
-        for outlet in self.outlets:
-            outlet.step(row)
+        for callback in self.callbacks:
+            callback.step(row)
         self.display.step(row, self.recipe.steps, self.recipe.has_learner)
-        self.watchers.step(row, batch.episodes)
-        self.watchers.skipped(self.step, len(updates), row["skipped_updates"])
+        self.guards.step(row, batch.episodes)
+        self.guards.skipped(self.step, len(updates), row["skipped_updates"])
 
     def _write_timeline(self) -> None:
         self.run.append("timeline", [{"step": self.step, "spans": self._timeline.take(self._elapsed_s)}])
@@ -280,14 +280,14 @@ class Loop:
             return
         (has_changed, needs_probe), self._unsent = self._unsent, None
         expected = await self.learner.probe(self.probe.ids) if self.probe and needs_probe else None
-        await self.engines.offer(await self.learner.publish(self._version), self.learner, expected, has_changed)
+        await self.engines.sync_weights(await self.learner.publish(self._version), self.learner, expected, has_changed)
 
     @property
     def _is_evaluating(self) -> bool:
         return self._evaluation is not None and not self._evaluation.done()
 
     async def _evaluation_ended(self) -> None:
-        await self._background.until(lambda: not self._is_evaluating)
+        await self._tasks.until(lambda: not self._is_evaluating)
 
     async def _evaluate_if_due(self) -> None:
         if not self.evaluators or not self._is_due(self.recipe.eval.every):
@@ -300,7 +300,7 @@ class Loop:
         if self.evaluates_aside:
             self._evaluated_step = self.step
             self._has_batch.clear()
-            self._evaluation = self._background.spawn(self._evaluate_aside(self.step, self._version))
+            self._evaluation = self._tasks.spawn(self._evaluate_aside(self.step, self._version))
             return
         results = await self.wait(self._evaluate(self.step, self._version))
         await self._record(self.step, results)
@@ -310,7 +310,7 @@ class Loop:
     async def _evaluate_aside(self, step: int, version: int) -> None:
         if step < self.recipe.steps:  # Its episodes would delay the batch that the learner is waiting for.
             await self._has_batch.wait()
-        await self._record(step, await first(self._evaluate(step, version), self.supervisor.activity.failure()))
+        await self._record(step, await first(self._evaluate(step, version), self.supervisor.background.failure()))
 
     async def _evaluate(self, step: int, version: int) -> list[Evaluation]:
         self.display.status(f"Evaluating step {step}")
@@ -326,10 +326,10 @@ class Loop:
             await in_thread(self.run.write_episodes, step, episodes, "eval_episodes")
         self.run.append("evals", rows)
         for row in rows:
-            for outlet in self.outlets:
-                outlet.evaluation(row)
+            for callback in self.callbacks:
+                callback.evaluation(row)
             self.display.evaluation(row)
-            self.watchers.evaluation(row, episodes)
+            self.guards.evaluation(row, episodes)
 
     async def measure(self) -> list[Evaluation]:
         """Evaluates whatever the learner holds now, and records nothing."""
@@ -352,7 +352,7 @@ class Loop:
         with self._timeline.span("saving", f"step {self.step}"):
             await self.learner.begin_saving(partial.learner)
         self._saved, self._between_steps = self.step, True
-        self._saving = self._background.spawn(self._commit(partial, state))
+        self._saving = self._tasks.spawn(self._commit(partial, state))
 
     async def _commit(self, partial: Checkpoint, state: dict[str, Any]) -> None:
         await self.learner.finish_saving()

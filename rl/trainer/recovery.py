@@ -71,7 +71,7 @@ class Recovery:
         self.rollbacks += 1
         text += f". Going back to {_name(checkpoint)}, and passing over {len(draws)} tasks. "
         text += f"With guard.{kind}=warn a run goes on instead."
-        loop.journal("rollback", text, cause=kind, to=checkpoint.step if checkpoint else 0, passed_over=draws)
+        loop.event_log("rollback", text, cause=kind, to=checkpoint.step if checkpoint else 0, passed_over=draws)
         if self.rollbacks > config.max_rollbacks:
             raise RunError(
                 f"{damage}. That makes {self.rollbacks} rollbacks, more than guard.max_rollbacks, so the run ends.\n"

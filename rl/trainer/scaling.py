@@ -12,7 +12,7 @@ from rl.core.events import Report
 from rl.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from rl.orchestrator.engine_pool import Engines
+    from rl.orchestrator.engine_pool import EnginePool
 
 _POLL_S = 1.0
 _ANSWER_S = 120
@@ -42,7 +42,7 @@ def request_engines(run: RunFolder, count: int) -> None:
         time.sleep(_POLL_S / 5)
 
 
-async def follow_requests(run: RunFolder, engines: Engines, report: Report) -> None:
+async def follow_requests(run: RunFolder, engines: EnginePool, report: Report) -> None:
     while True:
         await asyncio.sleep(_POLL_S)
         if run.wanted_engines.exists():

@@ -14,26 +14,26 @@ from rl.learner.rank import LearnerSpec
 from rl.methods.common.example_source import ExampleSource
 from rl.methods.distill import DistillationSource, held_out_divergence
 from rl.methods.rl import RolloutSource
-from rl.orchestrator.background import Activity
-from rl.orchestrator.dispatcher import Rollouts
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.learner_pool import Learner
-from rl.orchestrator.placement import Plan
+from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.dispatcher import Dispatcher
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.learner_pool import LearnerPool
+from rl.orchestrator.placement import Placement
 from rl.orchestrator.runtime.actor import together
 from rl.orchestrator.runtime.ray.cluster import Cluster
-from rl.orchestrator.runtime.ray.runtime import Fleet
+from rl.orchestrator.runtime.ray.runtime import RayRuntime
 from rl.orchestrator.supervisor import Supervisor
-from rl.orchestrator.worker_pool import Workers
+from rl.orchestrator.worker_pool import WorkerPool
 from rl.runs.folder import RunFolder, Versions
-from rl.runs.monitoring.callback import Outlet
+from rl.runs.monitoring.callback import Callback
 from rl.runs.monitoring.display import Display
 from rl.runs.monitoring.prometheus import Exporter
 from rl.runs.storage.checkpoints import Checkpoint
-from rl.trainer.batches import Source
+from rl.trainer.batches import BatchSource
 from rl.trainer.callbacks import follow_sampling, monitored
 from rl.trainer.evaluation import evaluate
-from rl.trainer.event_log import Journal
-from rl.trainer.guards import Watchers
+from rl.trainer.event_log import EventLog
+from rl.trainer.guards import Guards
 from rl.trainer.loop import Evaluator, Loop, unless_stopped
 from rl.trainer.prepared import Prepared
 from rl.trainer.recovery import Recovery
@@ -42,13 +42,13 @@ from rl.weights.probe import Probe
 
 
 @dataclass
-class Cast:
+class RunActors:
     """A run's actors, with their resources reserved. None has been started."""
 
     supervisor: Supervisor
-    learner: Learner
-    engines: Engines | None
-    workers: Workers | None
+    learner: LearnerPool
+    engines: EnginePool | None
+    workers: WorkerPool | None
     probe: Probe | None
 
     async def start(self, prepared: Prepared, start_learner: Callable[[], Awaitable[object]], display: Display) -> None:
@@ -64,155 +64,166 @@ class Cast:
         starting: list[Awaitable[object]] = [learner]
         if engines and workers:
             # vLLM sizes its cache by watching the GPU's memory, which must hold still.
-            after = learner if self.supervisor.fleet.plan.sharing else None
+            after = learner if self.supervisor.runtime.placement.colocation else None
             starting.append(start("Engines", lambda: engines.start(after)))
-            starting.append(start("Workers", lambda: workers.crew.start(prepared.model, prepared.max_seq_len)))
+            starting.append(start("Workers", lambda: workers.registry.start(prepared.model, prepared.max_seq_len)))
         await together(starting)
 
     async def abandon_groups(self) -> None:
         if self.workers:
-            await self.workers.crew.abandon_groups()
+            await self.workers.registry.abandon_groups()
 
 
 @asynccontextmanager
 async def assemble(
     prepared: Prepared,
-    plan: Plan,
+    placement: Placement,
     cluster: Cluster,
     run: RunFolder,
     report: Report,
     display: Display,
     stop: asyncio.Event,
-) -> AsyncIterator[Cast]:
-    recipe, activity = prepared.recipe, Activity()
-    fleet = Fleet(plan, cluster, run.logs, recipe.job.secrets)
+) -> AsyncIterator[RunActors]:
+    recipe, background = prepared.recipe, BackgroundTasks()
+    runtime = RayRuntime(placement, cluster, run.logs, recipe.job.secrets)
     try:
-        await unless_stopped(fleet.reserve(display.warn), stop)
-        supervisor = Supervisor(fleet, recipe.supervision, activity, report)
-        cast = Cast(supervisor, Learner(supervisor, _learner_spec(prepared, plan)), None, None, None)
-        if plan.of("engine"):
+        await unless_stopped(runtime.reserve(display.warn), stop)
+        supervisor = Supervisor(runtime, recipe.supervision, background, report)
+        actors = RunActors(supervisor, LearnerPool(supervisor, _learner_spec(prepared, placement)), None, None, None)
+        if placement.of("engine"):
             if recipe.guard.weights != "off":
                 tokenizer = prepared.model.tokenizer()
-                cast.probe = Probe.of(tokenizer, prepared.max_seq_len, plan.dtype, recipe.guard.weights_tolerance)
-            cast.engines = Engines(supervisor, engine_spec(prepared, plan), recipe, cast.probe)
-            cast.workers = Workers(supervisor, recipe, cast.engines, display.warn)
-        yield cast
+                actors.probe = Probe.of(
+                    tokenizer, prepared.max_seq_len, placement.dtype, recipe.guard.weights_tolerance
+                )
+            actors.engines = EnginePool(supervisor, engine_spec(prepared, placement), recipe, actors.probe)
+            actors.workers = WorkerPool(supervisor, recipe, actors.engines, display.warn)
+        yield actors
     finally:
-        await activity.close()
-        fleet.close()
+        await background.close()
+        runtime.close()
 
 
 @dataclass
-class Setting:
+class Trainer:
     """All that the loop needs but its source of batches."""
 
     prepared: Prepared
-    plan: Plan
+    placement: Placement
     run: RunFolder
-    cast: Cast
+    actors: RunActors
     versions: Versions
-    journal: Journal
+    event_log: EventLog
     exporter: Exporter
-    outlets: list[Outlet]
+    callbacks: list[Callback]
     display: Display
     stop: asyncio.Event
 
-    def loop(self, source: Source, evaluators: list[Evaluator]) -> Loop:
-        recipe, cast = self.prepared.recipe, self.cast
+    def loop(self, source: BatchSource, evaluators: list[Evaluator]) -> Loop:
+        recipe, actors = self.prepared.recipe, self.actors
         return Loop(
             recipe,
             self.run,
             self.versions,
             source,
-            cast.learner,
-            cast.engines,
+            actors.learner,
+            actors.engines,
             evaluators,
             self.display,
-            self.outlets,
+            self.callbacks,
             self.stop,
-            cast.supervisor,
-            self.journal,
-            Watchers(recipe, self.plan.dtype, self.journal, self.exporter),
-            cast.probe,
+            actors.supervisor,
+            self.event_log,
+            Guards(recipe, self.placement.dtype, self.event_log, self.exporter),
+            actors.probe,
         )
 
     async def start(self, loop: Loop, checkpoint: Checkpoint | None) -> Recovery:
-        cast = self.cast
-        recovery = Recovery(loop, cast.supervisor, cast.abandon_groups)
-        await loop.wait(cast.start(self.prepared, lambda: recovery.start(checkpoint), self.display))
+        actors = self.actors
+        recovery = Recovery(loop, actors.supervisor, actors.abandon_groups)
+        await loop.wait(actors.start(self.prepared, lambda: recovery.start(checkpoint), self.display))
         settle_heap()
-        if cast.engines:
-            cast.supervisor.activity.spawn(follow_requests(self.run, cast.engines, self.journal))
+        if actors.engines:
+            actors.supervisor.background.spawn(follow_requests(self.run, actors.engines, self.event_log))
         return recovery
 
     def evaluators(self) -> list[Evaluator]:
         """Those of the environments."""
-        recipe, cast, workers, tasks = self.prepared.recipe, self.cast, self.cast.workers, self.prepared.held_out
+        recipe, actors, workers, tasks = self.prepared.recipe, self.actors, self.actors.workers, self.prepared.held_out
         found: list[Evaluator] = []
         if workers and (graded := {env: own for env, own in tasks.items() if recipe.envs[env].graders}):
             found.append(lambda version: evaluate(recipe, graded, lambda r: workers.run(r, version)))
         if workers and self.prepared.teacher and tasks:
             found.append(
-                lambda v: held_out_divergence(recipe, tasks, lambda r: workers.run(r, v), cast.learner, cast.engines)
+                lambda v: held_out_divergence(
+                    recipe, tasks, lambda r: workers.run(r, v), actors.learner, actors.engines
+                )
             )
         return found
 
 
 @asynccontextmanager
 async def set_up(
-    prepared: Prepared, plan: Plan, cluster: Cluster, run: RunFolder, display: Display
-) -> AsyncIterator[Setting]:
+    prepared: Prepared, placement: Placement, cluster: Cluster, run: RunFolder, display: Display
+) -> AsyncIterator[Trainer]:
     async with AsyncExitStack() as cleanup:
         stop = cleanup.enter_context(_stop_on_signals(display))
-        display.shared = bool(plan.sharing) or (plan.device == "cpu" and len(cluster.nodes) == 1)
+        display.shared = bool(placement.colocation) or (placement.device == "cpu" and len(cluster.nodes) == 1)
         display.shows_gap = prepared.recipe.rollout.quantization is not None
-        exporter, outlets = cleanup.enter_context(monitored(prepared.recipe, run, cluster.host, display))
-        journal, versions = Journal(run, display, exporter), Versions(run)
-        cast = await cleanup.enter_async_context(assemble(prepared, plan, cluster, run, journal, display, stop))
-        yield Setting(prepared, plan, run, cast, versions, journal, exporter, outlets, display, stop)
+        exporter, callbacks = cleanup.enter_context(monitored(prepared.recipe, run, cluster.host, display))
+        event_log, versions = EventLog(run, display, exporter), Versions(run)
+        actors = await cleanup.enter_async_context(
+            assemble(prepared, placement, cluster, run, event_log, display, stop)
+        )
+        yield Trainer(prepared, placement, run, actors, versions, event_log, exporter, callbacks, display, stop)
 
 
 async def launch(
-    prepared: Prepared, plan: Plan, cluster: Cluster, run: RunFolder, checkpoint: Checkpoint | None, display: Display
+    prepared: Prepared,
+    placement: Placement,
+    cluster: Cluster,
+    run: RunFolder,
+    checkpoint: Checkpoint | None,
+    display: Display,
 ) -> None:
-    async with set_up(prepared, plan, cluster, run, display) as setting:
-        loop = setting.loop(*_stage(setting))
-        loop.evaluates_aside = _can_evaluate_aside(prepared, setting.cast)
-        recovery = await setting.start(loop, checkpoint)
+    async with set_up(prepared, placement, cluster, run, display) as trainer:
+        loop = trainer.loop(*_stage(trainer))
+        loop.evaluates_aside = _can_evaluate_aside(prepared, trainer.actors)
+        recovery = await trainer.start(loop, checkpoint)
         await recovery.train()
-        await setting.exporter.last_scrape()
+        await trainer.exporter.last_scrape()
 
 
-def _can_evaluate_aside(prepared: Prepared, cast: Cast) -> bool:
+def _can_evaluate_aside(prepared: Prepared, actors: RunActors) -> bool:
     """Not if the learner takes part, or needs the engines' GPUs, or if timing must not matter."""
     needs_learner = prepared.examples or prepared.teacher
-    return bool(cast.engines and not (needs_learner or cast.engines.take_turns or prepared.recipe.deterministic))
+    return bool(actors.engines and not (needs_learner or actors.engines.take_turns or prepared.recipe.deterministic))
 
 
-def _stage(setting: Setting) -> tuple[Source, list[Evaluator]]:
+def _stage(trainer: Trainer) -> tuple[BatchSource, list[Evaluator]]:
     """Where batches come from, and how a version is evaluated."""
-    prepared, cast, evaluators = setting.prepared, setting.cast, setting.evaluators()
-    recipe, engines, workers = prepared.recipe, cast.engines, cast.workers
-    rollouts, activity = None, cast.supervisor.activity
+    prepared, actors, evaluators = trainer.prepared, trainer.actors, trainer.evaluators()
+    recipe, engines, workers = prepared.recipe, actors.engines, actors.workers
+    dispatcher, background = None, actors.supervisor.background
     if engines and workers:
         if not prepared.examples:
-            rollouts = Rollouts(recipe, prepared.train, setting.versions, engines, workers, activity)
-        activity.spawn(follow_sampling(setting.exporter, engines, workers, rollouts))
+            dispatcher = Dispatcher(recipe, prepared.train, trainer.versions, engines, workers, background)
+        background.spawn(follow_sampling(trainer.exporter, engines, workers, dispatcher))
     if data := prepared.examples:
-        supervised = ExampleSource(recipe, data, cast.learner, engines)
+        supervised = ExampleSource(recipe, data, actors.learner, engines)
         return supervised, evaluators + [supervised.evaluate] * bool(data.held_out)
-    assert rollouts
+    assert dispatcher
     source = DistillationSource if prepared.teacher else RolloutSource
-    return source(recipe, rollouts, cast.learner, prepared.model), evaluators
+    return source(recipe, dispatcher, actors.learner, prepared.model), evaluators
 
 
-def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
+def _learner_spec(prepared: Prepared, placement: Placement) -> LearnerSpec:
     recipe = prepared.recipe
     return LearnerSpec(
         prepared.model,
         recipe.learner,
-        plan.device,
-        plan.dtype,
+        placement.device,
+        placement.dtype,
         recipe.seed,
         reference=recipe.needs_reference,
         critic=recipe.critic is not None,
@@ -221,23 +232,23 @@ def _learner_spec(prepared: Prepared, plan: Plan) -> LearnerSpec:
         teacher=prepared.teacher,
         reward_kind=recipe.stage.kind if isinstance(recipe.stage, RewardModelConfig) else None,
         float32_logits=recipe.float32_logits,
-        direct=plan.direct,
+        direct=placement.direct,
     )
 
 
-def engine_spec(prepared: Prepared, plan: Plan) -> EngineSpec:
-    recipe, sharing = prepared.recipe, plan.sharing
+def engine_spec(prepared: Prepared, placement: Placement) -> EngineSpec:
+    recipe, colocation = prepared.recipe, placement.colocation
     return EngineSpec(
         prepared.model,
-        plan.backend,
+        placement.backend,
         prepared.max_seq_len,
-        plan.device,
-        plan.dtype,
+        placement.device,
+        placement.dtype,
         recipe.rollout.tensor_parallel,
         recipe.seed,
         recipe.learner.lora,
-        gpu_share=sharing.engine_share if sharing else None,
-        sleeps=sharing is not None and sharing.mode == "turns",
+        gpu_share=colocation.engine_share if colocation else None,
+        sleeps=colocation is not None and colocation.mode == "turns",
         vllm=recipe.rollout.vllm,
         deterministic=recipe.deterministic,
         deltas=recipe.rollout.deltas,

@@ -31,7 +31,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Release:
+class WeightManifest:
     version: int
     layout: Layout
     parts: tuple[Part, ...]

@@ -15,7 +15,7 @@ import zmq
 from rl.core.errors import NoWeights, RunError, Superseded
 from rl.weights import delta
 from rl.weights.layout import SharedBuffer
-from rl.weights.manifest import Chunk, Part, Relay, Release, digest
+from rl.weights.manifest import Chunk, Part, Relay, WeightManifest, digest
 from rl.weights.server import ABSENT, BROADCAST, DELTA, FULL, THREADS, Answer, ChunkServer, ask, connect
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Receiver(ChunkServer):
         self._held: dict[int, Chunk] = {}
         self._by_digest: dict[bytes, memoryview] = {}
         self._deltas: dict[tuple[bytes, bytes], bytes] = {}
-        self._release: Release | None = None
+        self._manifest: WeightManifest | None = None
         self._counting, self._giving_up = threading.Lock(), threading.Event()
         self.buffer: SharedBuffer | None = None
         self.bytes_received = self.bad_chunks = 0
@@ -57,16 +57,16 @@ class Receiver(ChunkServer):
             return DELTA, coded
         return (ABSENT, b"") if (data := self._by_digest.get(wanted)) is None else (FULL, data)
 
-    def fetch(self, release: Release, relay: Relay | None = None, afresh: bool = False) -> int:
+    def fetch(self, manifest: WeightManifest, relay: Relay | None = None, afresh: bool = False) -> int:
         """Brings `buffer` to `release`, every chunk verified. Returns the bytes that had to travel.
 
         What is not on this node it asks of `relay`, another engine, for as long as that keeps up, and then of
         all ranks at once. `afresh` trusts nothing that it holds.
         """
-        self._begin(release, afresh)
+        self._begin(manifest, afresh)
         if self._shared_memory:
-            self._in_lanes([(functools.partial(self._copy, part), part.chunks) for part in release.parts])
-        missing = self._missing(chunk for part in release.parts for chunk in part.chunks)
+            self._in_lanes([(functools.partial(self._copy, part), part.chunks) for part in manifest.parts])
+        missing = self._missing(chunk for part in manifest.parts for chunk in part.chunks)
         if not missing:
             return self.bytes_received
         began = time.monotonic()
@@ -76,19 +76,19 @@ class Receiver(ChunkServer):
                 self._in_lanes([(functools.partial(self._pull, relay.address, deltas, relay.patience_s), missing)])
             except RunError as error:
                 log.warning("Asking the learner instead of another engine: %s", error)
-        self._in_lanes([(functools.partial(self._pull, p.address, deltas, None), p.chunks) for p in release.parts])
+        self._in_lanes([(functools.partial(self._pull, p.address, deltas, None), p.chunks) for p in manifest.parts])
         self._choice.record(deltas, sum(chunk.size for chunk in missing), time.monotonic() - began)
         return self.bytes_received
 
-    def request_broadcasts(self, release: Release, asker: bytes) -> list[bytes]:
+    def request_broadcasts(self, manifest: WeightManifest, asker: bytes) -> list[bytes]:
         """Has every rank start sending. Returns their answers."""
-        sockets = [connect(part.address, 0) for part in release.parts]
+        sockets = [connect(part.address, 0) for part in manifest.parts]
         try:
             for socket in sockets:
                 ask(socket, self._secret, BROADCAST, asker)
             deadline, answers = time.monotonic() + self._timeout_s, []
-            for socket, part in zip(sockets, release.parts, strict=True):
-                if not self._answers_by(socket, deadline, release):
+            for socket, part in zip(sockets, manifest.parts, strict=True):
+                if not self._answers_by(socket, deadline, manifest):
                     raise _silence(part.address, self._timeout_s)
                 answers.append(socket.recv_multipart()[1])
             return answers
@@ -96,14 +96,14 @@ class Receiver(ChunkServer):
             for socket in sockets:
                 socket.close()
 
-    def _begin(self, release: Release, afresh: bool) -> None:
-        if self.buffer is None or self.buffer.size != release.layout.size:
-            self.buffer, afresh = SharedBuffer(release.layout.size), True
+    def _begin(self, manifest: WeightManifest, afresh: bool) -> None:
+        if self.buffer is None or self.buffer.size != manifest.layout.size:
+            self.buffer, afresh = SharedBuffer(manifest.layout.size), True
         # If the chunks now lie elsewhere, what was held will be partly overwritten.
-        sizes = {} if afresh else {chunk.offset: chunk.size for part in release.parts for chunk in part.chunks}
+        sizes = {} if afresh else {chunk.offset: chunk.size for part in manifest.parts for chunk in part.chunks}
         self._held = {offset: chunk for offset, chunk in self._held.items() if sizes.get(offset) == chunk.size}
         self._by_digest = {chunk.digest: self._memory(chunk) for chunk in self._held.values()}
-        self._release, self._deltas, self.bytes_received, self.bad_chunks = release, {}, 0, 0
+        self._manifest, self._deltas, self.bytes_received, self.bad_chunks = manifest, {}, 0, 0
 
     def _missing(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         return [chunk for chunk in chunks if self._held.get(chunk.offset) != chunk]
@@ -136,11 +136,11 @@ class Receiver(ChunkServer):
 
     def accept(self, chunk: Chunk, kind: bytes, data: memoryview) -> bool:
         """Stores a chunk or applies its delta. Returns whether the result has the right digest."""
-        assert self._release
+        assert self._manifest
         old, memory = self._forget(chunk.offset), self._memory(chunk)
         try:
             if kind == DELTA:
-                delta.apply(memory, bytes(data), self._release.layout.slots[0].dtype.itemsize)
+                delta.apply(memory, bytes(data), self._manifest.layout.slots[0].dtype.itemsize)
             else:
                 # numpy releases the interpreter's lock for the copy.
                 np.copyto(np.frombuffer(memory, np.uint8), np.frombuffer(data, np.uint8))
@@ -175,16 +175,16 @@ class Receiver(ChunkServer):
         assert self.buffer
         return self.buffer.memory[chunk.offset : chunk.offset + chunk.size]
 
-    def _answers_by(self, socket: zmq.Socket[bytes], deadline: float, release: Release) -> bool:
+    def _answers_by(self, socket: zmq.Socket[bytes], deadline: float, manifest: WeightManifest) -> bool:
         while (left_s := deadline - time.monotonic()) > 0:
-            if release.version <= self.abandoned or self._giving_up.is_set():
+            if manifest.version <= self.abandoned or self._giving_up.is_set():
                 raise Superseded
             if socket.poll(int(1000 * min(left_s, _LOOK_UP_S))):
                 return True
         return False
 
     def _pull(self, address: str, deltas: bool, relay_patience_s: float | None, chunks: list[Chunk]) -> None:
-        assert self._release
+        assert self._manifest
         wanted, asked = deque((chunk, 1) for chunk in chunks), deque[tuple[Chunk, int]]()
         timeout_s = relay_patience_s or self._timeout_s
         with connect(address, max(chunk.size for chunk in chunks)) as socket:
@@ -196,7 +196,7 @@ class Receiver(ChunkServer):
                     old = self._held.get(chunk.offset)
                     ask(socket, self._secret, chunk.digest, old.digest if old and deltas else b"")
                     asked.append((chunk, tries))
-                if not self._answers_by(socket, deadline, self._release):
+                if not self._answers_by(socket, deadline, self._manifest):
                     raise _silence(address, timeout_s)
                 chunk, tries = asked.popleft()
                 kind, data = socket.recv_multipart(copy=False)

@@ -12,9 +12,9 @@ from typing import Any
 from rl.config.recipe import EnvConfig
 from rl.core.api import traits_of
 from rl.core.errors import UserError
-from rl.core.types import Attempt, Task
+from rl.core.types import Rollout, Task
 from rl.rollout.grading.rewards import reward_of
-from rl.rollout.grading.runner import Panel
+from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.runner import play
 from rl.runs.monitoring.display import Display
 from rl.testing import ScriptedPolicy
@@ -86,7 +86,7 @@ class _Audit:
         self._name, self._config, self._steps = name, config, steps
         self._env = config.plugin.build()
         self._graders = [grader.plugin.load() for grader in config.graders.values()]
-        self._panel = Panel({name: config.graders}, 2, Path("/dev/null"))
+        self._grader_runner = GraderRunner({name: config.graders}, 2, Path("/dev/null"))
 
     async def run(self, tasks: list[Task]) -> list[Finding]:
         references = {task.id: self._reference(task) for task in tasks}
@@ -94,7 +94,7 @@ class _Audit:
         try:
             results = await asyncio.gather(*map(self._best, tasks, probes))
         finally:
-            self._panel.close()
+            self._grader_runner.close()
         # A score that can be negative is a penalty, so the most that it adds is nothing.
         gains = [grader for grader in self._config.graders.values() if traits_of(grader.plugin.load()).minimum >= 0]
         full = sum(max(0.0, grader.weight.at(self._steps, self._steps)) for grader in gains) or 1.0
@@ -128,20 +128,20 @@ class _Audit:
     async def _best(self, task: Task, probes: dict[str, list[str]]) -> dict[str, tuple[float, str]]:
         """Each probe's highest reward, and the reply that got it."""
         replies = [(probe, form.format(text)) for probe, texts in probes.items() for text in texts for form in _FORMS]
-        attempts = [await self._play(task, reply) for _, reply in replies]
+        rollouts = [await self._play(task, reply) for _, reply in replies]
         best: dict[str, tuple[float, str]] = {}
-        for (probe, reply), attempt, scores in zip(
-            replies, attempts, await self._panel.grade(self._name, attempts), strict=True
+        for (probe, reply), rollout, scores in zip(
+            replies, rollouts, await self._grader_runner.grade(self._name, rollouts), strict=True
         ):
-            attempt.scores = scores
-            reward = reward_of(attempt, self._config.graders, self._steps, self._steps)
+            rollout.scores = scores
+            reward = reward_of(rollout, self._config.graders, self._steps, self._steps)
             if reward is not None and reward > best.get(probe, (-math.inf, ""))[0]:
                 best[probe] = reward, reply
         if not best:
-            raise UserError(f"{task.place}: no reply could be graded: {attempts[0].failure}\nCorrect that first.")
+            raise UserError(f"{task.place}: no reply could be graded: {rollouts[0].failure}\nCorrect that first.")
         return best
 
-    async def _play(self, task: Task, reply: str) -> Attempt:
+    async def _play(self, task: Task, reply: str) -> Rollout:
         return await play(self._env, task, ScriptedPolicy([reply] * _MAX_CALLS), _EPISODE_S)
 
 

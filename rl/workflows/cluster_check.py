@@ -18,15 +18,15 @@ from rl.core.types import Call
 from rl.engine.client import EngineClient
 from rl.engine.protocol import Output, Sampling
 from rl.learner.memory import GIB
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.placement import Plan
-from rl.orchestrator.runtime.actor import Remote, RemoteEngine, first, together
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.placement import Placement
+from rl.orchestrator.runtime.actor import Actor, EngineHandle, first, together
 from rl.orchestrator.runtime.ray.cluster import Cluster
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.trainer.loop import learners_turn
 from rl.trainer.prepared import Prepared
-from rl.trainer.trainer import Cast, assemble
+from rl.trainer.trainer import RunActors, assemble
 from rl.weights.probe import Probe, gap
 
 _RATE = 1e-4  # Large, so that a tensor which is not applied stands out even in bfloat16.
@@ -36,8 +36,8 @@ _SAMPLING_S = 900
 
 
 class _Trial:
-    def __init__(self, prepared: Prepared, cast: Cast, display: Display) -> None:
-        self._prepared, self._cast, self._learner, self._display = prepared, cast, cast.learner, display
+    def __init__(self, prepared: Prepared, actors: RunActors, display: Display) -> None:
+        self._prepared, self._actors, self._learner, self._display = prepared, actors, actors.learner, display
         self._vocabulary = prepared.model.config().vocab_size
         self._sampling = Sampling(min(_TOKENS, prepared.max_seq_len // 2), prepared.recipe.rollout.temperature)
         self.failures: list[str] = []
@@ -47,19 +47,19 @@ class _Trial:
         self.failures += [] if passed else [name]
 
     async def run(self) -> None:
-        engines, probe = self._cast.engines, self._cast.probe
+        engines, probe = self._actors.engines, self._actors.probe
         if engines and probe:
             probe.untrained = await self._learner.probe(probe.ids)
-            await self._offer(engines, probe, 0)
+            await self._sync_weights(engines, probe, 0)
             self._show_transport(engines, "first version")
             await self._compare_samples(engines, probe)
         await self._update(await self._learner.micro_batch_tokens())
         if engines and probe:
             await self._update_in_flight(engines, probe)
-        for remote in (*self._learner.ranks, *(engines.remotes if engines else ())):
-            peaks = await remote.call("peak_memory", timeout_s=60)
+        for actor in (*self._learner.ranks, *(engines.actors if engines else ())):
+            peaks = await actor.call("peak_memory", timeout_s=60)
             text = ", ".join(f"{size / GIB:.1f} GiB on the {place}" for place, size in peaks.items())
-            self._verdict(f"peak memory of {remote.name}", True, text)
+            self._verdict(f"peak memory of {actor.name}", True, text)
 
     async def _update(self, tokens: int) -> None:
         """Two micro-batches for each rank, since the second runs beside the first one's gradient."""
@@ -67,19 +67,19 @@ class _Trial:
         count = 2 * len(self._learner.ranks) * max(1, tokens // length)
         rows = random.integers(self._vocabulary, size=(count, length), dtype=np.int32)
         sequences = weigh([Sequence([TokenPath(row, np.arange(1, length, dtype=np.int32))]) for row in rows])
-        async with learners_turn(self._learner, self._cast.engines):
+        async with learners_turn(self._learner, self._actors.engines):
             norm = (await self._learner.update(sequences, Likelihood(), {"policy": _RATE}))["grad_norm"]
         if tokens > _CONTEXT or not np.isfinite(norm):
             self._verdict(
                 "training", bool(np.isfinite(norm)), f"{rows.size:,} tokens gave a gradient of norm {norm:.3g}"
             )
 
-    async def _offer(self, engines: Engines, probe: Probe, version: int) -> None:
+    async def _sync_weights(self, engines: EnginePool, probe: Probe, version: int) -> None:
         expected = await self._learner.probe(probe.ids)
-        await engines.offer(await self._learner.publish(version), self._learner, expected, version > 0)
+        await engines.sync_weights(await self._learner.publish(version), self._learner, expected, version > 0)
         await engines.settled()
 
-    def _show_transport(self, engines: Engines, what: str) -> None:
+    def _show_transport(self, engines: EnginePool, what: str) -> None:
         slowest = max(engines.take_reports(), key=lambda report: report.transfer_s + report.pause_s)
         self._verdict(
             f"transport, {what}",
@@ -89,48 +89,48 @@ class _Trial:
         for name, (found, tolerance) in sorted(engines.probe_gaps.items()):
             self._verdict(f"probe of {name}, {what}", found <= tolerance, f"gap {found:.2g}, tolerance {tolerance:.2g}")
 
-    async def _compare_samples(self, engines: Engines, probe: Probe) -> None:
+    async def _compare_samples(self, engines: EnginePool, probe: Probe) -> None:
         context = probe.ids[: min(_CONTEXT, self._sampling.max_new_tokens)]
 
-        async def sample(remote: Remote) -> list[Output]:
-            client = EngineClient(RemoteEngine(remote))
+        async def sample(actor: Actor) -> list[Output]:
+            client = EngineClient(EngineHandle(actor))
             async with asyncio.timeout(_SAMPLING_S):
                 return await together(client.generate(context, self._sampling, seed) for seed in range(_STREAMS))
 
-        for remote, outputs in zip(engines.remotes, await together(map(sample, engines.remotes)), strict=True):
+        for actor, outputs in zip(engines.actors, await together(map(sample, engines.actors)), strict=True):
             calls = [Call("", messages=[], context_ids=context, sampled_ids=output.ids) for output in outputs]
             scored = await self._learner.score([Sequence.of_calls([c]) for c in calls], self._sampling.temperature)
             ours = [value for output in outputs for value in output.logprobs]
             found = gap(ours, np.concatenate([outputs["logprobs"] for outputs in scored]).tolist())
-            limit = engines.probe_gaps[remote.name][1] * 4 / min(1.0, self._sampling.temperature)
-            self._verdict(f"sampling on {remote.name}", found <= limit, f"gap {found:.2g} over {len(ours)} tokens")
+            limit = engines.probe_gaps[actor.name][1] * 4 / min(1.0, self._sampling.temperature)
+            self._verdict(f"sampling on {actor.name}", found <= limit, f"gap {found:.2g} over {len(ours)} tokens")
 
-    async def _update_in_flight(self, engines: Engines, probe: Probe) -> None:
+    async def _update_in_flight(self, engines: EnginePool, probe: Probe) -> None:
         crossed: set[str] = set()
         over = False
 
-        async def stream(remote: Remote, seed: int) -> None:
-            client, context = EngineClient(RemoteEngine(remote)), probe.ids[: self._sampling.max_new_tokens]
+        async def stream(actor: Actor, seed: int) -> None:
+            client, context = EngineClient(EngineHandle(actor)), probe.ids[: self._sampling.max_new_tokens]
             while not over:
                 async with asyncio.timeout(_SAMPLING_S):
                     output = await client.generate(context, self._sampling, seed := seed + _STREAMS)
-                crossed.update([remote.name] if len(set(output.versions)) > 1 else [])
+                crossed.update([actor.name] if len(set(output.versions)) > 1 else [])
 
         async def update() -> None:
             nonlocal over
             for version in range(1, 1 + _UPDATES):
                 if version > 1:
                     await self._update(_CONTEXT)
-                await self._offer(engines, probe, version)
+                await self._sync_weights(engines, probe, version)
             over = True
 
-        await together([update(), *(stream(remote, seed) for remote in engines.remotes for seed in range(_STREAMS))])
+        await together([update(), *(stream(actor, seed) for actor in engines.actors for seed in range(_STREAMS))])
         self._show_transport(engines, "after updates")
         text = f"{len(crossed)} of {engines.count} engines changed weights in the middle of a reply"
         self._verdict("update in flight", len(crossed) == engines.count, text)
 
 
-async def check_cluster(prepared: Prepared, plan: Plan, cluster: Cluster, display: Display) -> None:
+async def check_cluster(prepared: Prepared, placement: Placement, cluster: Cluster, display: Display) -> None:
     recipe = prepared.recipe
     strict = {
         "guard": recipe.guard.model_copy(update={"weights": "warn"}),
@@ -153,13 +153,13 @@ async def check_cluster(prepared: Prepared, plan: Plan, cluster: Cluster, displa
     scratch.logs.mkdir()
 
     async def start_learner() -> None:
-        for warning in await cast.learner.start(scratch.path):
+        for warning in await actors.learner.start(scratch.path):
             display.warn(warning)
 
-    async with assemble(prepared, plan, cluster, scratch, report, display, asyncio.Event()) as cast:
-        await cast.start(prepared, start_learner, display)
-        trial = _Trial(prepared, cast, display)
-        await first(trial.run(), cast.supervisor.activity.failure())
+    async with assemble(prepared, placement, cluster, scratch, report, display, asyncio.Event()) as actors:
+        await actors.start(prepared, start_learner, display)
+        trial = _Trial(prepared, actors, display)
+        await first(trial.run(), actors.supervisor.background.failure())
     if failed := dict.fromkeys(trial.failures + faults):
         raise RunError(f"The cluster failed the check: {'; '.join(failed)}.\nThe logs are in {scratch.logs}")
     shutil.rmtree(scratch.path, ignore_errors=True)

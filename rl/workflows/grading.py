@@ -9,10 +9,10 @@ from typing import Any
 
 from rl.config.grader import GraderConfig
 from rl.core.errors import UserError
-from rl.core.types import Attempt, Episode, Score, Task
+from rl.core.types import Episode, Rollout, Score, Task
 from rl.data.likeness import column_name
 from rl.data.rows import read_rows
-from rl.rollout.grading.runner import Panel
+from rl.rollout.grading.runner import GraderRunner
 
 _GROUP = 64
 _GROUPS_AHEAD = 32
@@ -24,12 +24,12 @@ async def grade_file(grader: GraderConfig, path: str, processes: int) -> AsyncIt
     grader.plugin.build()  # So that bad options are an error, and not a null on every line.
     for _ in _episodes(path):  # Likewise a bad row, before any output.
         pass
-    panel = Panel({"rows": {"grader": grader}}, processes)
+    grader_runner = GraderRunner({"rows": {"grader": grader}}, processes)
     pending: deque[asyncio.Task[list[dict[str, Score]]]] = deque()
     try:
         for _, same in itertools.groupby(_episodes(path), lambda episode: episode.task.data):
-            while group := [Attempt(episode) for episode in itertools.islice(same, _GROUP)]:
-                pending.append(asyncio.create_task(panel.grade("rows", group)))
+            while group := [Rollout(episode) for episode in itertools.islice(same, _GROUP)]:
+                pending.append(asyncio.create_task(grader_runner.grade("rows", group)))
                 for scores in await pending.popleft() if len(pending) > _GROUPS_AHEAD else ():
                     yield scores["grader"]
         while pending:
@@ -39,7 +39,7 @@ async def grade_file(grader: GraderConfig, path: str, processes: int) -> AsyncIt
         for task in pending:
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)
-        panel.close()
+        grader_runner.close()
 
 
 def _episodes(path: str) -> Iterator[Episode]:

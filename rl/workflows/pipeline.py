@@ -12,7 +12,7 @@ from rl.config.stages import SamplingStage, SelectConfig
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError, describe
 from rl.methods.select import run_selection, sources
-from rl.orchestrator.placement import make_plan
+from rl.orchestrator.placement import place_actors
 from rl.orchestrator.runtime.ray.cluster import cluster_address, this_machine
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, score_text
@@ -41,7 +41,7 @@ def prepare_stages(pipeline: Pipeline, place: bool = False) -> list[Prepared]:
                 own = prepared.teacher or getattr(recipe.stage, "eval", None) or getattr(recipe.stage, "eval_share", 0)
                 scores = [env for env in prepared.held_out if recipe.envs[env].graders] + [name] * bool(own)
                 if place and not cluster_address():
-                    make_plan(recipe, this_machine())
+                    place_actors(recipe, this_machine())
             require_measurable(recipe, scores)
             evaluated[pipeline.folder(name)] = scores
         except UserError as error:

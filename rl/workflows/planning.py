@@ -2,36 +2,36 @@
 
 from rl.config.recipe import Recipe
 from rl.learner.memory import GIB, Estimate
-from rl.orchestrator.placement import Plan, make_plan
+from rl.orchestrator.placement import Placement, place_actors
 from rl.orchestrator.runtime.ray.cluster import Cluster
 from rl.runs.monitoring.display import Display
 from rl.trainer.prepared import Prepared
 
 
-def checked_plan(prepared: Prepared, cluster: Cluster, display: Display) -> Plan:
+def checked_placement(prepared: Prepared, cluster: Cluster, display: Display) -> Placement:
     memory = prepared.memory(cluster.gpu_bytes)
-    plan = make_plan(prepared.recipe, cluster, memory)
+    placement = place_actors(prepared.recipe, cluster, memory)
     needs = {
-        "an engine": memory.engine * bool(plan.of("engine")),
-        "a learner rank": memory.learner * bool(plan.of("learner")),
+        "an engine": memory.engine * bool(placement.of("engine")),
+        "a learner rank": memory.learner * bool(placement.of("learner")),
     }
-    if plan.sharing:
+    if placement.colocation:
         needs["an engine beside a learner rank"] = memory.engine + (
-            memory.learner if plan.sharing.mode == "split" else memory.learner_state
+            memory.learner if placement.colocation.mode == "split" else memory.learner_state
         )
     role = max(needs, key=needs.__getitem__)
-    if plan.device == "cuda" and cluster.gpu_bytes and needs[role] > cluster.gpu_bytes:
+    if placement.device == "cuda" and cluster.gpu_bytes and needs[role] > cluster.gpu_bytes:
         display.warn(
             f"By estimate {role} needs {needs[role] / GIB:.1f} GiB, but a GPU has {cluster.gpu_bytes / GIB:.1f}. "
             "docs/learner.md lists ways to need less."
         )
     on_hosts, have = host_bytes(prepared.recipe, memory), sum(node.get("memory", 0) for node in cluster.nodes)
-    if plan.device == "cuda" and on_hosts > have > 0:
+    if placement.device == "cuda" and on_hosts > have > 0:
         display.warn(
             f"By estimate the run needs {on_hosts / GIB:,.0f} GiB of host memory, but there are {have / GIB:,.0f}. "
             "Use fewer rollout.engines with more tensor_parallel, or learner.lora, or more nodes."
         )
-    return plan
+    return placement
 
 
 def host_bytes(recipe: Recipe, memory: Estimate) -> float:
@@ -61,21 +61,24 @@ def show_memory(prepared: Prepared, cluster: Cluster, display: Display) -> None:
     display.say(f"Estimated host memory beside them: {total / GIB:,.1f} GiB in all ({' and '.join(on_host)})")
 
 
-def show_plan(recipe: Recipe, plan: Plan, display: Display) -> None:
-    counts = {"vLLM engine" if plan.backend == "vllm" else "transformers engine": len(plan.of("engine"))}
-    counts["DeepSpeed rank"] = len(plan.of("learner"))
+def show_placement(recipe: Recipe, placement: Placement, display: Display) -> None:
+    counts = {"vLLM engine" if placement.backend == "vllm" else "transformers engine": len(placement.of("engine"))}
+    counts["DeepSpeed rank"] = len(placement.of("learner"))
     roles = " and ".join(f"{count} {role}{'s' * (count != 1)}" for role, count in counts.items() if count)
     roles += (
         f", and {len(servers)} more engine{'s' * (len(servers) > 1)} for users"
-        if (servers := plan.of("server"))
+        if (servers := placement.of("server"))
         else ""
     )
     how = {"split": "splitting each GPU's memory", "turns": "taking turns"}
-    display.say(f"{roles}, on {plan.device} in {plan.dtype}" + (f", {how[plan.sharing.mode]}" if plan.sharing else ""))
+    display.say(
+        f"{roles}, on {placement.device} in {placement.dtype}"
+        + (f", {how[placement.colocation.mode]}" if placement.colocation else "")
+    )
     if recipe.rollout.quantization and recipe.envs and recipe.has_learner:
         correction = recipe.algorithm.correction
         remedy = f"the correction {correction.use} accounts for" if correction else "nothing corrects for"
         display.say(f"Engines sample in FP8. Each step shows their gap to the learner, which {remedy}.")
-    if recipe.rollout.transport == "collective" and plan.sharing and not recipe.learner.lora:
-        way = "by CUDA IPC" if plan.direct else "through the host"
+    if recipe.rollout.transport == "collective" and placement.colocation and not recipe.learner.lora:
+        way = "by CUDA IPC" if placement.direct else "through the host"
         display.warn(f"rollout.transport: NCCL cannot join two processes on one GPU, so weights travel {way} instead.")

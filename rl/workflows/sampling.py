@@ -13,7 +13,7 @@ from typing import Any
 from rl.config.load import validate
 from rl.config.recipe import FrozenConfig, Recipe
 from rl.core.errors import UserError
-from rl.core.types import Attempt, Task
+from rl.core.types import Rollout, Task
 from rl.engine.client import EngineClient, LocalEngine
 from rl.engine.protocol import EngineSpec
 from rl.methods.common.preflight import prepare
@@ -23,15 +23,15 @@ from rl.orchestrator.placement import choose_backend, choose_device
 from rl.orchestrator.runtime.ray.cluster import this_machine
 from rl.rollout.endpoint import Endpoint, EndpointPolicy
 from rl.rollout.frozen import declared
-from rl.rollout.grading.outages import Patience
-from rl.rollout.grading.runner import Panel
+from rl.rollout.grading.outages import OutageWaiter
+from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.policy import RecordingPolicy
 from rl.rollout.runner import EnvRunner, GroupRequest, recording
 from rl.runs.monitoring.display import Display
 from rl.trainer.evaluation import Evaluation, evaluate
 from rl.trainer.prepared import Prepared
 
-Play = Callable[[GroupRequest], Awaitable[list[Attempt]]]
+Play = Callable[[GroupRequest], Awaitable[list[Rollout]]]
 Policies = Callable[[GroupRequest], list[RecordingPolicy]]
 
 
@@ -50,16 +50,16 @@ async def _evaluate(recipe: Recipe, held_out: dict[str, list[Task]], play: Play,
 
 class Grading:
     def __init__(self, recipe: Recipe, display: Display) -> None:
-        self._patience = Patience(recipe.grading.outage_s, display.warn)
-        self._panel = Panel(recipe.graders, recipe.grading.processes)
+        self._outage_waiter = OutageWaiter(recipe.grading.outage_s, display.warn)
+        self._grader_runner = GraderRunner(recipe.graders, recipe.grading.processes)
 
-    async def graded(self, play: Play, request: GroupRequest) -> list[Attempt]:
-        attempts = await play(request)
-        scores = await self._patience.graded(lambda: self._panel.grade(request.env, attempts))
-        return [dataclasses.replace(attempt, scores=named) for attempt, named in zip(attempts, scores, strict=True)]
+    async def graded(self, play: Play, request: GroupRequest) -> list[Rollout]:
+        rollouts = await play(request)
+        scores = await self._outage_waiter.graded(lambda: self._grader_runner.grade(request.env, rollouts))
+        return [dataclasses.replace(rollout, scores=named) for rollout, named in zip(rollouts, scores, strict=True)]
 
     def close(self) -> None:
-        self._panel.close()
+        self._grader_runner.close()
 
 
 def _require_tasks(held_out: dict[str, list[Task]]) -> dict[str, list[Task]]:

@@ -9,10 +9,10 @@ from rl.algorithms import credit
 from rl.algorithms.objective import PolicyObjective
 from rl.config.recipe import Recipe
 from rl.core.sequences import Sequence
-from rl.core.types import Attempt, Draw, derive_seed
+from rl.core.types import Draw, Rollout, derive_seed
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
-from rl.orchestrator.learner_pool import Learner
+from rl.orchestrator.learner_pool import LearnerPool
 from rl.rollout.grading.rewards import passes_gates, reward_of
 from rl.rollout.spans import target_range
 from rl.runs.analysis.summary import score_means
@@ -20,28 +20,28 @@ from rl.trainer.batches import Batch
 
 
 @dataclass
-class Credited:
+class RewardedRollout:
     """An episode that has a reward."""
 
     draw: Draw
-    attempt: Attempt
+    rollout: Rollout
     reward: float
     advantage: float | None = None
 
     @functools.cached_property
     def sequence(self) -> Sequence:
-        return Sequence.of_calls(self.attempt.trained_calls)
+        return Sequence.of_calls(self.rollout.trained_calls)
 
 
-class Crediting:
-    def __init__(self, recipe: Recipe, learner: Learner, model: ModelFiles) -> None:
+class BatchBuilder:
+    def __init__(self, recipe: Recipe, learner: LearnerPool, model: ModelFiles) -> None:
         self._recipe, self._algorithm, self._learner, self._model = recipe, recipe.algorithm, learner, model
         self._advantage = recipe.algorithm.advantage.plugin.build()
 
-    async def _batch(self, groups: list[list[Credited]], step: int) -> Batch:
+    async def _batch(self, groups: list[list[RewardedRollout]], step: int) -> Batch:
         algorithm, objective = self._algorithm, self._objective(step)
         trained = groups if self._recipe.has_learner else []
-        sequences = [[episode.sequence for episode in group if episode.attempt.tokens] for group in trained]
+        sequences = [[episode.sequence for episode in group if episode.rollout.tokens] for group in trained]
         keep = credit.with_signal if objective.zero_without_advantage else list
         if flat := [sequence for group in sequences for sequence in group]:
             await self._credit(groups, step)
@@ -55,7 +55,7 @@ class Crediting:
         metrics = _metrics(groups) if groups else {}
         return Batch(updates, objective, metrics | {name: value for name, value in weights.items() if value})
 
-    async def _credit(self, groups: list[list[Credited]], step: int) -> None:
+    async def _credit(self, groups: list[list[RewardedRollout]], step: int) -> None:
         if self._algorithm.critic:
             await self._credit_with_critic(groups, step)
         else:
@@ -73,15 +73,15 @@ class Crediting:
             critic_only=algorithm.critic is not None and step < algorithm.critic.warmup,
         )
 
-    def _reward(self, env: str, attempt: Attempt, step: int) -> float:
-        reward = reward_of(attempt, self._recipe.graders[env], step, self._recipe.steps)
+    def _reward(self, env: str, rollout: Rollout, step: int) -> float:
+        reward = reward_of(rollout, self._recipe.graders[env], step, self._recipe.steps)
         assert reward is not None
         if overlong := self._algorithm.overlong:
-            longest = max((len(call.sampled_ids) for call in attempt.trained_calls), default=0)
+            longest = max((len(call.sampled_ids) for call in rollout.trained_calls), default=0)
             reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
         return reward
 
-    def _credit_within_groups(self, groups: list[list[Credited]], step: int) -> None:
+    def _credit_within_groups(self, groups: list[list[RewardedRollout]], step: int) -> None:
         for group in groups:
             advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
             for episode, advantage in zip(group, advantages.tolist(), strict=True):
@@ -91,7 +91,7 @@ class Crediting:
                 if steps := [found for episode in group for found in self._steps(episode, name)]:
                     credit.credit_steps(steps, weight, self._advantage)
 
-    def _weights(self, episode: Credited, step: int) -> dict[str, float]:
+    def _weights(self, episode: RewardedRollout, step: int) -> dict[str, float]:
         graders = self._recipe.graders[episode.draw.env]
         return {name: grader.weight.at(step, self._recipe.steps) for name, grader in graders.items()}
 
@@ -99,16 +99,16 @@ class Crediting:
     def _renderer(self) -> Renderer:
         return Renderer(self._model)
 
-    def _steps(self, episode: Credited, grader: str) -> list[credit.Step]:
+    def _steps(self, episode: RewardedRollout, grader: str) -> list[credit.Step]:
         """Behind a closed gate, steps earn nothing."""
-        attempt, spans = episode.attempt, episode.attempt.scores[grader].spans
-        if not spans or not passes_gates(attempt, self._recipe.graders[episode.draw.env]):
+        rollout, spans = episode.rollout, episode.rollout.scores[grader].spans
+        if not spans or not passes_gates(rollout, self._recipe.graders[episode.draw.env]):
             return []
-        ranges = ((target_range(attempt.episode, span, self._renderer), span.value) for span in spans)
+        ranges = ((target_range(rollout.episode, span, self._renderer), span.value) for span in spans)
         return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
 
-    async def _credit_with_critic(self, groups: list[list[Credited]], step: int) -> None:
-        episodes = [episode for group in groups for episode in group if episode.attempt.tokens]
+    async def _credit_with_critic(self, groups: list[list[RewardedRollout]], step: int) -> None:
+        episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
         scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
         for episode, outputs in zip(episodes, scored, strict=True):
             episode.sequence.fill("old_logprobs", outputs["logprobs"])
@@ -131,31 +131,31 @@ class Crediting:
                 sequence.fill(field, outputs["logprobs"])
 
 
-def _metrics(groups: list[list[Credited]]) -> dict[str, Any]:
+def _metrics(groups: list[list[RewardedRollout]]) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group]
-    graded = [episode.attempt for episode in episodes]
-    by_env: dict[str, list[Credited]] = {}
+    graded = [episode.rollout for episode in episodes]
+    by_env: dict[str, list[RewardedRollout]] = {}
     for episode in episodes:
         by_env.setdefault(episode.draw.env, []).append(episode)
     envs = {
         env: {
             "reward": fmean(episode.reward for episode in own),
-            "mean_tokens": fmean(episode.attempt.tokens for episode in own),
-            "truncated": fmean(episode.attempt.episode.truncated for episode in own),
-            **score_means(episode.attempt for episode in own),
+            "mean_tokens": fmean(episode.rollout.tokens for episode in own),
+            "truncated": fmean(episode.rollout.episode.truncated for episode in own),
+            **score_means(episode.rollout for episode in own),
         }
         for env, own in by_env.items()
     }
-    tokens = sum(attempt.tokens for attempt in graded)
-    surprise = -sum(sum(call.logprobs) for attempt in graded for call in attempt.trained_calls)
+    tokens = sum(rollout.tokens for rollout in graded)
+    surprise = -sum(sum(call.logprobs) for rollout in graded for call in rollout.trained_calls)
     return {
         "reward": fmean(episode.reward for episode in episodes),
         "episodes": len(graded),
         "completion_tokens": tokens,
         "sampled_entropy": surprise / tokens if tokens else None,
-        "inflight_episodes": sum(len(attempt.versions) > 1 for attempt in graded),
-        "truncated": fmean(attempt.episode.truncated for attempt in graded),
+        "inflight_episodes": sum(len(rollout.versions) > 1 for rollout in graded),
+        "truncated": fmean(rollout.episode.truncated for rollout in graded),
         "tied_groups": sum(len({episode.reward for episode in group}) == 1 for group in groups),
-        "reply_faults": sum(any(score.error for score in attempt.scores.values()) for attempt in graded),
+        "reply_faults": sum(any(score.error for score in rollout.scores.values()) for rollout in graded),
         "envs": envs,
     }

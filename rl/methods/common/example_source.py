@@ -7,8 +7,8 @@ from rl.config.recipe import Recipe
 from rl.config.stages import RowStage
 from rl.core.types import Draw
 from rl.data.mixture import Mixture
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.learner_pool import Learner
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.learner_pool import LearnerPool
 from rl.orchestrator.ledger import ledger_line
 from rl.trainer.batches import Batch
 from rl.trainer.evaluation import Evaluation
@@ -19,7 +19,7 @@ from rl.trainer.prepared import Examples
 class ExampleSource:
     samples = False
 
-    def __init__(self, recipe: Recipe, data: Examples, learner: Learner, engines: Engines | None) -> None:
+    def __init__(self, recipe: Recipe, data: Examples, learner: LearnerPool, engines: EnginePool | None) -> None:
         assert isinstance(recipe.stage, RowStage)
         self._size = min(recipe.stage.batch_size, len(data.train))
         self._data = data

@@ -20,7 +20,7 @@ from rl.methods.common.read_envs import read_envs
 from rl.methods.common.read_examples import read_examples
 from rl.models.files import ModelFiles, is_classifier
 from rl.models.rendering import Renderer
-from rl.rollout.grading.runner import Panel
+from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.grading.verdict import Fault
 from rl.runs.monitoring.sinks import require_installed
 from rl.trainer.prepared import Prepared
@@ -134,12 +134,14 @@ def _max_seq_len(recipe: Recipe, model: ModelFiles) -> int:
 async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]]) -> None:
     """Calls each grader once for each set of columns, to find a column that it needs and a row lacks."""
     graders = {name: env.graders for name, env in prepared.recipe.envs.items()}
-    panel = Panel(graders, 1, Path("/dev/null"))
+    grader_runner = GraderRunner(graders, 1, Path("/dev/null"))
     try:
         for env, tasks in samples.items():
             has_info = not asks_once(prepared.recipe.envs[env].plugin.load())
             for name, task in itertools.product(graders[env], tasks):
-                verdict = await panel.call((env, name), [Episode.from_text(task, str(task.data.get("answer", "0")))])
+                verdict = await grader_runner.call(
+                    (env, name), [Episode.from_text(task, str(task.data.get("answer", "0")))]
+                )
                 if isinstance(verdict, Fault) and verdict.kind == "input":
                     raise UserError(
                         f"{task.place}: the grader {name} cannot grade this task: {verdict.error}.\n"
@@ -152,4 +154,4 @@ async def _try_graders(prepared: Prepared, samples: dict[str, list[Task]]) -> No
                 if error and task is tasks[0] and not (has_info and error.startswith("KeyError")):
                     prepared.warnings.append(f"envs.{env}.graders.{name} failed on a made-up reply: {error}")
     finally:
-        panel.close()
+        grader_runner.close()

@@ -21,7 +21,7 @@ from rl.rollout.classifier import RewardEncoder
 from rl.runs.analysis.statistics import interval, student_interval
 
 if TYPE_CHECKING:
-    from rl.orchestrator.learner_pool import Learner
+    from rl.orchestrator.learner_pool import LearnerPool
 
 Row = dict[str, Any]
 _TIE = 1e-3  # A margin below this is rounding.
@@ -48,7 +48,7 @@ class Method:
         """None for a row that teaches nothing."""
         raise NotImplementedError
 
-    async def prepare(self, sequences: list[Sequence], learner: "Learner") -> None:
+    async def prepare(self, sequences: list[Sequence], learner: "LearnerPool") -> None:
         """Adds any fields that need the learner."""
 
     def update(self, sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
@@ -132,7 +132,7 @@ class DirectPreference(_OnPairs):
     def sequence(self, place: str, row: Row) -> Sequence:
         return preference(place, row, self.renderer, self.stage.chat_template)
 
-    async def prepare(self, sequences: list[Sequence], learner: "Learner") -> None:
+    async def prepare(self, sequences: list[Sequence], learner: "LearnerPool") -> None:
         """The reference never changes, so each pair is scored by it once."""
         if new := [sequence for sequence in sequences if "reference_logprobs" not in sequence.fields]:
             for sequence, outputs in zip(new, await learner.score(new, 1.0, reference=True), strict=True):

@@ -39,7 +39,7 @@ def _cause_of_death(error: Exception) -> str:
 
 
 @dataclass(frozen=True)
-class Remote:
+class Actor:
     name: str
     handle: Any
     log: Path
@@ -72,17 +72,17 @@ class Remote:
 
 
 @dataclass(frozen=True)
-class RemoteEngine:
-    remote: Remote
+class EngineHandle:
+    actor: Actor
 
     async def submit(self, client: str, requests: list[Request]) -> None:
-        await self.remote.call("submit", client, requests, timeout_s=_ENGINE_CALL_S)
+        await self.actor.call("submit", client, requests, timeout_s=_ENGINE_CALL_S)
 
     async def collect(self, client: str, wait_s: float) -> list[Output]:
-        return await self.remote.call("collect", client, wait_s, timeout_s=_ENGINE_CALL_S)
+        return await self.actor.call("collect", client, wait_s, timeout_s=_ENGINE_CALL_S)
 
     async def cancel(self, requests: list[str]) -> None:
-        await self.remote.call("cancel", requests, timeout_s=_ENGINE_CALL_S)
+        await self.actor.call("cancel", requests, timeout_s=_ENGINE_CALL_S)
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -26,7 +26,7 @@ class Line:
     requests: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
-class Switchboard:
+class GatewayRouter:
     """Listens for as long as the event loop runs."""
 
     def __init__(self, listener: socket.socket) -> None:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from rl.core.api import Policy
 
 if TYPE_CHECKING:
-    from rl.rollout.gateway.router import Switchboard
+    pass
 
 
 @dataclass
@@ -33,19 +33,19 @@ class Gateway:
         return f"http://127.0.0.1:{self.port}/v1"
 
 
-_switchboards: "WeakKeyDictionary[asyncio.AbstractEventLoop, Switchboard]" = WeakKeyDictionary()
+_routers: "WeakKeyDictionary[asyncio.AbstractEventLoop, GatewayRouter]" = WeakKeyDictionary()
 
 
 @asynccontextmanager
 async def gateway(policy: Policy, max_calls: int = 200) -> AsyncIterator[Gateway]:
     """Every call that it serves is one of the episode's. A failure on our side is raised when the block ends."""
-    from rl.rollout.gateway.router import Line, Switchboard  # Graders import `rl`, and need no web server.
+    from rl.rollout.gateway.router import GatewayRouter, Line  # Graders import `rl`, and need no web server.
 
     loop = asyncio.get_running_loop()
-    if loop not in _switchboards or _switchboards[loop].task.done():
-        _switchboards[loop] = Switchboard(socket.create_server(("127.0.0.1", 0), backlog=1024))
-        _switchboards[loop].task.add_done_callback(lambda _: _switchboards.pop(loop, None))
-    board = _switchboards[loop]
+    if loop not in _routers or _routers[loop].task.done():
+        _routers[loop] = GatewayRouter(socket.create_server(("127.0.0.1", 0), backlog=1024))
+        _routers[loop].task.add_done_callback(lambda _: _routers.pop(loop, None))
+    board = _routers[loop]
     line = Line(policy, Gateway(board.port, f"sk-{secrets.token_urlsafe(24)}"), max_calls)
     try:
         with board.connected(line):

@@ -13,7 +13,7 @@ Scores = list[dict[str, Score]]
 _MAX_WAIT_S = 30
 
 
-class Patience:
+class OutageWaiter:
     """Groups stay open while it waits, so sampling stops at the bound on staleness, and the run pauses."""
 
     def __init__(self, outage_s: float, warn: Callable[[str], None]) -> None:

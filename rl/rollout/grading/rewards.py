@@ -4,20 +4,20 @@ from collections import Counter, deque
 
 from rl.config.grader import GraderConfig
 from rl.core.errors import RunError
-from rl.core.types import Attempt
+from rl.core.types import Rollout
 
 
-def passes_gates(attempt: Attempt, graders: dict[str, GraderConfig]) -> bool:
-    gated = ((graders[name].gate, score) for name, score in attempt.scores.items() if score.applies)
+def passes_gates(rollout: Rollout, graders: dict[str, GraderConfig]) -> bool:
+    gated = ((graders[name].gate, score) for name, score in rollout.scores.items() if score.applies)
     return all(gate is None or (score.value or 0.0) >= gate for gate, score in gated)
 
 
-def reward_of(attempt: Attempt, graders: dict[str, GraderConfig], step: int = 0, steps: int = 1) -> float | None:
+def reward_of(rollout: Rollout, graders: dict[str, GraderConfig], step: int = 0, steps: int = 1) -> float | None:
     """The weighted sum of the scores, or None if one is missing. Behind a closed gate only penalties count."""
-    if attempt.failure:
+    if rollout.failure:
         return None
-    terms = [graders[name].weight.at(step, steps) * (score.value or 0.0) for name, score in attempt.scores.items()]
-    return sum(terms) if passes_gates(attempt, graders) else sum(min(0.0, term) for term in terms)
+    terms = [graders[name].weight.at(step, steps) * (score.value or 0.0) for name, score in rollout.scores.items()]
+    return sum(terms) if passes_gates(rollout, graders) else sum(min(0.0, term) for term in terms)
 
 
 class FailureBudget:
@@ -28,9 +28,9 @@ class FailureBudget:
         self._window = window
         self._recent: dict[str, deque[str | None]] = {}
 
-    def record(self, env: str, attempts: list[Attempt]) -> None:
+    def record(self, env: str, rollouts: list[Rollout]) -> None:
         recent = self._recent.setdefault(env, deque(maxlen=self._window))
-        news = [attempt.failure for attempt in attempts if not attempt.lost]  # Restarts have their own limit.
+        news = [rollout.failure for rollout in rollouts if not rollout.lost]  # Restarts have their own limit.
         recent.extend(news)
         if not any(news):
             return

@@ -8,7 +8,7 @@ from typing import Any
 
 from rl.config.grader import GraderConfig
 from rl.core.errors import NotLoaded
-from rl.core.types import Attempt, Episode, Score
+from rl.core.types import Episode, Rollout, Score
 from rl.rollout.grading.pool import ProcessPool
 from rl.rollout.grading.verdict import Fault, Verdict, read_scores
 
@@ -30,7 +30,7 @@ def _with_reply(episode: Episode, text: str) -> Episode:
     return dataclasses.replace(episode, calls=[*episode.calls[:-1], last], info=info)
 
 
-class Panel:
+class GraderRunner:
     """Synchronous graders run in processes that can be killed, and async ones on the caller's loop."""
 
     def __init__(self, graders: dict[str, dict[str, GraderConfig]], processes: int, log: Path | None = None) -> None:
@@ -43,19 +43,19 @@ class Panel:
         self._gradable: dict[Key, str] = {}
         self._worst = {key: traits.minimum for key, traits in self._traits.items()}
 
-    async def grade(self, env: str, attempts: list[Attempt]) -> list[dict[str, Score]]:
+    async def grade(self, env: str, rollouts: list[Rollout]) -> list[dict[str, Score]]:
         """Each attempt's scores, by grader. One whose reply broke the environment gets every minimum."""
-        whole = [attempt.episode for attempt in attempts if not attempt.error]
+        whole = [rollout.episode for rollout in rollouts if not rollout.error]
         if not (names := list(self._graders[env])):
-            return [{} for _ in attempts]
+            return [{} for _ in rollouts]
         columns = await asyncio.gather(*(self._grade((env, name), whole) for name in names))
         rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
-        return [self._ungraded(env, attempt) if attempt.error else next(rows) for attempt in attempts]
+        return [self._ungraded(env, rollout) if rollout.error else next(rows) for rollout in rollouts]
 
-    def _ungraded(self, env: str, attempt: Attempt) -> dict[str, Score]:
-        if attempt.infrastructure_failed:
+    def _ungraded(self, env: str, rollout: Rollout) -> dict[str, Score]:
+        if rollout.infrastructure_failed:
             return {}
-        error = f"the reply broke the environment: {attempt.error}"
+        error = f"the reply broke the environment: {rollout.error}"
         return {name: Score(self._worst[env, name], error) for name in self._graders[env]}
 
     async def call(self, key: Key, episodes: list[Episode]) -> Verdict:

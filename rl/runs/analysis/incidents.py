@@ -28,7 +28,7 @@ class Incident(NamedTuple):
     """Whether another environment gained meanwhile, so that going back would only repeat it."""
 
 
-class Guard:
+class IncidentDetector:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._config = recipe, recipe.guard
         self._figures: dict[str, Series] = defaultdict(lambda: deque(maxlen=HISTORY))

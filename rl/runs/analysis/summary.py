@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from rl.core.types import Attempt
+from rl.core.types import Rollout
 
 
-def score_means(attempts: Iterable[Attempt]) -> dict[str, dict[str, float]]:
+def score_means(rollouts: Iterable[Rollout]) -> dict[str, dict[str, float]]:
     """The mean of each grader's score, and of each named part as `grader/part`."""
     graders, parts = defaultdict(list), defaultdict(list)
-    for attempt in attempts:
-        for name, score in attempt.scores.items():
+    for rollout in rollouts:
+        for name, score in rollout.scores.items():
             if score.value is not None and score.applies:
                 graders[name].append(score.value)
             for part, value in score.parts.items():

@@ -6,7 +6,7 @@ from typing import Any
 Row = dict[str, Any]
 
 
-class Outlet:
+class Callback:
     def restore(self, step: int, evaluations: list[Row]) -> None:
         """The run goes on from this step, and anything later was undone."""
 

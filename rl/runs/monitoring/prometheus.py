@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created
 from rl.config.serving import ENDLESS
 from rl.core.errors import UserError
 from rl.core.types import Score
-from rl.runs.monitoring.callback import Outlet, Row
+from rl.runs.monitoring.callback import Callback, Row
 
 _LAST_SCRAPE_S = 20
 
@@ -85,7 +85,7 @@ class _Registry(CollectorRegistry):
         return super().collect()
 
 
-class Exporter(Outlet):
+class Exporter(Callback):
     """Every label's values come from the recipe, so their number is bounded."""
 
     def __init__(self, steps: int, graders: Mapping[str, Iterable[str]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl.config.operations import MetricsConfig, WandbConfig
 from rl.core.errors import UserError, describe
-from rl.runs.monitoring.callback import Outlet, Row, numbers
+from rl.runs.monitoring.callback import Callback, Row, numbers
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def require_installed(config: MetricsConfig) -> None:
             raise UserError(f"metrics.{name} needs the package {name}.\nRun: pip install {name}")
 
 
-class _Sink(Outlet):
+class _Sink(Callback):
     """A sink that fails is given up with a warning, since the run folder has everything."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:

@@ -50,7 +50,7 @@ class _Rollback(BaseModel, extra="forbid"):
 
 
 @dataclass
-class Front:
+class Frontend:
     recipe: Recipe
     access: Access
     store: Store
@@ -99,7 +99,7 @@ class Front:
 
     async def _health(self, request: web.Request) -> web.Response:
         self._require_ready()
-        if not self.servers.engines.roster:
+        if not self.servers.engines.in_service:
             raise Refusal(503, "restarting", "An engine is being replaced. Requests wait for it.", 5)
         return web.json_response({"status": "ok"})
 

@@ -8,7 +8,7 @@ from rl.runs.storage.lineage import Scores, Version, weights_of
 from rl.trainer.evaluation import Evaluation, eval_sampling
 from rl.trainer.loop import Loop, learners_turn
 from rl.trainer.prepared import Prepared, fingerprint
-from rl.trainer.trainer import Setting
+from rl.trainer.trainer import Trainer
 from rl.workflows.serving.releases import Releases
 from rl.workflows.serving.verdict import judge, means
 from rl.workflows.stage import resolve
@@ -19,10 +19,10 @@ class Gate:
 
     loop: Loop
 
-    def __init__(self, setting: Setting, releases: Releases) -> None:
-        self._run, self._cast, self._config = setting.run, setting.cast, setting.prepared.recipe.serve
-        self._releases, self._display = releases, setting.display
-        self._identity = _identity(setting.prepared, releases.hardware)
+    def __init__(self, trainer: Trainer, releases: Releases) -> None:
+        self._run, self._actors, self._config = trainer.run, trainer.actors, trainer.prepared.recipe.serve
+        self._releases, self._display = releases, trainer.display
+        self._identity = _identity(trainer.prepared, releases.hardware)
         self.depth = self._resets = 0
 
     def state(self) -> dict[str, int]:
@@ -59,7 +59,7 @@ class Gate:
             self._display.say(
                 f"Nothing passed within serve.max_staleness, so learning restarts from step {lineage.step}."
             )
-        await self._cast.learner.load((await in_thread(weights_of, self._run, lineage.step)).learner)
+        await self._actors.learner.load((await in_thread(weights_of, self._run, lineage.step)).learner)
         self.depth, self._resets = lineage.depth, lineage.resets
         if lineage.served.gate != self._identity:
             self._display.say(f"Evaluating the served step {lineage.step} on the gate as it is now.")
@@ -116,12 +116,12 @@ class Gate:
 
     async def _keep(self, step: int) -> list[float] | None:
         """Writes the learner's weights. Gives its scores of the probe, which servers must match."""
-        learner, probe, partial = self._cast.learner, self._cast.probe, self._run.promoted.begin(step)
+        learner, probe, partial = self._actors.learner, self._actors.probe, self._run.promoted.begin(step)
         await learner.save(partial.learner, with_optimizer=False)
         await in_thread(self._run.promoted.commit, partial, {})
         if not probe or not step:
             return probe.untrained if probe else None
-        async with learners_turn(learner, self._cast.engines):
+        async with learners_turn(learner, self._actors.engines):
             return await learner.probe(probe.ids)
 
     def _prune(self) -> None:

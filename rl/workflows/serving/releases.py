@@ -24,7 +24,9 @@ class Releases:
     async def record(self, lineage: Lineage) -> None:
         lineage.write(self._run)
         self.lineage = lineage
-        await asyncio.shield(self._servers.activity.spawn(self._swap()))  # It goes on if the learner is lost meanwhile.
+        await asyncio.shield(
+            self._servers.background.spawn(self._swap())
+        )  # It goes on if the learner is lost meanwhile.
 
     async def _swap(self) -> None:
         async with self._swapping:

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from rl.core.types import Call
-from rl.engine.failover import EnginePool, Route
+from rl.engine.failover import FailoverClient, Route
 from rl.engine.protocol import Sampling
 from rl.learner.storage import saved_policy
 from rl.models.rendering import Renderer
-from rl.orchestrator.background import Activity
-from rl.orchestrator.engine_pool import Engines
-from rl.orchestrator.runtime.actor import RemoteEngine, in_thread
+from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.runtime.actor import EngineHandle, in_thread
 from rl.orchestrator.supervisor import Supervisor
 from rl.rollout.policy import RecordingPolicy
 from rl.runs.storage.checkpoints import Checkpoint
-from rl.trainer.trainer import Setting, engine_spec
-from rl.weights.manifest import Release
+from rl.trainer.trainer import Trainer, engine_spec
+from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.publisher import Publisher
 
@@ -32,30 +32,30 @@ log = logging.getLogger(__name__)
 class Servers:
     """They have a supervisor of their own, so that no failure of learning reaches them."""
 
-    def __init__(self, setting: Setting, host: str) -> None:
-        prepared, fleet = setting.prepared, setting.cast.supervisor.fleet
-        self.activity, self._journal = Activity(), setting.journal
-        self._supervisor = Supervisor(fleet, prepared.recipe.supervision, self.activity, self.report)
+    def __init__(self, trainer: Trainer, host: str) -> None:
+        prepared, runtime = trainer.prepared, trainer.actors.supervisor.runtime
+        self.background, self._event_log = BackgroundTasks(), trainer.event_log
+        self._supervisor = Supervisor(runtime, prepared.recipe.supervision, self.background, self.report)
         self._supervisor.unit = "minutes"
-        spec = dataclasses.replace(engine_spec(prepared, setting.plan), gpu_share=None, sleeps=False)
-        self.engines = Engines(self._supervisor, spec, prepared.recipe, setting.cast.probe, "server")
-        self._pool, self._max_seq_len = EnginePool(), prepared.max_seq_len
-        self.engines.on_roster = self._connect
+        spec = dataclasses.replace(engine_spec(prepared, trainer.placement), gpu_share=None, sleeps=False)
+        self.engines = EnginePool(self._supervisor, spec, prepared.recipe, trainer.actors.probe, "server")
+        self._pool, self._max_seq_len = FailoverClient(), prepared.max_seq_len
+        self.engines.on_membership = self._connect
         self._renderer = Renderer(prepared.model, prepared.recipe.rollout.chat_template_kwargs)
         self._layout = layout_of(skeleton(prepared.model.config(), spec.lora), getattr(torch, spec.dtype))
-        self._publisher = Publisher(host, fleet.secret)
+        self._publisher = Publisher(host, runtime.secret)
         self._steps: list[int] = []
         """The step behind each of these engines' versions, which only ever rise."""
-        self.activity.spawn(self._count_minutes())
+        self.background.spawn(self._count_minutes())
 
     def report(self, kind: str, text: str, **details: Any) -> None:
         try:
-            self._journal(kind, text, **details)
+            self._event_log(kind, text, **details)
         except OSError:  # A full disk must not cost users their replies.
             log.exception("This event could not be recorded: %s", text)
 
     def _connect(self) -> None:
-        self._pool.connect({name: RemoteEngine(remote) for name, remote in self.engines.roster.items()})
+        self._pool.connect({name: EngineHandle(actor) for name, actor in self.engines.in_service.items()})
 
     async def _count_minutes(self) -> None:
         began = time.monotonic()
@@ -70,7 +70,7 @@ class Servers:
             lambda: self._publisher.publish(slots, saved_policy(weights.learner, (s.name for s in slots)))
         )
         self._steps.append(weights.step)
-        await self.engines.offer(Release(len(self._steps) - 1, self._layout, (part,)), None, probe, True)
+        await self.engines.sync_weights(WeightManifest(len(self._steps) - 1, self._layout, (part,)), None, probe, True)
         await self.engines.settled()
         self.engines.take_reports()
 
@@ -83,5 +83,5 @@ class Servers:
         return dataclasses.replace(call, versions=[self._steps[version] for version in call.versions])
 
     async def close(self) -> None:
-        await self.activity.close()
+        await self.background.close()
         self._publisher.close()

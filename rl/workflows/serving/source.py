@@ -9,13 +9,13 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from rl.config.serving import LIVE
-from rl.core.types import Attempt, Draw, Episode, Message, Task
-from rl.methods.common.batch_builder import Credited, Crediting
+from rl.core.types import Draw, Episode, Message, Rollout, Task
+from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
 from rl.orchestrator.ledger import ledger_line
 from rl.orchestrator.runtime.actor import together
 from rl.rollout.grading.rewards import passes_gates
 from rl.trainer.batches import Batch
-from rl.trainer.trainer import Setting
+from rl.trainer.trainer import Trainer
 from rl.workflows.serving.gate import Gate
 from rl.workflows.serving.store import Store, Stored
 
@@ -27,14 +27,14 @@ _TRIES, _RETRY_S = 30, 5
 _WARN_EVERY_S = 60
 
 
-class LiveSource(Crediting):
+class LiveSource(BatchBuilder):
     samples = False
 
-    def __init__(self, setting: Setting, store: Store, gate: Gate) -> None:
-        super().__init__(setting.prepared.recipe, setting.cast.learner, setting.prepared.model)
-        self._setting, self._store, self._gate, self._config = setting, store, gate, self._recipe.serve
-        self._held_out = {_asked(task.messages) for tasks in setting.prepared.held_out.values() for task in tasks}
-        self._held: dict[str, tuple[int, Attempt]] = {}
+    def __init__(self, trainer: Trainer, store: Store, gate: Gate) -> None:
+        super().__init__(trainer.prepared.recipe, trainer.actors.learner, trainer.prepared.model)
+        self._trainer, self._store, self._gate, self._config = trainer, store, gate, self._recipe.serve
+        self._held_out = {_asked(task.messages) for tasks in trainer.prepared.held_out.values() for task in tasks}
+        self._held: dict[str, tuple[int, Rollout]] = {}
         """The next batch so far: each reply's version, and the reply with its graders' scores."""
         self._restored: int | None = None
         self._stale = self._failed = 0
@@ -57,7 +57,7 @@ class LiveSource(Crediting):
         config, store = self._config, self._store
         if self._restored is not None:
             if undone := await store.undo(self._restored):
-                self._setting.display.warn(f"{undone} replies were trained after the checkpoint. None trains again.")
+                self._trainer.display.warn(f"{undone} replies were trained after the checkpoint. None trains again.")
             self._restored = None
         while True:
             await self._gate.align()
@@ -70,24 +70,24 @@ class LiveSource(Crediting):
             if replies := await store.due(fresh, config.batch_size - len(self._held), self._held, unrated_before):
                 await together(map(self._hold, replies))
             else:
-                self._setting.display.status(f"Serving. {len(self._held)} of {config.batch_size} replies can train")
-                self._setting.exporter.progress()  # To have no traffic is no stall.
+                self._trainer.display.status(f"Serving. {len(self._held)} of {config.batch_size} replies can train")
+                self._trainer.exporter.progress()  # To have no traffic is no stall.
                 await asyncio.sleep(_POLL_S)
 
     async def _hold(self, reply: Stored) -> None:
-        attempt = Attempt(Episode(Task(reply.id, reply.call.messages, reply.metadata), [reply.call]))
+        rollout = Rollout(Episode(Task(reply.id, reply.call.messages, reply.metadata), [reply.call]))
         if _asked(reply.call.messages) in self._held_out:
             await self._store.settle([reply.id], "left_out", reason="it asks a held-out task of the gate")
             return
-        if self._config.graders and (workers := self._setting.cast.workers):
-            (attempt,) = await workers.graded(LIVE, [attempt])
-        if not attempt.failure:
-            self._held[reply.id] = reply.version, attempt
+        if self._config.graders and (workers := self._trainer.actors.workers):
+            (rollout,) = await workers.graded(LIVE, [rollout])
+        if not rollout.failure:
+            self._held[reply.id] = reply.version, rollout
             return
-        self._failed += len(await self._store.settle([reply.id], "left_out", reason=attempt.failure))
+        self._failed += len(await self._store.settle([reply.id], "left_out", reason=rollout.failure))
         if time.monotonic() > self._warned + _WARN_EVERY_S:
             self._warned = time.monotonic()
-            self._setting.display.warn(f"The reply {reply.id} is left out, because {attempt.failure!r}")
+            self._trainer.display.warn(f"The reply {reply.id} is left out, because {rollout.failure!r}")
 
     async def take(self, step: int) -> Batch:
         """Replies are closed on disk before they train, so that no kill can make one train twice."""
@@ -110,9 +110,11 @@ class LiveSource(Crediting):
         batch.ledger = [ledger_line(episode.draw, None) for episode in group]
         return batch
 
-    def _credited(self, attempt: Attempt, feedback: float | None, step: int) -> Credited:
-        counted = (feedback or 0.0) if passes_gates(attempt, self._config.graders) else min(0.0, feedback or 0.0)
-        return Credited(Draw(LIVE, attempt.episode.task.id, 0), attempt, counted + self._reward(LIVE, attempt, step))
+    def _credited(self, rollout: Rollout, feedback: float | None, step: int) -> RewardedRollout:
+        counted = (feedback or 0.0) if passes_gates(rollout, self._config.graders) else min(0.0, feedback or 0.0)
+        return RewardedRollout(
+            Draw(LIVE, rollout.episode.task.id, 0), rollout, counted + self._reward(LIVE, rollout, step)
+        )
 
 
 async def _patiently(work: Callable[[], Awaitable[T]]) -> T:

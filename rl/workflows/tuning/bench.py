@@ -10,7 +10,7 @@ from typing import Any
 from rl.config.recipe import Recipe
 from rl.core.api import Env, Policy
 from rl.core.errors import INFRASTRUCTURE, RunError, describe
-from rl.core.types import Attempt, Episode, Score, Task
+from rl.core.types import Episode, Rollout, Score, Task
 from rl.orchestrator.runtime.actor import together
 from rl.rollout.runner import GroupRequest, play
 from rl.trainer.evaluation import evaluate
@@ -48,24 +48,24 @@ class Bench:
         harness, slots = self._harness(candidate), asyncio.Semaphore(self.recipe.tune.concurrency)
         begun, worked, is_decided = itertools.count(), Counter[bool](), asyncio.Event()
 
-        async def episode(request: GroupRequest, index: int) -> Attempt:
+        async def episode(request: GroupRequest, index: int) -> Rollout:
             if next(begun) >= _HOPELESS:
                 await is_decided.wait()
                 if not worked[True]:
-                    return Attempt(Episode(request.task), f"not played, since the first {_HOPELESS} episodes failed")
+                    return Rollout(Episode(request.task), f"not played, since the first {_HOPELESS} episodes failed")
             async with slots:
-                attempt = await self._blamed(harness, request, index)
-            worked[not attempt.error] += 1
+                rollout = await self._blamed(harness, request, index)
+            worked[not rollout.error] += 1
             if worked[True] or worked[False] == _HOPELESS:
                 is_decided.set()
-            return attempt
+            return rollout
 
-        async def group(request: GroupRequest) -> list[Attempt]:
-            attempts = await self.grading.graded(lambda r: together(episode(r, n) for n in range(r.episodes)), request)
+        async def group(request: GroupRequest) -> list[Rollout]:
+            rollouts = await self.grading.graded(lambda r: together(episode(r, n) for n in range(r.episodes)), request)
             graders = self.recipe.envs[self.env].graders
-            for scores in (attempt.scores for attempt in attempts if candidate != self.start):
+            for scores in (rollout.scores for rollout in rollouts if candidate != self.start):
                 scores |= {n: Score(graders[n].traits.minimum, s.error) for n, s in scores.items() if s.value is None}
-            return attempts
+            return rollouts
 
         result = await evaluate(self.recipe, {self.env: tasks}, group)
         messages = {task.id: task.messages for task in tasks}
@@ -86,17 +86,17 @@ class Bench:
     def _harness(self, candidate: Candidate) -> Env:
         return self.recipe.envs[self.env].model_copy(update={"files": list(map(str, candidate.files))}).plugin.build()
 
-    async def _blamed(self, harness: Env, request: GroupRequest, index: int) -> Attempt:
+    async def _blamed(self, harness: Env, request: GroupRequest, index: int) -> Rollout:
         """Even a failure of the sandbox is the candidate's, if the starting harness gets through."""
-        attempt, failure = await self._play(harness, request, index)
+        rollout, failure = await self._play(harness, request, index)
         if failure:
-            attempt, failure = await self._play(harness, request, index)
+            rollout, failure = await self._play(harness, request, index)
         if failure and (await self._play(self._harness(self.start), request, index))[1]:
             raise RunError(f"No harness can be run: {describe(failure)}\nCorrect that, and the same command resumes.")
-        attempt.infrastructure_failed = False
-        return attempt
+        rollout.infrastructure_failed = False
+        return rollout
 
-    async def _play(self, harness: Env, request: GroupRequest, index: int) -> tuple[Attempt, Exception | None]:
+    async def _play(self, harness: Env, request: GroupRequest, index: int) -> tuple[Rollout, Exception | None]:
         watched, timeout_s = _Watched(harness), self.recipe.envs[self.env].timeout_s
         return await play(watched, request.task, self.policies(request)[index], timeout_s), watched.failure
 

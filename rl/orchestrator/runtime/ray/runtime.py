@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rl.core.errors import UserError
 from rl.core.secrets import hidden
 from rl.orchestrator import actors
-from rl.orchestrator.placement import Plan, Seat
-from rl.orchestrator.runtime.actor import Remote
+from rl.orchestrator.placement import ActorSpec, Placement
+from rl.orchestrator.runtime.actor import Actor
 from rl.orchestrator.runtime.ray.cluster import Cluster
 
 START_TIMEOUT_S = 3600.0
@@ -33,26 +33,26 @@ _CLASSES = {
 }
 
 
-class Fleet:
-    def __init__(self, plan: Plan, cluster: Cluster, logs: Path, passed_on: Sequence[str] = ()) -> None:
+class RayRuntime:
+    def __init__(self, placement: Placement, cluster: Cluster, logs: Path, passed_on: Sequence[str] = ()) -> None:
         """`passed_on` names the variables of this process that actors need too."""
-        self.plan = plan
+        self.placement = placement
         self._passed_on = passed_on
         self._cluster = cluster
         self._logs = logs
         self.secret = secrets.token_bytes(32)
         # All or nothing, so that two runs on one cluster cannot each hold half of what they need.
-        self._group = placement_group(plan.bundles, strategy="PACK")
+        self._group = placement_group(placement.bundles, strategy="PACK")
 
     async def reserve(self, warn: Callable[[str], None]) -> None:
-        if self.plan.ranks_apart and not await self._is_reserved_within(_TOGETHER_TIMEOUT_S):
+        if self.placement.ranks_apart and not await self._is_reserved_within(_TOGETHER_TIMEOUT_S):
             warn("Other jobs leave too little of any node for the learner, so its ranks may talk over the network.")
             remove_placement_group(self._group)
-            self.plan = self.plan.ranks_apart
-            self._group = placement_group(self.plan.bundles, strategy="PACK")
+            self.placement = self.placement.ranks_apart
+            self._group = placement_group(self.placement.bundles, strategy="PACK")
         if not await self._is_reserved_within(_RESERVE_TIMEOUT_S):
             free = ray.available_resources()
-            need = {name: sum(b.get(name, 0) for b in self.plan.bundles) for name in ("GPU", "CPU")}
+            need = {name: sum(b.get(name, 0) for b in self.placement.bundles) for name in ("GPU", "CPU")}
             raise UserError(
                 f"The run needs {need['GPU']:g} GPU and {need['CPU']:g} CPU, but after {_RESERVE_TIMEOUT_S} s "
                 f"only {free.get('GPU', 0):g} GPU and {free.get('CPU', 0):g} CPU are free.\n"
@@ -67,40 +67,40 @@ class Fleet:
             return False
         return True
 
-    def spawn(self, seat: Seat, again: bool = False) -> Remote:
+    def spawn(self, spec: ActorSpec, again: bool = False) -> Actor:
         """Ray restores a lost node's reservations all or none, so a worker's replacement goes without."""
-        is_worker = seat.role in ("env", "grader")
+        is_worker = spec.role in ("env", "grader")
         loose = again and is_worker
-        custom = {} if loose else dict(seat.resources)
+        custom = {} if loose else dict(spec.resources)
         options: dict[str, Any] = {
             "num_cpus": custom.pop("CPU", 0),
             "num_gpus": custom.pop("GPU", 0),
             "resources": custom,
             "enable_task_events": False,  # Reporting every call to the dashboard costs more than many calls do.
         }
-        if not loose and seat in self.plan.seats:
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
+        if not loose and spec in self.placement.specs:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, spec.bundle)
         if is_worker:  # Only these are async. For any other actor, Ray would start that many threads.
             options["max_concurrency"] = _MAX_CALLS
-        elif seat.role != "learner":  # A thread for each worker's wait, and some for everything else.
-            options["max_concurrency"] = 2 * (len(self.plan.of("env")) + len(self.plan.of("grader"))) + 6
-        setup = actors.Setup(self._logs / f"{seat.name}.log", self.secret, self._environment(seat), hidden())
-        return Remote(seat.name, ray.remote(_CLASSES[seat.role]).options(**options).remote(setup), setup.log)
+        elif spec.role != "learner":  # A thread for each worker's wait, and some for everything else.
+            options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
+        setup = actors.Setup(self._logs / f"{spec.name}.log", self.secret, self._environment(spec), hidden())
+        return Actor(spec.name, ray.remote(_CLASSES[spec.role]).options(**options).remote(setup), setup.log)
 
-    def kill(self, remote: Remote) -> None:
-        ray.kill(remote.handle)
+    def kill(self, actor: Actor) -> None:
+        ray.kill(actor.handle)
 
-    def _environment(self, seat: Seat) -> dict[str, str]:
+    def _environment(self, spec: ActorSpec) -> dict[str, str]:
         variables = {name: os.environ[name] for name in self._passed_on} | {
-            "OMP_NUM_THREADS": str(seat.threads),
-            "MKL_NUM_THREADS": str(seat.threads),
+            "OMP_NUM_THREADS": str(spec.threads),
+            "MKL_NUM_THREADS": str(spec.threads),
             "TOKENIZERS_PARALLELISM": "false",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
-        if self.plan.device == "cpu":
+        if self.placement.device == "cpu":
             # Where engine and learner compute at once, a waiting thread must soon give its core up.
             variables |= {
-                "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "300000" if self.plan.alternating else "3000"),
+                "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "300000" if self.placement.alternating else "3000"),
                 "CUDA_VISIBLE_DEVICES": "",
             }
         if self._cluster.embedded:  # Only Ray's daemons need their private home. Models are in the user's.
