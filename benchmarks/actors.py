@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import rounds, run_recipe, spread, workload
-from tests import models
+from tests.support import models
 
 _SETTINGS = ("steps=30", "algorithm.groups_per_step=64", "rollout.max_new_tokens=16", "checkpoint.every=0")
 

@@ -21,7 +21,7 @@ from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
 from rl.weights.receiver import Receiver
-from tests.helpers import SECRET
+from tests.support.helpers import SECRET
 
 
 def main() -> None:

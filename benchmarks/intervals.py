@@ -3,7 +3,7 @@
 python -m benchmarks.intervals
 """
 
-from tests.simulated import SETTINGS, coverage, winners
+from tests.support.simulated import SETTINGS, coverage, winners
 
 _TRIALS = 4000
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from benchmarks.data import ROOT
 from benchmarks.measure import INFLIGHT, rounds, run_recipe, spread, workload
-from tests import models
+from tests.support import models
 
 _WARM_UP, _STEADY = 10, 30
 

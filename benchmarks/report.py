@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import rounds, spread
 from rl.runs.report.document import write_report
-from tests.pages import chromium, made_run, opened
+from tests.support.pages import chromium, made_run, opened
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from rl.engine.vllm_cpu import fuse_norms
 from rl.models.files import ModelFiles
 from rl.runs.storage.files import read_lines
 from rl.weights.publisher import Publisher
-from tests.helpers import SECRET, in_process, release
+from tests.support.helpers import SECRET, in_process, release
 
 _RELOADS = 5
 

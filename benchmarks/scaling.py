@@ -11,7 +11,7 @@ from benchmarks.learner import GRPO, random_groups
 from rl.config.recipe import LearnerConfig
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.models.files import ModelFiles
-from tests.helpers import SECRET, in_process
+from tests.support.helpers import SECRET, in_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -22,8 +22,8 @@ from rl.rollout.policy import RecordingPolicy
 from rl.rollout.runner import play
 from rl.testing import tool_call
 from rl_envs.terminal import Terminal
-from tests import models
-from tests.helpers import in_process
+from tests.support import models
+from tests.support.helpers import in_process
 
 _EPISODES, _SLEEP = 500, ["sleep", "45"]
 

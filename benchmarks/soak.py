@@ -15,8 +15,8 @@ from statistics import median
 import psutil
 
 from benchmarks.measure import workload
-from tests import models
-from tests.runs import Started, assert_accounted, events, rows, strike
+from tests.support import models
+from tests.support.runs import Started, assert_accounted, events, rows, strike
 
 _STEPS, _KILLS = 500, 30
 _ACTORS = ("engine-0", "engine-1", "env-0", "grader-0", "learner-0")

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.data import ROOT
 from benchmarks.measure import INFLIGHT, run_recipe, workload
-from tests import models
+from tests.support import models
 
 _BOUNDS, _SEEDS, _LAST = (0, 2, 8), (0, 1, 2), 10
 

@@ -5,7 +5,8 @@ import torch
 from hypothesis import settings
 
 from rl.weights.publisher import Publisher
-from tests import DEVICE, helpers, models
+from tests import DEVICE
+from tests.support import helpers, models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

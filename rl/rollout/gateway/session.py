@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from rl.core.api import Policy
 
 if TYPE_CHECKING:
-    pass
+    from rl.rollout.gateway.router import GatewayRouter
 
 
 @dataclass

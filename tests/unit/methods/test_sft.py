@@ -1,0 +1,100 @@
+"""Which tokens of a demonstration are learned, and a whole supervised run."""
+
+import pytest
+
+from rl.config.load import load_recipe
+from rl.core.errors import UserError
+from rl.methods.common.demonstrations import demonstration
+from rl.methods.common.preflight import prepare
+from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
+from tests.support import models
+from tests.support.helpers import write, write_rows
+from tests.support.runs import rows, train
+
+CHAT = [
+    {"role": "system", "content": "think"},
+    {"role": "user", "content": "What is 2 + 3?"},
+    {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 2}'}}]},
+    {"role": "tool", "content": "5"},
+    {"role": "assistant", "content": "It is 5."},
+]
+
+
+def learned(renderer, row):
+    sequence = demonstration("rows, line 1", row, renderer)
+    return [renderer.decode(path.ids[path.targets].tolist()) for path in sequence.paths]
+
+
+def test_only_the_assistants_tokens_are_targets_tool_calls_included(tmp_path):
+    renderer = Renderer(ModelFiles(str(models.save(tmp_path, template=models.WITH_TOOLS))))
+    assert learned(renderer, {"messages": CHAT}) == ['<call>add {"a": 2}<|end|>It is 5.<|end|>']
+    assert learned(renderer, {"prompt": CHAT[:4], "completion": CHAT[4:]}) == ["It is 5.<|end|>"]
+    assert learned(renderer, {"prompt": "hello", "completion": 7}) == ["7<|end|>"]
+
+
+def test_a_template_without_tools_learns_calls_as_a_rollout_would_parse_them(tiny):
+    (text,) = learned(Renderer(ModelFiles(str(tiny))), {"messages": CHAT})
+    assert text == '<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call><|end|>It is 5.<|end|>'
+
+
+def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
+    renderer = Renderer(ModelFiles(str(models.save(tmp_path, "gpt2"))))
+    assert learned(renderer, {"prompt": "hello", "completion": " world"}) == [" world<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}, "would not be learned: 'Add.'"),
+        ({"messages": CHAT[:2]}, "no reply"),
+        ({"text": "hello"}, "but this has: text"),
+        ({"messages": ["hello"]}, "cannot render"),
+    ],
+)
+def test_rows_that_would_teach_the_wrong_thing_are_refused(tiny, row, message):
+    with pytest.raises(UserError, match=f"rows, line 1: .*{message}"):
+        learned(Renderer(ModelFiles(str(tiny))), row)
+
+
+def test_stray_reasoning_tags_are_learned_if_the_template_keeps_them(tiny):
+    reply = "7 <think>63</think> or <think>67"
+    assert learned(Renderer(ModelFiles(str(tiny))), {"prompt": "Q", "completion": reply}) == [f"{reply}<|end|>"]
+
+
+def test_a_sampled_row_that_the_template_garbles_is_left_out_unless_all_are(project):
+    def read(*lines):
+        write_rows(project / "chats.jsonl", lines)
+        return prepare(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.jsonl}"]))
+
+    whole, garbled = {"messages": CHAT}, {"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}
+    sampled = garbled | {"labelled_by": "model"}
+    prepared = read(whole, sampled)
+    assert len(prepared.examples.train) == 1 and "left out 1 model-labelled" in "".join(prepared.warnings)
+    for lines in ((whole, garbled), (sampled,)):
+        with pytest.raises(UserError, match="would not be learned"):
+            read(*lines)
+
+
+def test_a_supervised_run_on_two_ranks_learns_and_is_scored_by_an_environment(project):
+    asked = range(50, 62)  # By the environment's evaluation, so these do not train.
+    for name, numbers in (("chats", [*asked, *range(100, 164)]), ("held", range(70, 80))):
+        write_rows(project / f"{name}.jsonl", [{"prompt": f"Guess {n}", "completion": "42"} for n in numbers])
+    write(
+        project / "sft.yaml",
+        """
+        extends: base.yaml
+        steps: null
+        stages: {imitate: {use: sft, train: chats.jsonl, eval: held.jsonl, batch_size: 16, epochs: 3}}
+        learner: {ranks: 2, lr: {schedule: cosine, warmup: 2}}
+        """,
+    )
+    (project / "recipe.yaml").rename(project / "base.yaml")
+    (project / "sft.yaml").rename(project / "recipe.yaml")
+    train(project)
+    metrics, scores = rows(project / "run", "metrics"), {}
+    for row in rows(project / "run", "evals"):
+        scores.setdefault(row["env"], []).append(row["score"])
+    assert len(metrics) == 12 and metrics[0]["lr"] == 1.5e-3 and metrics[-1]["lr"] < 1e-4
+    assert metrics[-1]["loss"] < metrics[0]["loss"] / 2 and scores["imitate"][-1] > scores["imitate"][0] + 2
+    assert scores["toy"][0] < 0.9 < scores["toy"][-1]
