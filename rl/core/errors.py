@@ -4,6 +4,14 @@ import difflib
 import errno
 import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from rl.core.secrets import scrub
+
+_PACKAGE = f"{Path(__file__).parents[1]}/"
+_TRACEBACK_CHARACTERS = 4000
 
 
 class UserError(Exception):
@@ -82,7 +90,43 @@ def describe(error: BaseException) -> str:
     """One line: the error, and where it was raised."""
     if isinstance(error, UserError | RunError | MissingColumn):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    own = [frame for frame in frames if "/lib/python" not in frame.filename] or frames
-    place = f" ({own[-1].filename.rpartition('/')[2]}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error)[:500]}{place}"
+    place = _place(error)
+    text = f"{type(error).__name__}: {scrub(str(error))[:500]}"
+    return f"{text} ({place})" if place else text
+
+
+def _place(error: BaseException) -> str:
+    """The deepest line of the user's code, or failing that of ours, or of a library's."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != "<string>"]
+    frames = [frame for frame in frames if not frame.filename.startswith("<frozen")]
+    outside_libraries = [frame for frame in frames if "/lib/python" not in frame.filename]
+    users = [frame for frame in outside_libraries if not frame.filename.startswith(_PACKAGE)]
+    candidates = users or outside_libraries or frames
+    if not candidates:
+        return ""
+    return f"{Path(candidates[-1].filename).name}, line {candidates[-1].lineno}"
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An error in a user's code, as text that can travel to the driver."""
+
+    error: str
+    kind: str
+    """The same for every occurrence of one bug, whatever the episode."""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Crash":
+        frames = error.__traceback__
+        # Our frames above the user's are the same for every bug.
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            frames = frames.tb_next
+        text = scrub("".join(traceback.format_exception(type(error), error, frames)))
+        kind = f"{type(error).__name__} at {_place(error)}"
+        return cls(scrub(describe(error)), kind, text[-_TRACEBACK_CHARACTERS:].rstrip())
+
+
+def refuse_breakpoint(*_: object, **__: object) -> NoReturn:
+    """What `breakpoint()` does in a worker's process, where a prompt would wait for ever."""
+    raise UserError("breakpoint() was called in a worker, which has no terminal. Add runtime=local to debug")

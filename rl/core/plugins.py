@@ -18,7 +18,7 @@ import xxhash
 
 from rl.core.errors import UserError, describe, nearest
 
-Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox"]
+Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox", "method", "transport"]
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
 DataSource = Annotated[str, _DATA_SOURCE]

@@ -1,63 +1,111 @@
-"""Keeping keys out of logs and run folders, also where a plugin prints one or quotes it in an error."""
+"""Keeping keys out of logs and run folders, also where a plugin prints one or quotes it in an error.
+
+A variable's name does not prove that its value is a secret: PARTITION_KEY may be a word that the data is full of. So
+there are two lists. Suspects are hidden in diagnostics, where hiding too much costs nothing. Only those that are surely
+secrets are kept out of data, and that happens where the text enters an episode, so the files hold what was trained on.
+"""
 
 import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 HIDDEN = "<secret>"
-
-_NAME = re.compile(
+_CREDENTIAL = re.compile(
     r"(^|[_-])((api|access|private)[_-]?key|(api|auth|access|bearer|hf|github|gh)[_-]token|secret(_key)?|password)$"
     r"|^(token|authorization)$",
     re.IGNORECASE,
 )
-_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$")
+_SUSPECT_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$")
 _IN_URL = re.compile(
     r"(://[^/@:\s]*:|[?&](?:[\w-]*(?:key|token|secret)|sig)=)((?<=:)[^/@\s]+(?=@)|(?<==)[^&\s]+)", re.I
 )
 _SHORTEST = 12  # Shorter values, such as `EMPTY`, also occur in ordinary text.
+# A word with a number, such as customers2026, changes between letters and digits once. A generated key does so often.
+_GENERATED = re.compile(r"(?:[A-Za-z]+\d+){3}|(?:\d+[A-Za-z]+){3}|\d{6}[A-Za-z]{6}|(?:[a-z]{1,3}[A-Z]+){5}")
 
-_known: list[str] = []
+_known: dict[str, bool] = {}
+"""Each suspect, longest first, and whether it is surely a secret."""
 
 
 def without_secrets(value: Any) -> Any:
     """A recipe, less the values of keys that are named like secrets, and the credentials in its URLs."""
     if isinstance(value, dict):
-        return {k: HIDDEN if _NAME.search(str(k)) else without_secrets(v) for k, v in value.items()}
+        return {k: HIDDEN if _CREDENTIAL.search(str(k)) else without_secrets(v) for k, v in value.items()}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     if not isinstance(value, str):
         return value
-    return scrub(_IN_URL.sub(rf"\1{HIDDEN}", value) if "://" in value else value)
+    if "://" in value:
+        return scrub_data(_IN_URL.sub(rf"\1{HIDDEN}", value))
+    is_path = value.startswith("/") and " " not in value  # Later commands open what a run's recipe names.
+    return value if is_path else scrub_data(value)
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else ((name, item) for item in value):
+    """What `without_secrets` would remove from a recipe."""
+    if isinstance(value, dict):
+        for key, item in value.items():
             yield from secrets_in(item, str(key))
-    elif isinstance(value, str):
-        yield from [value] if _NAME.search(name) else (found[2] for found in _IN_URL.finditer(value) if "://" in value)
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item, name)
+    elif isinstance(value, str) and _CREDENTIAL.search(name):
+        yield value
+    elif isinstance(value, str) and "://" in value:
+        yield from (found[2] for found in _IN_URL.finditer(value))
 
 
-def hide(values: Iterable[str] = ()) -> None:
-    """From now on, `scrub` removes these, and the values of variables such as OPENAI_API_KEY."""
-    found = {*values, *(value for name, value in os.environ.items() if _VARIABLE.search(name))}
-    spellings = {text for value in found for text in (value.strip(), json.dumps(value.strip())[1:-1])}
-    _known[:] = sorted({*_known, *(text for text in spellings if len(text) >= _SHORTEST)}, key=len, reverse=True)
+def hide(values: Iterable[str] | dict[str, bool] = ()) -> None:
+    """From now on these are hidden, and so are the values of variables such as OPENAI_API_KEY."""
+    found = list(values.items()) if isinstance(values, dict) else [(value, True) for value in values]
+    for name, value in os.environ.items():
+        if _SUSPECT_VARIABLE.search(name):
+            found.append((value, bool(_CREDENTIAL.search(name) or _GENERATED.search(value))))
+
+    known = dict(_known)
+    for value, is_sure in found:
+        as_json = json.dumps(value.strip())[1:-1]
+        for spelling in (value.strip(), as_json):
+            if len(spelling) >= _SHORTEST:
+                known[spelling] = is_sure or known.get(spelling, False)
+    _known.clear()
+    _known.update(sorted(known.items(), key=lambda entry: -len(entry[0])))
 
 
-def hidden() -> list[str]:
+def hidden() -> dict[str, bool]:
     """For another process's `hide`."""
-    return list(_known)
+    return dict(_known)
 
 
 def scrub(text: str) -> str:
-    for secret in _known:
-        text = text.replace(secret, HIDDEN)
-    return text
+    """For logs and errors."""
+    return scrub_data(text, list(_known))
+
+
+def sure_secrets(unless_in: object = None) -> list[str]:
+    """Text that is in the user's own task is data, whichever variable also holds it."""
+    secrets = [secret for secret, is_sure in _known.items() if is_sure]
+    own = repr(unless_in) if secrets else ""
+    return [secret for secret in secrets if secret not in own]
+
+
+def scrub_data(value: T, secrets: Sequence[str] | None = None) -> T:
+    """Text, or any JSON value, less the sure secrets. Only its strings can change, so it stays valid."""
+    secrets = sure_secrets() if secrets is None else secrets
+    scrubbed: Any = value
+    if isinstance(value, str):
+        for secret in secrets:
+            scrubbed = scrubbed.replace(secret, HIDDEN)
+    elif isinstance(value, dict) and secrets:
+        scrubbed = {scrub_data(key, secrets): scrub_data(item, secrets) for key, item in value.items()}
+    elif isinstance(value, list) and secrets:
+        scrubbed = [scrub_data(item, secrets) for item in value]
+    return scrubbed
 
 
 class ScrubbedFile(io.TextIOWrapper):

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import xxhash
 
-from rl.core.errors import MissingColumn
+from rl.core.errors import Crash, MissingColumn
 from rl.core.tool_calls import ToolCall, parse
 
 Message = dict[str, Any]
@@ -125,6 +125,8 @@ class Score:
     parts: dict[str, float] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
     applies: bool = True
+    crash: Crash | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """Set by Inflight where the grader raised an error, stalled or died."""
 
     @classmethod
     def not_applicable(cls) -> "Score":
@@ -134,7 +136,7 @@ class Score:
 
 @dataclass
 class Episode:
-    """One attempt at a task: every call to the policy, and the `info` that the environment returned."""
+    """One try at a task: every call to the policy, and the `info` that the environment returned."""
 
     task: Task
     calls: list[Call] = field(default_factory=list)
@@ -191,6 +193,10 @@ class Rollout:
     scores: dict[str, Score] = field(default_factory=dict)
     lost: bool = False
     """Whether it went down with a worker, so that there is no episode."""
+    crash: Crash | None = None
+    """The details of `error`."""
+    tool_crashes: dict[str, Crash] = field(default_factory=dict)
+    """By tool, the first error that it raised. The policy saw that as the tool's result."""
 
     @property
     def failure(self) -> str | None:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import queue
+import sys
 import threading
 import time
 import uuid
@@ -188,6 +189,11 @@ class Engine:
         self._on_thread(change).result(_SWAP_TIMEOUT_S)
 
     def close(self) -> None:
+        """Any thread that waits for it gets an error."""
+        self.abandon(sys.maxsize)
+        with self._delivery:
+            self._failure = self._failure or "it was closed"
+            self._delivery.notify_all()
         self._commands.put(None, timeout=10)
         self._thread.join(timeout=60)
         self._receiver.close()
@@ -220,7 +226,8 @@ class Engine:
             self._require_healthy()
             future.set_result(work())
         except Exception as error:
-            log.exception("The engine failed")
+            if not self._failure:
+                log.exception("The engine failed")
             with self._delivery:
                 self._failure = self._failure or describe(error)
                 self._delivery.notify_all()

@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from rl.algorithms.objective import Likelihood
 from rl.config.recipe import LearnerConfig
 from rl.core.heap import reuse_freed_memory, settle_heap
+from rl.core.plugins import Plugin
 from rl.core.sequences import Sequence
 from rl.core.types import derive_seed
 from rl.learner import step, storage, zero
@@ -52,6 +53,8 @@ class LearnerSpec:
     float32_logits: bool = False
     direct: Literal["broadcast", "ipc"] | None = None
     """How engines may take weights straight from its device."""
+    method: Plugin | None = None
+    """A user's, whose file must be imported before an objective that it defines can be unpickled."""
 
 
 class LearnerRank:
@@ -61,6 +64,11 @@ class LearnerRank:
         self._part: Part | None = None
         self._updates = 0
         self._writer = storage.BackgroundWriter(has_spare_memory)
+
+    def close(self) -> None:
+        """For a rank whose process goes on. No file is written after this."""
+        self._writer.close()
+        self._publisher.close()
 
     def sees(self, path: Path) -> bool:
         return path.exists()
@@ -81,6 +89,8 @@ class LearnerRank:
         """Loads the model. Returns a warning for each thing that it must do in a slower way."""
         self._spec, self._updates, self._part = spec, 0, None
         config = spec.config
+        if spec.method:
+            spec.method.load()
         torch.manual_seed(spec.seed)
         self._model = self._load(AutoModelForCausalLM, spec.model)
         self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name) if config.lora else None

@@ -40,6 +40,9 @@ class BackgroundWriter:
         while self._pending and not self._has_spare_memory():
             self._pending.popleft().result(_WRITE_TIMEOUT_S)
 
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
     def is_done(self) -> bool:
         """Raises what a write has raised."""
         while self._pending and self._pending[0].done():

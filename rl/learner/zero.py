@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rl.config.recipe import LearnerConfig
+from rl.core.errors import UserError
 from rl.weights.rendezvous import Rendezvous
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -21,6 +22,13 @@ def join(at: Rendezvous, rank: int, ranks: int, device: str, timeout_s: float) -
 
     # Building this operator needs a C++ compiler and takes a minute. Gloo does the same work.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if ranks == 1 and torch.distributed.is_initialized():
+        # Under the local runtime one learner follows another in a process. DeepSpeed keeps handles to the first group.
+        if torch.distributed.get_world_size() > 1:
+            raise UserError("runtime: local cannot run inside torchrun.\nStart the script with python alone.")
+        at.discard()
+        deepspeed.init_distributed(auto_mpi_discovery=False)
+        return
     backend, timeout = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=timeout_s)
     store = at.store(rank, ranks, timeout)
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)

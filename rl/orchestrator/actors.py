@@ -41,7 +41,7 @@ class Setup:
     log: Path
     secret: bytes = field(repr=False)
     environment: dict[str, str] = field(repr=False)
-    hidden: list[str] = field(repr=False)
+    hidden: dict[str, bool] = field(repr=False)
 
 
 class _Shell:

@@ -17,12 +17,13 @@ from rl.core.errors import UserError
 from rl.core.secrets import scrub
 from rl.models.files import ModelFiles
 from rl.runs.storage.checkpoints import Checkpoints
-from rl.runs.storage.files import append_lines, by_step, read_lines, remove_folder, to_lines, write_compressed
+from rl.runs.storage.files import append_lines, by_step, read_lines, remove_folder, to_json, to_lines, write_compressed
 
 FORMAT = 1
 _LOGS = ("metrics", "evals", "ledger", "timeline")
 _EPISODES = ("episodes", "eval_episodes")
 _RESERVE_BYTES = 1 << 16
+_WITHOUT_POLICY = ("reward_model", "rejection_sampling", "constitution")  # For a `run.json` that lacks `gives`.
 
 
 class RunFolder:
@@ -131,7 +132,9 @@ class RunFolder:
 
     def update_info(self, **changes: Any) -> None:
         info = self.info() | {"format": FORMAT} | changes
-        write_atomically(self.path / "run.json", scrub(json.dumps(info, indent=2)) + "\n")
+        if info.get("error"):
+            info["error"] = scrub(info["error"])
+        write_atomically(self.path / "run.json", to_json(info, indent=2) + "\n")
 
     def finish(self, **changes: Any) -> None:
         """`result` is new each time, so that a later stage can tell whether it was made from this one."""
@@ -143,6 +146,12 @@ class RunFolder:
 
     def stage_use(self) -> str:
         return next((stage["use"] for stage in self.recipe().get("stages", {}).values()), "rl")
+
+    def holds_policy(self) -> bool:
+        """Whether its checkpoints are of a language model."""
+        if "gives" in self.info():
+            return "policy" in self.info()["gives"]
+        return self.stage_use() not in _WITHOUT_POLICY
 
     def recipe(self) -> dict[str, Any]:
         path = self.path / "config.yaml"

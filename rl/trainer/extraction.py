@@ -13,7 +13,7 @@ from rl.runs.storage.checkpoints import Checkpoint
 
 def kept_steps(run: RunFolder) -> dict[int, Path | Checkpoint]:
     kept: dict[int, Path | Checkpoint] = {}
-    if run.stage_use() not in ("reward_model", "rejection_sampling", "constitution"):  # Theirs hold no policy.
+    if run.holds_policy():
         kept |= {checkpoint.step: checkpoint for checkpoint in (*run.checkpoints.all(), *run.promoted.all())}
     kept |= run.evaluated_steps()
     if run.info().get("status") == "finished" and run.model.is_dir():

@@ -29,6 +29,13 @@ class Rendezvous:
         listener = socket.create_server((host, 0))  # Left to itself, the store would listen on every address.
         return cls(host, listener.getsockname()[1], listener.detach())
 
+    def discard(self) -> None:
+        """For one that nobody will join."""
+        if self.file:
+            os.unlink(self.file)
+        elif self.listener is not None:
+            os.close(self.listener)
+
     def store(self, member: int, size: int, timeout: datetime.timedelta) -> torch.distributed.Store:
         if self.file:
             store = torch.distributed.FileStore(self.file, size)

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from rl.runs.storage.files import read_lines
+from tests.integration.engine.test_engine import needs_vllm
 from tests.support import models
 from tests.support.helpers import rl_command
 from tests.support.runs import assert_accounted, events, rows, start_planted, strike, train, wait_for
-from tests.integration.engine.test_engine import needs_vllm
 
 OVERRIDES = [
     "rollout.backend=auto",

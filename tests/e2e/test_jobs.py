@@ -12,10 +12,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rl.cli import main
+from tests.integration.workflows.test_launch import lint
 from tests.support.helpers import rl_command, write
 from tests.support.monitoring import MONITORING, dashboard_queries, documented_page, needs_prometheus, prometheus
 from tests.support.runs import BIN, Started, assert_accounted, events, ray_head, ray_node, rows, wait_for
-from tests.integration.workflows.test_launch import lint
 
 KEY = "a-key-for-the-judge-0123"
 OVERRIDES = [

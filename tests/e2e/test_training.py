@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 
 from rl.runs.folder import RunFolder
 from rl.trainer.extraction import extract
+from tests.integration.engine.test_engine import needs_vllm
 from tests.support.helpers import ROOT, rl_command, write
 from tests.support.runs import (
     Started,
@@ -31,7 +32,6 @@ from tests.support.runs import (
     strike,
     train,
 )
-from tests.integration.engine.test_engine import needs_vllm
 
 
 def _engines_in_service(run):

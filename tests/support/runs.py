@@ -89,7 +89,9 @@ def start_planted(cwd, plan, *overrides):
     (cwd / "plants").mkdir(exist_ok=True)
     variables = {"TEST_PLAN": json.dumps(plan), "TEST_PLANTS": str(cwd / "plants"), "PYTHONPATH": str(ROOT)}
     return Started(
-        [sys.executable, "-c", "from tests.support.planted import main; main()", *overrides], cwd, os.environ | variables
+        [sys.executable, "-c", "from tests.support.planted import main; main()", *overrides],
+        cwd,
+        os.environ | variables,
     )
 
 

@@ -12,10 +12,9 @@ import sys
 import time
 from typing import Any, BinaryIO
 
-from rl.core.api import traits_of
-from rl.core.errors import describe
+from rl.core.errors import describe, refuse_breakpoint
 from rl.core.secrets import ScrubbedFile, hide
-from rl.rollout.grading.verdict import Fault, Verdict, read_scores
+from rl.rollout.grading.verdict import call_grader
 
 HEADER = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
@@ -29,16 +28,6 @@ def frame(message: object) -> bytes:
 def _read(pipe: BinaryIO) -> Any:
     header = pipe.read(HEADER.size)
     return pickle.loads(pipe.read(HEADER.unpack(header)[0])) if header else None
-
-
-def _grade(grader: Any, episodes: list[Any]) -> Verdict:
-    group = traits_of(grader).group
-    try:
-        if group:
-            return read_scores(grader(episodes), len(episodes), group)
-        return [read_scores(grader(episode), 1, group)[0] for episode in episodes]
-    except BaseException as error:  # A grader that runs a reply's code can meet SystemExit too.
-        return Fault.of(error)
 
 
 def main() -> None:
@@ -56,6 +45,8 @@ def main() -> None:
     sys.path[:], plugins, secrets = _read(requests)
     hide(secrets)
     sys.stdout = sys.stderr = ScrubbedFile(2)
+    if "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = refuse_breakpoint
     try:
         graders = {key: plugin.build() for key, plugin in plugins.items()}
     except Exception as error:
@@ -64,7 +55,7 @@ def main() -> None:
     answer(None)
     while request := _read(requests):
         began = time.perf_counter()
-        answer((_grade(graders[request[0]], request[1]), time.perf_counter() - began))
+        answer((call_grader(graders[request[0]], request[1]), time.perf_counter() - began))
 
 
 if __name__ == "__main__":

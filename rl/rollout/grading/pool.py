@@ -73,7 +73,7 @@ class ProcessPool:
                     verdict, seconds = await child.ask((key, episodes))
             except TimeoutError:
                 child.kill()
-                return Fault("stall", f"it gave no score within its timeout_s of {timeout_s:g} s")
+                return Fault.stall(timeout_s)
             except asyncio.IncompleteReadError:
                 return Fault("crash", f"its process died with status {child.kill()}")
             except BaseException:

@@ -11,8 +11,7 @@ import xxhash
 
 from rl.core.disk import sync, write_atomically
 from rl.core.errors import UserError
-from rl.core.secrets import scrub
-from rl.runs.storage.files import by_step, remove_folder, replace_folder
+from rl.runs.storage.files import by_step, remove_folder, replace_folder, to_json
 
 FORMAT = 1
 
@@ -52,9 +51,7 @@ class Checkpoints:
         return partial
 
     def commit(self, partial: Checkpoint, state: dict[str, Any], keep: int | None = None) -> None:
-        write_atomically(
-            partial.path / "state.json.gz", gzip.compress(scrub(json.dumps(state, default=str)).encode(), 1)
-        )
+        write_atomically(partial.path / "state.json.gz", gzip.compress(to_json(state).encode(), 1))
         files = sorted(path for path in partial.path.rglob("*") if path.is_file())
         for path in (*files, partial.learner):
             sync(path)

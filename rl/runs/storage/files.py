@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import math
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 from rl.core.disk import sync, write_atomically
 from rl.core.errors import UserError
-from rl.core.secrets import scrub
 
 
 def replace_folder(partial: Path, path: Path) -> None:
@@ -35,13 +33,17 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path)
 
 
+def to_json(value: Any, **options: Any) -> str:
+    """A number that is not finite becomes null, at any depth, since JSON has no other way to write it."""
+    try:
+        return json.dumps(value, default=str, allow_nan=False, **options)
+    except ValueError:  # Rare, so only then is the value gone through a second time.
+        nulled = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+        return json.dumps(nulled, **options)
+
+
 def to_lines(rows: Iterable[dict[str, Any]]) -> str:
-    """A number that is not finite becomes null, since JSON has no other way to write it."""
-
-    def finite(row: dict[str, Any]) -> dict[str, Any]:
-        return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-
-    return scrub("".join(json.dumps(finite(row), default=str) + "\n" for row in rows))
+    return "".join(to_json(row) + "\n" for row in rows)
 
 
 def append_lines(path: Path, rows: Iterable[dict[str, Any]], durable: bool = False) -> None:

@@ -8,7 +8,8 @@ from rl.data.tasks import TaskSet
 
 
 def score_to_json(score: Score) -> dict[str, Any]:
-    return vars(score) | {"spans": [vars(span) for span in score.spans]}
+    spans = [vars(span) for span in score.spans]
+    return {"value": score.value, "error": score.error, "parts": score.parts, "spans": spans, "applies": score.applies}
 
 
 def _rollout_to_json(rollout: Rollout) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from rl.engine.client import LocalEngine
 from rl.engine.failover import FailoverClient, Route
 from rl.engine.protocol import EngineSpec, Request, Sampling
 from rl.models.files import ModelFiles
+from tests.integration.engine.test_engine import gaps, prompt
 from tests.support import models
 from tests.support.helpers import release
-from tests.integration.engine.test_engine import gaps, prompt
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from rl.core.sequences import Sequence
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Sampling
 from rl.models.files import ModelFiles
+from tests.integration.engine.test_engine import BACKENDS, TOLERANCE, Client, prompt
+from tests.integration.learner.test_zero import trained
 from tests.support import models
 from tests.support.helpers import SECRET, call, in_process
 from tests.support.ranks import DEVICE, learner
-from tests.integration.engine.test_engine import BACKENDS, TOLERANCE, Client, prompt
-from tests.integration.learner.test_zero import trained
 
 pytestmark = pytest.mark.gpu
 CONTEXT = prompt(40)

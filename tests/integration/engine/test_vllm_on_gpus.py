@@ -19,9 +19,9 @@ from rl.models.files import ModelFiles
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import start_engine
 from rl.orchestrator.runtime.actor import ActorLost
+from tests.integration.engine.test_engine import TOLERANCE, Client, gaps, needs_vllm, prompt
 from tests.support import models
 from tests.support.helpers import SECRET, in_process
-from tests.integration.engine.test_engine import TOLERANCE, Client, gaps, needs_vllm, prompt
 
 ON_A_GPU = EngineSpec(ModelFiles("."), "vllm", 256, "cuda", "bfloat16")
 

@@ -12,11 +12,17 @@ from rl.config.recipe import CriticConfig
 from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
 from tests.support import models, papers
-from tests.support.helpers import assert_same_gradients, plain_grpo_gradients, plain_logprobs, random_episodes, sequences_of
+from tests.support.helpers import (
+    assert_same_gradients,
+    plain_grpo_gradients,
+    plain_logprobs,
+    random_episodes,
+    sequences_of,
+)
 from tests.support.ranks import DEVICE, Fitting, Poisoned, learner
 from tests.unit.algorithms.test_algorithms import as_groups
-from tests.unit.methods.test_batches import batch_of
 from tests.unit.learner.test_step import CLIPPED
+from tests.unit.methods.test_batches import batch_of
 
 pytestmark = pytest.mark.gpu
 GRPO, STAGES = PolicyObjective(CLIPPED), [0, 1, 2, 3]

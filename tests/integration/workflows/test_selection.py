@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from rl.cli import main
 from rl.runs.analysis.statistics import interval
 from rl.runs.folder import RunFolder
+from tests.e2e.test_faults import stored  # noqa: F401
 from tests.support import models
 from tests.support.endpoints import endpoint
 from tests.support.helpers import write
 from tests.support.pages import add_evaluation, made_run
 from tests.support.simulated import SETTINGS, coverage, winners
-from tests.e2e.test_faults import stored  # noqa: F401
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

@@ -18,8 +18,8 @@ from rl.orchestrator.placement import place_actors
 from rl.orchestrator.runtime.ray.cluster import Cluster, loopback_environment
 from rl.runs.monitoring.display import Display
 from rl.workflows.planning import host_bytes, show_memory, show_placement
-from tests.support.runs import Started
 from tests.integration.engine.test_engine import BUILDS
+from tests.support.runs import Started
 
 pytestmark = pytest.mark.skipif(not BUILDS, reason="vLLM is not installed")
 
