@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rl import testing
     from rl.core.api import Env, Policy, Tokens, grader, loss
+    from rl.core.concurrency import call_function
     from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
     from rl.core.plugins import Command, DataSource, Function, load_function
     from rl.core.text import read_text
-    from rl.core.threads import call_function
     from rl.core.tool_calls import ToolCall
     from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
     from rl.data.rows import read_rows
@@ -33,7 +33,7 @@ _MODULES = {
     "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "UserError"),
     "rl.core.plugins": ("Command", "DataSource", "Function", "load_function"),
     "rl.core.text": ("read_text",),
-    "rl.core.threads": ("call_function",),
+    "rl.core.concurrency": ("call_function",),
     "rl.core.tool_calls": ("ToolCall",),
     "rl.core.types": ("Call", "Episode", "Message", "Reply", "Score", "Span", "Task"),
     "rl.data.rows": ("read_rows",),

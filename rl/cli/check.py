@@ -16,8 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from rl.config.load import load_serving
-    from rl.config.pipeline import load_training
     from rl.runs.monitoring.display import Display
+    from rl.workflows.pipeline.linking import load_training
     from rl.workflows.training import check
 
     load = load_serving if arguments.serve else load_training

@@ -12,8 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     hurry_start()
-    from rl.config.pipeline import load_training
     from rl.runs.monitoring.display import Display
+    from rl.workflows.pipeline.linking import load_training
     from rl.workflows.training import train
 
     display = Display()

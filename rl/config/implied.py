@@ -7,7 +7,7 @@ from rl.config.recipe import CheckpointConfig, CorrectionConfig, EnvConfig, Reci
 from rl.config.resilience import GuardConfig
 from rl.config.section import Schedule
 from rl.config.serving import ENDLESS, LIVE
-from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage
+from rl.config.stage import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage
 from rl.core.errors import UserError, nearest
 
 JUDGE = "constitution"

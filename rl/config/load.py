@@ -15,11 +15,11 @@ from rl.config.operations import JobConfig
 from rl.config.paths import lasting, portable
 from rl.config.recipe import CorrectionConfig, Recipe
 from rl.config.section import BadKey, Section, Use
-from rl.config.splitting import split, without_stages
-from rl.config.stages import DistillConfig
+from rl.config.stage import DistillConfig
 from rl.core.errors import UserError, nearest
 from rl.core.plugins import Plugin, path_kind, split_command
 from rl.core.secrets import hide, secrets_in
+from rl.workflows.pipeline.splitting import split, without_stages
 
 S = TypeVar("S", bound=Section)
 

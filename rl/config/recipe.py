@@ -19,7 +19,7 @@ from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
 from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
 from rl.config.serving import LIVE, ServeConfig, TuneConfig
-from rl.config.stages import (
+from rl.config.stage import (
     DistillConfig,
     DpoConfig,
     RewardModelConfig,

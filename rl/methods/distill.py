@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from statistics import fmean
 
 from rl.config.recipe import Recipe
-from rl.config.stages import DistillConfig
+from rl.config.stage import DistillConfig
 from rl.core.errors import RunError
 from rl.core.sequences import Sequence
 from rl.core.types import Rollout, Task, derive_seed

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from rl.config.implied import JUDGE
-from rl.config.pipeline import DATA_FILES
 from rl.config.recipe import Recipe
-from rl.config.stages import ConstitutionConfig, SamplingStage
+from rl.config.stage import ConstitutionConfig, SamplingStage
 from rl.core.disk import sync
 from rl.core.types import THINK, Message, Reply
 from rl.runs.folder import RunFolder
 from rl.runs.storage.files import read_lines, remove_folder, replace_folder, to_lines
+from rl.workflows.pipeline.linking import DATA_FILES
 
 Row = dict[str, Any]
 _CARD = """# Data from the stage {name}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rl.config.paths import lasting
 from rl.config.recipe import Recipe
-from rl.config.stages import SelectConfig
+from rl.config.stage import SelectConfig
 from rl.core.errors import UserError
 from rl.runs.analysis.choice import Candidate
 from rl.runs.folder import RunFolder

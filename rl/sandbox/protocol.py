@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, c
 from dataclasses import dataclass, fields
 from typing import Any
 
+from rl.core.concurrency import own_thread, to_the_end
 from rl.core.errors import InfrastructureError, UserError
 from rl.core.plugins import Plugin
-from rl.core.threads import own_thread, to_the_end
 from rl.sandbox.process import Launch, Process, launched
 from rl.sandbox.session import Session, allow_many_files
 from rl.sandbox.slots import slot

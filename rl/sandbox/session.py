@@ -8,8 +8,8 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 
+from rl.core.concurrency import own_thread, to_the_end
 from rl.core.errors import InfrastructureError
-from rl.core.threads import own_thread, to_the_end
 from rl.sandbox.process import Launch, LimitExceeded, Process, launched
 from rl.sandbox.relay import relay
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from rl.config.stages import RewardModelConfig
+from rl.config.stage import RewardModelConfig
 from rl.core.events import Report
 from rl.core.heap import settle_heap
 from rl.engine.protocol import EngineSpec

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from rl.config.layers import shipped_recipes
 from rl.config.load import read_job, read_layers
-from rl.config.pipeline import load_training
 from rl.core.errors import RunError, UserError
 from rl.core.secrets import scrub
 from rl.orchestrator.runtime.ray.jobs import JobServer
 from rl.runs.monitoring.display import Display
 from rl.workflows.bundle import Bundle, bundle
+from rl.workflows.pipeline.linking import load_training
 
 _STOP_WAIT_S = 600  # Ray's own 3 s leave a run no time to save.
 

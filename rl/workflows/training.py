@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from rl.config.pipeline import Pipeline, in_stage
 from rl.config.recipe import Recipe
-from rl.config.stages import SelectConfig
+from rl.config.stage import SelectConfig
 from rl.core.errors import UserError
 from rl.methods.select import run_selection, sources
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.trainer.prepared import Prepared
 from rl.workflows import stage as session
-from rl.workflows.gates import require_passed
-from rl.workflows.pipeline import prepare_stages, train_pipeline
+from rl.workflows.pipeline.gates import require_passed
+from rl.workflows.pipeline.linking import Pipeline, in_stage
+from rl.workflows.pipeline.running import prepare_stages, train_pipeline
 
 
 def train(plan: Recipe | Pipeline, display: Display) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from rl.config.load import load_recipe
-from rl.config.pipeline import load_training
 from rl.core.plugins import Plugin
+from rl.workflows.pipeline.linking import load_training
 from tests.compat import surface
 
 RELEASED = json.loads((Path(__file__).parent / "surface.json").read_text())

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl.config.recipe import Recipe
-from rl.config.stages import RowStage
+from rl.config.stage import RowStage
 from rl.core.types import Draw
 from rl.data.mixture import Mixture
 from rl.orchestrator.engine_pool import EnginePool

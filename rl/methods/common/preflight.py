@@ -12,7 +12,7 @@ from rl.algorithms.credit import advantages_of
 from rl.algorithms.objective import PolicyObjective
 from rl.config.recipe import Recipe
 from rl.config.section import Schedule
-from rl.config.stages import DistillConfig, SamplingStage
+from rl.config.stage import DistillConfig, SamplingStage
 from rl.core.api import asks_once
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from rl.config.stages import RowStage
+from rl.config.stage import RowStage
 from rl.core.errors import UserError, describe
 from rl.core.typed import Typed
 from rl.core.types import Task, derive_seed

@@ -10,7 +10,7 @@ import numpy as np
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
 from rl.algorithms.preferences import Dpo, OutcomeReward, ProcessReward
-from rl.config.stages import DpoConfig, RewardModelConfig, SftConfig, Stage
+from rl.config.stage import DpoConfig, RewardModelConfig, SftConfig, Stage
 from rl.core.sequences import Sequence
 from rl.learner.step import Objective, Outputs
 from rl.methods.common.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of

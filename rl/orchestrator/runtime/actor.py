@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import ray
 
+from rl.core.concurrency import own_thread, to_the_end
 from rl.core.errors import EngineLost, NoWeights, RunError, Superseded, UserError, describe
-from rl.core.threads import own_thread, to_the_end
 from rl.engine.protocol import Output, Request
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from rl.core.concurrency import to_the_end
 from rl.core.errors import InfrastructureError, UserError, describe
 from rl.core.plugins import split_command
-from rl.core.threads import to_the_end
 from rl.rollout.agents.tools import Tool
 
 _CONNECT_S = 120

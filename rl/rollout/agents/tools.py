@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import docstring_parser
 import pydantic
 
+from rl.core.concurrency import call_function
 from rl.core.errors import INFRASTRUCTURE, EngineLost, InfrastructureError, UserError, describe
-from rl.core.threads import call_function
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

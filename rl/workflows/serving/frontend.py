@@ -13,8 +13,8 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from rl.config.recipe import Recipe
+from rl.core.concurrency import to_the_end
 from rl.core.errors import EngineLost, UserError
-from rl.core.threads import to_the_end
 from rl.engine.protocol import Sampling
 from rl.rollout.gateway import server
 from rl.rollout.gateway.chat_completions import ChatRequest, Refusal

@@ -9,7 +9,6 @@ import pytest
 import rl
 from rl.cli import main
 from rl.config.layers import shipped_recipes
-from rl.config.pipeline import load_training
 from rl.core.types import Draw, Rollout
 from rl.methods.rejection_sampling import write_data
 from rl.rollout.frozen import declared
@@ -19,8 +18,9 @@ from rl.rollout.runner import play
 from rl.runs.folder import RunFolder
 from rl.runs.storage.records import episode_record
 from rl.testing import ScriptedPolicy
-from rl.workflows.gates import GateClosed, require_passed
-from rl.workflows.outdated import why_outdated
+from rl.workflows.pipeline.gates import GateClosed, require_passed
+from rl.workflows.pipeline.linking import load_training
+from rl.workflows.pipeline.outdated import why_outdated
 from rl.workflows.stage import resolve
 from tests.support import models
 from tests.support.endpoints import endpoint, verdict

@@ -8,9 +8,9 @@ from typing import Any
 from rl.config.load import build_recipe, read_interpolated
 from rl.config.paths import lasting
 from rl.config.recipe import Recipe
-from rl.config.splitting import Part, split, without_stages
-from rl.config.stages import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage, SelectConfig
+from rl.config.stage import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage, SelectConfig
 from rl.core.errors import UserError
+from rl.workflows.pipeline.splitting import Part, split, without_stages
 
 DATA_FILES = {"sft": "sft.jsonl", "pairs": "pairs.jsonl"}
 

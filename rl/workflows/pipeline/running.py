@@ -6,9 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rl.config.pipeline import Pipeline, in_stage, makes_policy
 from rl.config.recipe import Recipe
-from rl.config.stages import SamplingStage, SelectConfig
+from rl.config.stage import SamplingStage, SelectConfig
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError, describe
 from rl.methods.select import run_selection, sources
@@ -20,8 +19,9 @@ from rl.runs.report.lineage import lineage
 from rl.runs.report.model_card import pipeline_card
 from rl.runs.storage.files import remove_folder, replace_folder, to_lines
 from rl.trainer.prepared import Prepared
-from rl.workflows.gates import GateClosed, require_measurable, require_passed
-from rl.workflows.outdated import follow_move, why_outdated
+from rl.workflows.pipeline.gates import GateClosed, require_measurable, require_passed
+from rl.workflows.pipeline.linking import Pipeline, in_stage, makes_policy
+from rl.workflows.pipeline.outdated import follow_move, why_outdated
 from rl.workflows.stage import ClusterOf, prepare_without_models, resolve, run_prepared
 
 

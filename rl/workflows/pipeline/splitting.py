@@ -9,7 +9,7 @@ from typing import Any
 
 from rl.config.layers import Keys, Layers
 from rl.config.recipe import Recipe
-from rl.config.stages import SamplingStage
+from rl.config.stage import SamplingStage
 from rl.core.errors import UserError
 
 _SHARED = Recipe.model_fields.keys() - {"stages", "run_dir", "job", "serve", "tune"}

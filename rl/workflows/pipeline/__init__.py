@@ -1,0 +1,1 @@
+"""A chain of stages: from one recipe to a recipe for each, and running them in turn."""
