@@ -23,11 +23,11 @@ import rl
 from benchmarks.data import write_workloads
 from benchmarks.measure import workload
 from benchmarks.workloads.rewards import one_topic
-from rl.config.load import load_serving
 from rl.runs.analysis.statistics import paired
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import difference_text
 from rl.runs.storage.files import read_lines
+from rl.workflows.loading import load_serving
 
 _STEPS, _INVERTED_STEPS, _ROUND, _FLOODS = 24, 24, 16, 20
 _DEADLINE_S = 3600

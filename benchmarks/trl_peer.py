@@ -17,14 +17,14 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import rl
-from rl.config.load import load_recipe
 from rl.config.recipe import Recipe
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
 from rl.methods.common.preflight import prepare
+from rl.orchestrator.cluster import this_machine
 from rl.orchestrator.placement import choose_device
-from rl.orchestrator.runtime.ray.cluster import this_machine
 from rl.runs.storage.files import append_lines
+from rl.workflows.loading import load_recipe
 
 
 class Clock(TrainerCallback):

@@ -11,10 +11,10 @@ from datasets import Dataset
 
 import rl
 from benchmarks.trl_peer import Clock, settings
-from rl.config.load import load_recipe
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
 from rl.methods.common.preflight import prepare
+from rl.workflows.loading import load_recipe
 
 
 def main() -> None:

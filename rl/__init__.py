@@ -4,43 +4,70 @@ The names in `__all__` are the whole public API. Every other module is internal.
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rl import testing
+    from rl.algorithms.objective import Objective
+    from rl.config.stage import StageConfig
     from rl.core.api import Env, Policy, Tokens, grader, loss
     from rl.core.concurrency import call_function
-    from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
+    from rl.core.errors import ContextOverflow, InfrastructureError, Outage, RunError, UserError
     from rl.core.plugins import Command, DataSource, Function, load_function
+    from rl.core.sequences import Sequence
     from rl.core.text import read_text
     from rl.core.tool_calls import ToolCall
     from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
     from rl.data.rows import read_rows
+    from rl.methods.base import Method
+    from rl.methods.common.encoder import RowEncoder
+    from rl.methods.common.row_method import RowConfig, RowMethod
     from rl.rollout.agents.env import AgentEnv, Scene
     from rl.rollout.agents.tools import Chunk, Tool
     from rl.rollout.frozen import frozen_model
     from rl.rollout.gateway.session import Gateway, gateway
+    from rl.runs.reading import Run, load_run
     from rl.sandbox.process import LimitExceeded
     from rl.sandbox.protocol import Sandbox
     from rl.sandbox.session import Session
+    from rl.trainer.prepared import Example
+    from rl.weights.transports.base import Transport
+    from rl.workflows.checking import check
+    from rl.workflows.evaluation import evaluate
+    from rl.workflows.training import train
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Each name is imported when it is first used, so that the learner also runs where only torch is installed.
 _MODULES = {
-    "rl.rollout.agents.env": ("AgentEnv", "Scene"),
-    "rl.rollout.gateway.session": ("Gateway", "gateway"),
-    "rl.rollout.agents.tools": ("Chunk", "Tool"),
+    "rl.algorithms.objective": ("Objective",),
+    "rl.config.stage": ("StageConfig",),
     "rl.core.api": ("Env", "Policy", "Tokens", "grader", "loss"),
-    "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "UserError"),
-    "rl.core.plugins": ("Command", "DataSource", "Function", "load_function"),
-    "rl.core.text": ("read_text",),
     "rl.core.concurrency": ("call_function",),
+    "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "RunError", "UserError"),
+    "rl.core.plugins": ("Command", "DataSource", "Function", "load_function"),
+    "rl.core.sequences": ("Sequence",),
+    "rl.core.text": ("read_text",),
     "rl.core.tool_calls": ("ToolCall",),
     "rl.core.types": ("Call", "Episode", "Message", "Reply", "Score", "Span", "Task"),
     "rl.data.rows": ("read_rows",),
+    "rl.methods.base": ("Method",),
+    "rl.methods.common.encoder": ("RowEncoder",),
+    "rl.methods.common.row_method": ("RowConfig", "RowMethod"),
+    "rl.rollout.agents.env": ("AgentEnv", "Scene"),
+    "rl.rollout.agents.tools": ("Chunk", "Tool"),
     "rl.rollout.frozen": ("frozen_model",),
+    "rl.rollout.gateway.session": ("Gateway", "gateway"),
+    "rl.runs.reading": ("Run", "load_run"),
     "rl.sandbox.process": ("LimitExceeded",),
     "rl.sandbox.protocol": ("Sandbox",),
     "rl.sandbox.session": ("Session",),
+    "rl.trainer.prepared": ("Example",),
+    "rl.weights.transports.base": ("Transport",),
+    "rl.workflows.checking": ("check",),
+    "rl.workflows.evaluation": ("evaluate",),
+    "rl.workflows.training": ("train",),
 }
 
 __all__ = [
@@ -52,33 +79,48 @@ __all__ = [
     "DataSource",
     "Env",
     "Episode",
+    "Example",
     "Function",
     "Gateway",
     "InfrastructureError",
     "LimitExceeded",
     "Message",
+    "Method",
+    "Objective",
     "Outage",
     "Policy",
     "Reply",
+    "RowConfig",
+    "RowEncoder",
+    "RowMethod",
+    "Run",
+    "RunError",
     "Sandbox",
     "Scene",
     "Score",
+    "Sequence",
     "Session",
     "Span",
+    "StageConfig",
     "Task",
     "Tokens",
     "Tool",
     "ToolCall",
+    "Transport",
     "UserError",
     "call_function",
+    "check",
+    "evaluate",
     "frozen_model",
     "gateway",
     "grader",
     "load_function",
+    "load_run",
     "loss",
     "read_rows",
     "read_text",
     "testing",
+    "train",
 ]
 
 

@@ -1,6 +1,5 @@
 """For unit tests of environments and graders. Nothing here needs a model."""
 
-import asyncio
 import copy
 import dataclasses
 import inspect
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rl.core.api import Env, traits_of
+from rl.core.concurrency import run_to_completion
 from rl.core.tool_calls import ToolCall
 from rl.core.types import Call, Episode, Message, Reply, Score, Task
 from rl.rollout.grading.verdict import read_scores
@@ -52,7 +52,7 @@ def tool_call(name: str, /, **arguments: Any) -> str:
 def play(env: Env, task: Task, script: Script) -> Episode:
     """One episode with a scripted policy. The environment's errors are raised."""
     policy = ScriptedPolicy(script)
-    info = asyncio.run(env.run(copy.deepcopy(task), policy))
+    info = run_to_completion(env.run(copy.deepcopy(task), policy))
     return Episode(task, policy.calls, info or {})
 
 
@@ -60,4 +60,4 @@ def grade(grader: Callable[..., Any], episode: Episode, **options: Any) -> Score
     """Calls any kind of grader on one episode, in this process. Its errors are raised."""
     group = traits_of(grader).group
     result = grader([episode] if group else episode, **options)
-    return read_scores(asyncio.run(result) if inspect.iscoroutine(result) else result, 1, group)[0]
+    return read_scores(run_to_completion(result) if inspect.iscoroutine(result) else result, 1, group)[0]

@@ -14,8 +14,23 @@ from rl.core.errors import UserError, describe
 from rl.core.plugins import Plugin
 
 
+class Objective:
+    """The base of a method's loss. It is pickled to each learner rank, which calls it for every micro-batch."""
+
+    temperature: float = 1.0
+    needs_entropy: bool = False
+    """Whether `entropy` has a gradient."""
+
+    def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Takes `logprobs`, `entropy`, `mask`, `weight` and the sequences' own fields, each [sequences, tokens].
+
+        Returns these sequences' share of the batch's loss, and metrics of the same shape, which are averaged over tokens.
+        """
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Likelihood:
+class Likelihood(Objective):
     """Supervised learning: the negative log-probability of the targets."""
 
     temperature: float = 1.0

@@ -2,13 +2,13 @@
 
 import argparse
 import importlib
-import logging
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
+from rl.core.environment import called_from
 from rl.core.errors import RunError, UserError
 from rl.core.secrets import scrub
 
@@ -29,7 +29,7 @@ _COMMANDS = (
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rl", description="Inflight: RL post-training for language models.")
     parser.add_argument("--version", action="version", version=metadata.version("inflight-rl"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -38,27 +38,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.configure(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     arguments, extra = parser.parse_known_args(argv)
     if extra and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in extra)):
         parser.error(f"unrecognised arguments: {' '.join(extra)}. Recipe keys are set as key=value.")
     if extra:  # argparse stops collecting at a flag.
         arguments.overrides += extra
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.getLogger("rl").addHandler(logging.NullHandler())
     try:
-        return arguments.run(arguments) or 0
+        with called_from("command"):
+            return arguments.run(arguments) or 0
     except (UserError, RunError) as error:
         print(scrub(str(error)), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except BrokenPipeError:  # As in `rl grade ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
+    except KeyboardInterrupt as error:
+        print(str(error) or "Stopped.", file=sys.stderr)
         return 1
     except Exception:
         print(scrub(traceback.format_exc()), end="", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import argparse
 
+import rl
 from rl.cli import add_recipe
 
 
@@ -15,10 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.load import load_serving
-    from rl.runs.monitoring.display import Display
-    from rl.workflows.pipeline.linking import load_training
-    from rl.workflows.training import check
-
-    load = load_serving if arguments.serve else load_training
-    check(load(arguments.recipe, arguments.overrides), Display(), arguments.rewards, arguments.cluster)
+    rl.check(
+        arguments.recipe,
+        *arguments.overrides,
+        rewards=arguments.rewards,
+        cluster=arguments.cluster,
+        serve=arguments.serve,
+    )

@@ -2,6 +2,7 @@
 
 import argparse
 
+import rl
 from rl.cli import add_recipe
 
 
@@ -17,9 +18,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.paths import output
-    from rl.workflows.evaluation import Trial, compare, subjects
-
-    trial = Trial(arguments.recipe, arguments.url, arguments.key_variable)
-    everyone = subjects(trial, arguments.overrides, arguments.model, arguments.variant)
-    compare(trial, everyone, output(arguments.episodes) if arguments.episodes else None, arguments.json)
+    rl.evaluate(
+        arguments.recipe,
+        *arguments.overrides,
+        models=arguments.model,
+        variants=[(name, changes) for name, *changes in arguments.variant],
+        url=arguments.url,
+        key_variable=arguments.key_variable,
+        episodes=arguments.episodes,
+        show="json" if arguments.json else "text",
+    )

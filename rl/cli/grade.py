@@ -1,9 +1,6 @@
 """Grade each row's `completion` against its other columns. Prints a line of JSON for each row, in order."""
 
 import argparse
-import asyncio
-import json
-import sys
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,25 +11,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rl.config.load import load_grader
-    from rl.core.errors import UserError
-    from rl.rollout.grading.verdict import Unsuitable
-    from rl.runs.storage.records import score_to_json
-    from rl.workflows.grading import grade_file
+    from rl.workflows.grading import grade
 
-    async def show() -> None:
-        rows, values, faults = 0, [], []
-        async for score in grade_file(
-            load_grader(arguments.grader, arguments.overrides), arguments.file, arguments.processes
-        ):
-            line = score_to_json(score)
-            print(json.dumps({"score": line.pop("value"), **line}), flush=True)
-            rows += 1
-            faults += [score.error] * isinstance(score, Unsuitable)
-            values += [score.value] * (score.value is not None and score.applies)
-        if faults and len(faults) == rows:
-            raise UserError(f"No row can be graded: {faults[0]}.\nCorrect the file, or the grader's options.")
-        mean = f", with a mean of {sum(filter(None, values)) / len(values):.3f}" if values else ""
-        print(f"{len(values)} of {rows} rows have a score{mean}.", file=sys.stderr)
-
-    asyncio.run(show())
+    grade(arguments.grader, arguments.file, arguments.overrides, arguments.processes)

@@ -14,8 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     hurry_start()
-    from rl.config.load import load_serving
     from rl.runs.monitoring.display import Display
+    from rl.workflows.loading import load_serving
     from rl.workflows.serving.commands import serve
 
     serve(load_serving(arguments.recipe, arguments.overrides), arguments.host, arguments.port, Display())

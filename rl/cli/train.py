@@ -2,6 +2,7 @@
 
 import argparse
 
+import rl
 from rl.cli import add_recipe
 from rl.core.heap import hurry_start
 
@@ -12,9 +13,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     hurry_start()
-    from rl.runs.monitoring.display import Display
-    from rl.workflows.pipeline.linking import load_training
-    from rl.workflows.training import train
-
-    display = Display()
-    train(load_training(arguments.recipe, arguments.overrides), display)
+    rl.train(arguments.recipe, *arguments.overrides)

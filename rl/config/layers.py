@@ -1,7 +1,10 @@
 """Reading recipe files and overrides through OmegaConf, and laying them over each other."""
 
 import importlib.util
+import numbers
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rl.config.section import Schedule
+from rl.core.api import Env
 from rl.core.errors import UserError, nearest
+from rl.core.objects import ObjectName
 from rl.core.plugins import RESERVED
 from rl.core.text import read_text
 from rl.core.typed import Typed, as_typed
@@ -46,7 +51,8 @@ class Layers:
         for key, value in ((str(key), value) for key, value in new.items()):
             keys = (*at, key)
             self.folders[keys] = folder
-            if _names_plugin(keys) and isinstance(value, str):
+            is_env = isinstance(value, ObjectName) and keys[-2:-1] == ("envs",)
+            if is_env or (_names_plugin(keys) and isinstance(value, str)):
                 value = {"use": value}
             if value is None:
                 base.pop(key, None)
@@ -66,11 +72,22 @@ class Layers:
             raise UserError(f"{path}: recipes extend each other in a circle: {circle}.\nRemove one `extends`.")
         values = _parse(read_text(path), str(path))
         self.files.append(path)
+        self._add_over_parent(values, path.parent, str(path), (*trail, path))
+
+    def add_dict(self, given: Mapping[str, Any]) -> None:
+        """From Python. Paths are relative to the working folder, and a key at the top may be dotted."""
+        values = _from_python(given, ())
+        dotted = {key: values.pop(key) for key in list(values) if "." in key}
+        self._add_over_parent(values, Path.cwd(), "The recipe", ())
+        for key, value in dotted.items():
+            self.add(_nested(key, value), Path.cwd())
+
+    def _add_over_parent(self, values: dict[str, Any], folder: Path, place: str, trail: tuple[Path, ...]) -> None:
         if parent := values.pop("extends", None):
             if not isinstance(parent, str):
-                raise UserError(f"{path}: `extends` is {parent!r}.\nGive one recipe's path or shipped name.")
-            self.add_file(find_recipe(parent, path.parent), (*trail, path))
-        self.add(values, path.parent)
+                raise UserError(f"{place}: `extends` is {parent!r}.\nGive one recipe's path or shipped name.")
+            self.add_file(find_recipe(parent, folder), trail)
+        self.add(values, folder)
 
     def add_override(self, override: str) -> None:
         key, equals, _ = override.partition("=")
@@ -149,6 +166,26 @@ def _outlasting(keys: Keys) -> set[str]:
     return set()
 
 
+def _from_python(value: Any, keys: Keys) -> Any:
+    """What a recipe file would hold, with a name for each function, class or environment."""
+    if isinstance(value, Mapping):
+        return {str(key): _from_python(item, (*keys, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_from_python(item, keys) for item in value]
+    if isinstance(value, ObjectName) or value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return _hide(os.fspath(value))
+    if isinstance(value, numbers.Real):  # Also numpy's, as from a sweep.
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if callable(value) or isinstance(value, Env):
+        return ObjectName.of(value)
+    raise UserError(
+        f"{'.'.join(keys)} is a {type(value).__name__}, which a recipe cannot hold.\n"
+        "Give text, a number, a path, a function or an rl.Env. Give a model or a data set by its name or path."
+    )
+
+
 def _hide(text: str) -> str:
     return text.replace("${", _DOLLAR + "{")
 
@@ -182,6 +219,8 @@ def _is_number(value: Any) -> bool:
 
 def _spelled(value: Any, spellings: Any) -> Any:
     """`value` with each number as `spellings` has it, so that a text option gets 007 and not 7."""
+    if isinstance(spellings, ObjectName):  # OmegaConf kept only its text.
+        return spellings
     if isinstance(value, dict) and isinstance(spellings, dict):
         spellings = _with_merged(spellings)
         return {k: v if k in _PASSED_THROUGH else _spelled(v, spellings.get(str(k))) for k, v in value.items()}
@@ -208,4 +247,4 @@ def _map(value: Any, change: Any, key: str = "") -> Any:
         return {k: _map(v, change, key if key in VERBATIM_KEYS else k) for k, v in value.items()}
     if isinstance(value, list):
         return [_map(item, change, key) for item in value]
-    return change(key, value) if isinstance(value, str) else value
+    return change(key, str(value)) if isinstance(value, str) else value

@@ -9,6 +9,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
+    SerializeAsAny,
     field_validator,
     model_validator,
 )
@@ -17,19 +18,9 @@ from rl.config.grader import GraderConfig
 from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
-from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
+from rl.config.section import BadKey, NonNegativeSchedule, PluginName, Schedule, Section, Strings, Switch, Use
 from rl.config.serving import LIVE, ServeConfig, TuneConfig
-from rl.config.stage import (
-    DistillConfig,
-    DpoConfig,
-    RewardModelConfig,
-    RlConfig,
-    RowStage,
-    SamplingStage,
-    SelectConfig,
-    Stage,
-    StageConfig,
-)
+from rl.config.stage import StageConfig
 from rl.core.errors import nearest
 from rl.core.plugins import RESERVED
 
@@ -110,6 +101,12 @@ class AlgorithmConfig(Section):
             raise BadKey("minibatches", f"a batch has only {episodes} episodes to divide.\nUse fewer.")
         return self
 
+    def main_grader(self, env: EnvConfig) -> str:
+        """The one that says whether a task was solved, before any shaping. Empty if there is none."""
+        if self.refill and self.refill.grader:
+            return self.refill.grader
+        return next(iter(env.graders), "")
+
 
 class Placed(Section):
     """What each actor of a role reserves on Ray, besides GPUs."""
@@ -133,7 +130,7 @@ class RolloutConfig(Placed):
     stop: Strings = []
     chat_template_kwargs: dict[str, Any] = {}
     max_staleness: NonNegativeInt = 2
-    transport: Literal["zeromq", "collective"] = "zeromq"
+    transport: PluginName = "zeromq"
     deltas: Literal["auto", "always", "never"] = "auto"
     quantization: Literal["fp8"] | None = None
     kv_cache: Literal["keep", "recompute"] = "keep"
@@ -259,16 +256,20 @@ class CheckpointConfig(Section):
 
 
 class Recipe(Section):
+    """One stage's settings. Only workflows, methods and the trainer's set-up see it whole."""
+
     model: str = Field(min_length=1)
     run_dir: str
     seed: NonNegativeInt = 0
     steps: PositiveInt = 100
     deterministic: bool = False
+    runtime: Literal["ray", "local"] = "ray"
+    strict: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
     float32_logits: bool = False
     share_gpu: Literal["auto", "never", "split", "turns"] = "auto"
-    stages: dict[str, StageConfig] = {}
+    stages: dict[str, SerializeAsAny[StageConfig]] = {}
     """At most one. A pipeline is a recipe for each of its stages."""
     envs: dict[str, EnvConfig] = {}
     frozen: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], FrozenConfig] = {}
@@ -287,29 +288,17 @@ class Recipe(Section):
     _serves: bool = PrivateAttr(False)
 
     @model_validator(mode="after")
-    def _repeatable(self) -> Self:
-        for key, value in (("engines", 1), ("max_staleness", 0)) if self.deterministic else ():
-            if key in self.rollout.model_fields_set and getattr(self.rollout, key) != value:
-                raise BadKey(f"rollout.{key}", f"with deterministic: true, this must be {value}.\nSet it to that.")
-            self.rollout = self.rollout.model_copy(update={key: value})
-        return self
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if not self.envs and not isinstance(self.stage, RowStage | SelectConfig):
-            raise BadKey("envs", "this is missing or empty. Add an environment; docs/recipes.md has an example.")
+    def _refill_names_a_grader(self) -> Self:
         grader = self.algorithm.refill and self.algorithm.refill.grader
         for name, env in self.envs.items():
-            if not env.graders and not isinstance(self.stage, DistillConfig | SamplingStage | SelectConfig):
-                raise BadKey(f"envs.{name}.graders", "this is missing or empty. Add one; docs/graders.md lists them.")
-            if grader and grader not in env.graders and not env.weight.is_zero:
+            if grader and env.graders and grader not in env.graders and not env.weight.is_zero:
                 hint = nearest(grader, env.graders)
                 raise BadKey("algorithm.refill.grader", f"envs.{name} has no grader named {grader}. {hint}")
         return self
 
     @property
-    def stage(self) -> Stage:
-        return next(iter(self.stages.values()), RlConfig(use="rl"))
+    def stage(self) -> StageConfig:
+        return next(iter(self.stages.values()), StageConfig(use="rl"))
 
     @property
     def stage_name(self) -> str:
@@ -327,40 +316,13 @@ class Recipe(Section):
         return {name: env.graders for name, env in self.envs.items()} | live
 
     @property
-    def on_rows(self) -> bool:
-        return isinstance(self.stage, RowStage)
-
-    @property
-    def has_learner(self) -> bool:
-        return not isinstance(self.stage, SamplingStage | SelectConfig)
-
-    @property
-    def critic(self) -> CriticConfig | None:
-        """A reward model is trained as a critic is: through a head that gives each token a value."""
-        if isinstance(self.stage, RewardModelConfig):
-            return CriticConfig(lr=self.stage.head_lr)
-        return self.algorithm.critic if isinstance(self.stage, RlConfig) else None
+    def is_local(self) -> bool:
+        return self.runtime == "local"
 
     @property
     def local_models(self) -> dict[str, FrozenConfig]:
         """The frozen models that need an engine."""
         return {name: config for name, config in self.frozen.items() if not config.url}
-
-    def main_grader(self, env: str) -> str:
-        """The one that says whether a task was solved, before any shaping."""
-        return (self.algorithm.refill and self.algorithm.refill.grader) or next(iter(self.envs[env].graders), "")
-
-    @property
-    def needs_reference(self) -> bool:
-        return isinstance(self.stage, DpoConfig) or (isinstance(self.stage, RlConfig) and not self.algorithm.kl.is_zero)
-
-    @property
-    def may_snapshot_on_gpu(self) -> bool:
-        """Whether ranks may keep a copy of their share on the GPU, for engines to take from there."""
-        if self.learner.lora:  # An adapter is small, and vLLM reads it from a file.
-            return False
-        could_share = self.share_gpu != "never" and self.learner.ranks == self.rollout.engines == 1
-        return self.rollout.transport == "collective" or (could_share and self.learner.offload == "none")
 
     def uses(self) -> dict[tuple[str, ...], Use]:
         """Every plugin of the recipe, by its path of keys."""

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from rl.core.errors import nearest
+from rl.core.objects import KEEP_OBJECT
 from rl.core.plugins import Kind, Plugin
 
 _OUT_OF_SCOPE = ("pipeline_parallel", "expert_parallel", "sequence_parallel", "context_parallel", "fp8")
@@ -48,7 +49,22 @@ class BadKey(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, validate_default=True)
+    """A part of a recipe. It refuses unknown keys, and cannot be changed: `replace` and `with_value` give copies."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        validate_default=True,
+    )
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def with_value(self, keys: tuple[str, ...], value: Any) -> Self:
+        """A copy with one key changed, such as `("envs", "math", "weight")`."""
+        return _with_value(self, keys, value)
 
     @model_validator(mode="before")
     @classmethod
@@ -73,13 +89,25 @@ class Section(BaseModel):
         return f"Did you mean {' or '.join(found)}?" if found else nearest(key, cls.model_fields)
 
 
+def _with_value(holder: Any, keys: tuple[str, ...], value: Any) -> Any:
+    if not keys:
+        return value
+    key, rest = keys[0], keys[1:]
+    if isinstance(holder, dict):
+        return holder | {key: _with_value(holder.get(key), rest, value)}
+    return holder.replace(**{key: _with_value(getattr(holder, key), rest, value)})
+
+
+PluginName = Annotated[str, KEEP_OBJECT]
+
+
 class Use(Section):
     """A plugin. Keys that are not fields are the plugin's own options."""
 
     model_config = ConfigDict(extra="allow")
     kind: ClassVar[Kind]
 
-    use: str
+    use: PluginName
     _key: str = PrivateAttr("")
     _folder: str = PrivateAttr(".")
 

@@ -55,9 +55,9 @@ class Env:
         return None
 
 
-def asks_once(env: type) -> bool:
+def asks_once(env: type | Env) -> bool:
     """Whether each episode is one call, made at once, with nothing returned."""
-    return getattr(env, "run", None) is Env.run
+    return getattr(env if isinstance(env, type) else type(env), "run", None) is Env.run
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ def grader(function: Any = None, /, *, minimum: float = 0.0, group: bool = False
 
 
 def traits_of(target: object) -> GraderTraits:
-    return getattr(target, "grader_traits", GraderTraits())
+    inner = getattr(target, "func", None)  # Of a `functools.partial`.
+    return getattr(target, "grader_traits", getattr(inner, "grader_traits", GraderTraits()))
 
 
 @overload

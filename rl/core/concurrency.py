@@ -1,13 +1,33 @@
-"""Blocking work from an event loop, for hundreds of callers that mostly wait."""
+"""Running an event loop, waiting for several tasks, and doing blocking work from one."""
 
 import asyncio
 import inspect
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_WIND_UP_S = 3600
+
+
+def run_to_completion(
+    work: Coroutine[Any, Any, T], new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+) -> T:
+    """`asyncio.run` that also works inside a running loop, as in a notebook. That loop waits meanwhile.
+
+    It stays on the caller's thread, because Ctrl-C, signal handlers and a debugger's prompt all need the main one.
+    """
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            return runner.run(work)
+    finally:
+        asyncio._set_running_loop(outer)
 
 
 def own_thread(work: Callable[[], T]) -> asyncio.Future[T]:
@@ -48,3 +68,38 @@ async def to_the_end(work: asyncio.Future[T], hurry: Callable[[], object] = lamb
     if cancelled:
         raise cancelled from work.exception()
     return work.result()
+
+
+async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest, which may be waiting for it."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def first(work: Awaitable[T], *others: Awaitable[Any]) -> T:
+    """The outcome of whichever ends first. The rest are cancelled, and have wound up when this returns."""
+    tasks = [asyncio.ensure_future(call) for call in (work, *others)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel(tasks)
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    ending = list(tasks)
+    for task in ending:
+        task.cancel()
+    async with asyncio.timeout(_WIND_UP_S):
+        for outcome in await asyncio.gather(*ending, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                log.debug("A task had already failed", exc_info=outcome)
+
+
+async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """A thread cannot be cancelled, so a cancellation waits for it, and no file is written behind anyone's back."""
+    return await to_the_end(own_thread(lambda: work(*arguments)))

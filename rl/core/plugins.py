@@ -17,13 +17,14 @@ import pydantic
 import xxhash
 
 from rl.core.errors import UserError, describe, nearest
+from rl.core.objects import KEEP_OBJECT, ObjectName
 
 Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox", "method", "transport"]
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
 DataSource = Annotated[str, _DATA_SOURCE]
 _FUNCTION = "file.py:name, relative to the recipe, or package.module:name"
-Function = Annotated[str, _FUNCTION]
+Function = Annotated[str, _FUNCTION, KEEP_OBJECT]
 _COMMAND = "a command line, in which files are relative to the recipe"
 Command = Annotated[str, _COMMAND]
 
@@ -45,8 +46,15 @@ class Plugin:
     folder: str = "."
 
     def load(self) -> Any:
-        """The function or class itself."""
+        """The function or class itself, or the object that was given from Python."""
+        if isinstance(self.use, ObjectName):
+            return self.use.target
         where = f"{self.key}.use" if self.key else self.kind
+        if self.use.startswith("<"):
+            raise UserError(
+                f"{where}: {self.use} was given as a Python object, which a file cannot hold.\n"
+                "Repeat the call that made this run, or put it in a file and write file.py:name."
+            )
         source, _, name = self.use.rpartition(":")
         if not source and self.use not in registered(self.kind):
             raise UserError(
@@ -70,8 +78,16 @@ class Plugin:
             raise UserError(f"{where}: {source} does not define {name}. {nearest(name, own)}")
         return getattr(module, name)
 
+    def _is_built(self) -> bool:
+        """Whether it is an instance, whose options went to its constructor."""
+        target = self.load()
+        is_code = inspect.isclass(target) or inspect.isroutine(target) or isinstance(target, functools.partial)
+        return not is_code and not (callable(target) and (self.options or self.kind == "advantage"))
+
     def _signature(self) -> list[inspect.Parameter]:
         target = self.load()
+        if self._is_built():
+            return []
         try:
             signature = inspect.signature(target, eval_str=True)
         except NameError:  # An annotation that only a type checker can see.
@@ -113,6 +129,8 @@ class Plugin:
     def build(self) -> Any:
         """An instance of the class, or the function with its options bound."""
         target, options = self.load(), self.checked_options()
+        if self._is_built():
+            return target
         if not inspect.isclass(target):
             return functools.update_wrapper(functools.partial(target, **options), target)
         try:
@@ -123,6 +141,8 @@ class Plugin:
 
 def load_function(name: str) -> Any:
     """What an option annotated `Function` names."""
+    if isinstance(name, ObjectName):
+        return name.target
     if ":" not in name:
         raise UserError(f"{name!r} does not name a function.\nWrite file.py:name or package.module:name.")
     try:

@@ -7,7 +7,7 @@ from rl.models.files import heads_of
 from rl.weights.naming import skeleton
 
 if TYPE_CHECKING:
-    from rl.config.recipe import Recipe
+    from rl.config.recipe import LearnerConfig
 
 GIB = 1 << 30
 LOGITS = 4 * GIB
@@ -77,42 +77,47 @@ def _engine_step_bytes(config: Any, width: int, gpu_bytes: float) -> float:
 
 
 def estimate(
-    recipe: "Recipe",
+    learner: "LearnerConfig",
+    dtype: str,
     config: Any,
-    critic_config: Any,
     max_seq_len: int,
     gpu_bytes: float | None = None,
+    *,
+    tensor_parallel: int = 1,
+    has_engines: bool = True,
+    snapshots_on_gpu: bool = False,
+    has_reference: bool = False,
+    critic_config: Any = None,
     teacher_config: Any = None,
 ) -> Estimate:
-    """For GPUs of `gpu_bytes`, or of 80 GiB."""
-    learner, ranks = recipe.learner, recipe.learner.ranks
-    dtype = "float32" if recipe.dtype == "float32" else "bfloat16"
+    """For GPUs of `gpu_bytes`, or of 80 GiB. `dtype` is the recipe's, and `config` the model's."""
+    ranks = learner.ranks
+    dtype = "float32" if dtype == "float32" else "bfloat16"
     width, stage, checkpointing = _WIDTHS[dtype], learner.stage(dtype), learner.activation_checkpointing
     parameters = list(skeleton(config, learner.lora).parameters())
     policy, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     critic = sum(p.numel() for p in skeleton(critic_config).parameters()) if critic_config else 0
-    held = policy * (2 if recipe.needs_reference and not learner.lora else 1) + critic
+    held = policy * (2 if has_reference and not learner.lora else 1) + critic
     held += sum(p.numel() for p in skeleton(teacher_config).parameters()) if teacher_config else 0
 
     weights = held * width / (ranks if stage == 3 else 1)
     gradients, optimizer = (size * (trained + critic) for size in training_bytes(dtype, stage, ranks))
     offloaded = optimizer + gradients * (stage == 3) if learner.offload != "none" else 0
     offloaded += weights if learner.offload == "all" else 0
-    streamed = trained * width if recipe.envs else 0
+    streamed = trained * width if has_engines else 0
     snapshot = streamed / ranks
-    state = weights + gradients + optimizer - offloaded + snapshot * recipe.may_snapshot_on_gpu + _RUNTIME
+    state = weights + gradients + optimizer - offloaded + snapshot * snapshots_on_gpu + _RUNTIME
 
     budget = learner.micro_batch_tokens or token_budget(config, dtype, gpu_bytes or 80 * GIB, checkpointing)
     per_token = sum(activation_bytes(c, dtype, checkpointing) for c in (config, critic_config) if c)
     _, key_heads, size = heads_of(config)
     cache = 2 * config.num_hidden_layers * key_heads * size * width * max_seq_len
-    parallel = recipe.rollout.tensor_parallel
     return Estimate(
-        engine_weights=policy * width / parallel,
-        engine_cache=cache / parallel,
+        engine_weights=policy * width / tensor_parallel,
+        engine_cache=cache / tensor_parallel,
         learner_state=state,
         learner_activations=per_token * max(budget, max_seq_len) + LOGITS,
         engine_step=_engine_step_bytes(config, width, gpu_bytes or 80 * GIB),
-        engine_host=streamed + parallel * _PROCESS,
+        engine_host=streamed + tensor_parallel * _PROCESS,
         learner_host=2 * snapshot + offloaded + _PROCESS,
     )

@@ -1,35 +1,128 @@
-"""On-policy distillation: RL in which each token's advantage is how much likelier the teacher finds it."""
+"""The method `distill`: RL in which each token's advantage is how much likelier the teacher finds it."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping
+import functools
 from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat
 
 from rl.config.recipe import Recipe
-from rl.config.stage import DistillConfig
-from rl.core.errors import RunError
+from rl.config.section import Schedule
+from rl.config.stage import StageConfig
+from rl.core.concurrency import together
+from rl.core.errors import RunError, UserError
 from rl.core.sequences import Sequence
-from rl.core.types import Rollout, Task, derive_seed
+from rl.core.types import derive_seed
 from rl.engine.protocol import Sampling
+from rl.methods.base import Method, Substage
 from rl.methods.common.batch_builder import RewardedRollout
-from rl.methods.rl import RolloutSource
-from rl.orchestrator.engine_pool import EnginePool
+from rl.methods.common.preflight import of_same_vocabulary, preflight, require_training_tasks, try_algorithm
+from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
+from rl.methods.common.row_method import require_own_name
+from rl.methods.rejection_sampling import sample_first
 from rl.orchestrator.learner_pool import LearnerPool
-from rl.orchestrator.runtime.actor import together
 from rl.rollout.runner import GroupRequest
 from rl.runs.analysis.statistics import student_interval
-from rl.trainer.batches import Batch
+from rl.trainer.actors import RunActors
+from rl.trainer.batches import Batch, BatchSource
 from rl.trainer.evaluation import Evaluation
-from rl.trainer.loop import learners_turn
+from rl.trainer.loop import Evaluator, learners_turn
+from rl.trainer.prepared import Prepared
 
 
-async def _teachers_lead(sequences: list[Sequence], learner: LearnerPool, temperature: float) -> None:
+class DistillConfig(StageConfig):
+    teacher: str = Field(min_length=1)
+    mode: Literal["on_policy", "traces"] = "on_policy"
+    reward_weight: NonNegativeFloat = 0.0
+
+
+class Distillation(Method[DistillConfig]):
+    """Teaches the policy a teacher's distribution, on the policy's own samples or on the teacher's traces."""
+
+    Config = DistillConfig
+    takes = {"teacher": "policy"}
+    needs_graders = False
+
+    @classmethod
+    def expand(cls, name: str, keys: dict[str, Any]) -> list[Substage]:
+        """From traces, the teacher samples and the policy imitates."""
+        if keys.get("mode") != "traces" or "teacher" not in keys:
+            return [Substage(name, keys)]
+        others = {key: value for key, value in keys.items() if key not in ("teacher", "mode")}
+        sampling, training = sample_first(name, others | {"use": "sft"}, f"{name}-traces")
+        return [Substage(sampling.name, sampling.keys | {"teacher": keys["teacher"]}, "teacher"), training]
+
+    def adjust(self, recipe: Recipe) -> Recipe:
+        require_own_name(self.name, recipe.envs)
+        if recipe.algorithm.critic:
+            raise UserError(f"stages.{self.name}: distillation has no critic.\nSet its algorithm to grpo.")
+        return recipe.replace(
+            algorithm=recipe.algorithm.replace(kl=Schedule(value=0), refill=None),
+            guard=recipe.guard.replace(collapse="off"),  # Rewards are not what it learns from.
+        )
+
+    def prepare(self, recipe: Recipe) -> Prepared:
+        prepared, renderer, _ = preflight(recipe)
+        key, remedy = f"stages.{self.name}.teacher", "Use a model of the same family, or mode: traces."
+        teacher = of_same_vocabulary(key, self.config.teacher, renderer, remedy)
+        positions = getattr(teacher.config(), "max_position_embeddings", prepared.max_seq_len)
+        if positions < prepared.max_seq_len:
+            raise UserError(
+                f"{key}: {teacher.name} has only {positions} positions.\nLower rollout.max_seq_len to that."
+            )
+        try_algorithm(recipe.algorithm)
+        require_training_tasks(prepared)
+
+        prepared.teacher, prepared.evaluates_on_learner = teacher, True
+        if prepared.held_out:
+            prepared.scores.append(self.name)
+        return prepared
+
+    def batch_source(self, prepared: Prepared, actors: RunActors) -> BatchSource:
+        return DistillationSource(prepared, actors, self.config.reward_weight)
+
+    def evaluators(self, prepared: Prepared, actors: RunActors) -> list[Evaluator]:
+        evaluators = super().evaluators(prepared, actors)
+        if prepared.held_out:
+            evaluators.append(functools.partial(self._held_out_divergence, prepared, actors))
+        return evaluators
+
+    async def _held_out_divergence(self, prepared: Prepared, actors: RunActors, version: int) -> Evaluation:
+        """On the student's own samples. Higher scores are better everywhere, so the score is the negative."""
+        assert actors.workers
+        config, seed = prepared.recipe.rollout, prepared.recipe.seed
+        sampling = Sampling(config.max_new_tokens, config.temperature, stop=tuple(config.stop))
+        groups = await together(
+            actors.workers.run(GroupRequest(env, task, 1, sampling, derive_seed(seed, "kl", env, task.id)), version)
+            for env, tasks in prepared.held_out.items()
+            for task in tasks
+        )
+        sequences = [Sequence.of_calls(rollout.trained_calls) for (rollout,) in groups if rollout.tokens]
+        if not sequences:
+            raise RunError(f"No held-out episode has any tokens. The first: {groups[0][0].error}\nCorrect that.")
+        async with learners_turn(actors.learner, actors.engines):
+            await _add_teachers_lead(sequences, actors.learner, config.temperature)
+
+        means = [float(sequence.fields["lead"].mean()) for sequence in sequences]
+        low, high = student_interval(means)
+        row = {"env": self.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
+        return Evaluation([row | {"samples": 1, "failed": len(groups) - len(means), "kl": -fmean(means)}], [])
+
+
+async def _add_teachers_lead(sequences: list[Sequence], learner: LearnerPool, temperature: float) -> None:
     """Adds the field `lead`. Its negative mean over samples estimates the KL from student to teacher."""
     for sequence, outputs in zip(sequences, await learner.score(sequences, temperature, reference=True), strict=True):
         sequence.fill("lead", outputs["logprobs"] - sequence.fields["sampling_logprobs"])
 
 
 class DistillationSource(RolloutSource):
-    _kl: float | None = None
+    """Adds the teacher's lead to each token's advantage."""
+
+    def __init__(self, prepared: Prepared, actors: RunActors, reward_weight: float) -> None:
+        super().__init__(prepared, new_dispatcher(prepared, actors), actors.learner)
+        self._reward_weight = reward_weight
+        self._kl: float | None = None
 
     async def take(self, step: int) -> Batch:
         self._kl = None
@@ -37,38 +130,11 @@ class DistillationSource(RolloutSource):
         return dataclasses.replace(batch, metrics=batch.metrics | {"teacher_kl": self._kl})
 
     async def _credit(self, groups: list[list[RewardedRollout]], step: int) -> None:
-        stage = self._recipe.stage
-        assert isinstance(stage, DistillConfig)
         await super()._credit(groups, step)
         episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
         sequences = [episode.sequence for episode in episodes]
-        await _teachers_lead(sequences, self._learner, self._recipe.rollout.temperature)
+        await _add_teachers_lead(sequences, self._learner, self._rollout.temperature)
         for episode, sequence in zip(episodes, sequences, strict=True):
-            sequence.fill("advantages", sequence.fields["lead"] + stage.reward_weight * sequence.fields["advantages"])
+            sequence.fill("advantages", sequence.fields["lead"] + self._reward_weight * sequence.fields["advantages"])
             episode.advantage = float(sequence.fields["advantages"].mean())
         self._kl = -sum(float(sequence.fields["lead"].sum()) for sequence in sequences) / sum(map(len, sequences))
-
-
-async def held_out_divergence(
-    recipe: Recipe,
-    held_out: Mapping[str, list[Task]],
-    play: Callable[[GroupRequest], Awaitable[list[Rollout]]],
-    learner: LearnerPool,
-    engines: EnginePool | None,
-) -> Evaluation:
-    """On the student's own samples. Higher scores are better everywhere, so the score is the negative."""
-    rollout = recipe.rollout
-    sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
-    groups = await together(
-        play(GroupRequest(env, task, 1, sampling, derive_seed(recipe.seed, "kl", env, task.id)))
-        for env, tasks in held_out.items()
-        for task in tasks
-    )
-    if not (sequences := [Sequence.of_calls(played.trained_calls) for (played,) in groups if played.tokens]):
-        raise RunError(f"No held-out episode has any tokens. The first: {groups[0][0].error}\nCorrect that.")
-    async with learners_turn(learner, engines):
-        await _teachers_lead(sequences, learner, rollout.temperature)
-    means = [float(sequence.fields["lead"].mean()) for sequence in sequences]
-    low, high = student_interval(means)
-    row = {"env": recipe.stage_name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
-    return Evaluation([row | {"samples": 1, "failed": len(groups) - len(means), "kl": -fmean(means)}], [])

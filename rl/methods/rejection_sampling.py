@@ -1,19 +1,29 @@
-"""Turning a sampling stage's recorded episodes into data for `sft`, `dpo` and `reward_model`."""
+"""The method `rejection_sampling`: plays tasks without training, and writes the best episodes as data."""
 
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
-from rl.config.implied import JUDGE
-from rl.config.recipe import Recipe
-from rl.config.stage import ConstitutionConfig, SamplingStage
+from pydantic import PositiveInt
+
+from rl.config.recipe import CheckpointConfig, Recipe
+from rl.config.resilience import GuardConfig
+from rl.config.section import Schedule
+from rl.config.stage import StageConfig
 from rl.core.disk import sync
 from rl.core.types import THINK, Message, Reply
+from rl.methods.base import DATA_FILES, Artifact, Method, Substage, is_recipe_key
+from rl.methods.common.preflight import preflight, require_training_tasks
+from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
 from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import Display
 from rl.runs.storage.files import read_lines, remove_folder, replace_folder, to_lines
-from rl.workflows.pipeline.linking import DATA_FILES
+from rl.trainer.actors import RunActors
+from rl.trainer.batches import BatchSource
+from rl.trainer.prepared import Prepared
 
 Row = dict[str, Any]
 _CARD = """# Data from the stage {name}
@@ -25,30 +35,107 @@ _CARD = """# Data from the stage {name}
 """
 
 
-def write_data(run: RunFolder, recipe: Recipe) -> dict[str, int]:
-    """Returns how many tasks there were, and rows of each kind. It needs only `episodes/`, so it can be repeated."""
-    stage = recipe.stage
-    assert isinstance(stage, SamplingStage)
-    partial, counts = run.path / ".data.partial", Counter(dict.fromkeys(("tasks", *DATA_FILES), 0))
-    remove_folder(partial)
-    partial.mkdir()
-    mode = stage.mode if isinstance(stage, ConstitutionConfig) else None
-    with (partial / DATA_FILES["sft"]).open("w") as sft, (partial / DATA_FILES["pairs"]).open("w") as pairs:
-        for group in _groups(run):
-            counts["tasks"] += 1
-            ranked = sorted(group, key=lambda e: (-e["reward"], e["truncated"], bool(e["error"])))
-            about = {"env": group[0]["env"], "task": group[0]["task"], "labelled_by": "model"}
-            for kind, file, rows in (
-                ("sft", sft, [] if mode == "rank" else list(_best(ranked, recipe, stage))),
-                ("pairs", pairs, _pair(ranked) if mode in (None, "rank") else []),
-            ):
-                file.write(to_lines(row | about for row in rows))
-                counts[kind] += len(rows)
-    (partial / "README.md").write_text(_CARD.format(name=recipe.stage_name, **counts))
-    for path in partial.iterdir():
-        sync(path)
-    replace_folder(partial, run.data)
-    return dict(counts)
+class SamplingConfig(StageConfig):
+    tasks: PositiveInt | None = None
+    samples: PositiveInt = 8
+    keep: PositiveInt = 1
+    min_reward: float | None = None
+    tasks_per_step: PositiveInt = 64
+
+
+C = TypeVar("C", bound=SamplingConfig)
+
+
+def sample_first(name: str, keys: dict[str, Any], source: str) -> list[Substage]:
+    """Divides a stage's keys between a sampling stage named `source`, and the stage, which then trains on that."""
+    for_sampling = SamplingConfig.model_fields.keys() - StageConfig.model_fields.keys()
+    sampling = {key: value for key, value in keys.items() if key in for_sampling or is_recipe_key(key, value)}
+    training = {key: value for key, value in keys.items() if key not in for_sampling}
+    return [Substage(source, {"use": "rejection_sampling", **sampling}), Substage(name, training | {"train": source})]
+
+
+class RejectionSampling(Method[C]):
+    """Samples several episodes of each task, and keeps the best as rows for SFT, and best against worst as pairs."""
+
+    Config: ClassVar[type[StageConfig]] = SamplingConfig
+    needs_graders = False
+
+    @property
+    def gives(self) -> tuple[Artifact, ...]:
+        return ("sft", "pairs") if self.config.samples > 1 else ("sft",)
+
+    def adjust(self, recipe: Recipe) -> Recipe:
+        """It is the one loop without a learner, so it resumes and fails over as RL does."""
+        return recipe.replace(
+            algorithm=recipe.algorithm.replace(group_size=self.config.samples, refill=None, overlong=None),
+            learner=recipe.learner.replace(lora=None),
+            eval=recipe.eval.replace(tasks=0),
+            checkpoint=CheckpointConfig(every=1),
+            guard=GuardConfig(spike="off", collapse="off", weights="off", monitors="off"),
+            envs={name: env.replace(curriculum=None) for name, env in recipe.envs.items()},
+        )
+
+    def prepare(self, recipe: Recipe) -> Prepared:
+        prepared = preflight(recipe).prepared
+        prepared.has_learner = False
+        if not self.config.tasks and len(prepared.train) > 1:  # So that each task is drawn once.
+            for name, own in prepared.train.items():
+                recipe = recipe.with_value(("envs", name, "weight"), Schedule(value=len(own)))
+        tasks = self.config.tasks or max(1, sum(map(len, prepared.train.values())))
+        steps = math.ceil(tasks / self.config.tasks_per_step)
+        algorithm = recipe.algorithm.replace(groups_per_step=math.ceil(tasks / steps))
+        prepared.recipe = recipe.replace(steps=steps, algorithm=algorithm)
+        require_training_tasks(prepared)
+        return prepared
+
+    def batch_source(self, prepared: Prepared, actors: RunActors) -> BatchSource:
+        return RolloutSource(prepared, new_dispatcher(prepared, actors), actors.learner)
+
+    def finish(self, prepared: Prepared, run: RunFolder, display: Display) -> dict[str, Any]:
+        return {"rows": self.write_data(run, prepared.recipe.eval.pass_score)}
+
+    def write_data(self, run: RunFolder, pass_score: float) -> dict[str, int]:
+        """Returns how many tasks there were, and rows of each kind. It needs only `episodes/`, so it can be repeated."""
+        partial, counts = run.path / ".data.partial", Counter(dict.fromkeys(("tasks", *DATA_FILES), 0))
+        remove_folder(partial)
+        partial.mkdir()
+        with (partial / DATA_FILES["sft"]).open("w") as sft, (partial / DATA_FILES["pairs"]).open("w") as pairs:
+            for group in _groups(run):
+                ranked = sorted(group, key=lambda e: (-e["reward"], e["truncated"], bool(e["error"])))
+                best = list(self._best(ranked, pass_score)) if "sft" in self.gives else []
+                pair = _pair(ranked) if "pairs" in self.gives else []
+                about = {"env": group[0]["env"], "task": group[0]["task"], "labelled_by": "model"}
+                sft.write(to_lines(row | about for row in best))
+                pairs.write(to_lines(row | about for row in pair))
+                counts.update(tasks=1, sft=len(best), pairs=len(pair))
+        (partial / "README.md").write_text(_CARD.format(name=self.name, **counts))
+        for path in partial.iterdir():
+            sync(path)
+        replace_folder(partial, run.data)
+        return dict(counts)
+
+    def is_graded(self, episode: Row) -> bool:
+        """Whether its reward says if the task was solved."""
+        return bool(episode["scores"])
+
+    def demonstrations(self, episode: Row) -> list[Row]:
+        """The rows that an episode with a good enough reward teaches."""
+        return _conversations(episode) if _is_whole(episode) else []
+
+    def _best(self, ranked: list[Row], pass_score: float) -> Iterator[Row]:
+        """The rows of the `keep` best episodes that differ in more than case and spacing."""
+        kept = set[str]()
+        for episode in ranked:
+            least = self.config.min_reward
+            if least is None:
+                least = pass_score if self.is_graded(episode) else 0.0
+            if episode["reward"] < least - 1e-9:
+                return
+            rows = self.demonstrations(episode)
+            said = " ".join(json.dumps([row["completion"] for row in rows]).replace("\\n", " ").casefold().split())
+            if rows and said not in kept and len(kept) < self.config.keep:
+                kept.add(said)
+                yield from (row | {"reward": episode["reward"]} for row in rows)
 
 
 def _groups(run: RunFolder) -> Iterator[list[Row]]:
@@ -68,26 +155,6 @@ def _is_whole(episode: Row) -> bool:
         call["finish_reason"] == "length" for call in episode["calls"] if call["train"]
     )
     return not (is_cut or episode["error"])
-
-
-def _best(ranked: list[Row], recipe: Recipe, stage: SamplingStage) -> Iterator[Row]:
-    kept = set[str]()
-    for episode in ranked:
-        scores, own = episode["scores"], episode["info"]
-        least = (
-            stage.min_reward if stage.min_reward is not None else recipe.eval.pass_score * bool(scores.keys() - {JUDGE})
-        )
-        if episode["reward"] < least - 1e-9:
-            return
-        if isinstance(stage, ConstitutionConfig):
-            passes = JUDGE not in scores or scores[JUDGE]["value"] >= stage.min_judge_score
-            rows = [own["demonstration"]] if passes and own.get("demonstration") else []
-        else:
-            rows = _conversations(episode) if _is_whole(episode) else []
-        said = " ".join(json.dumps([row["completion"] for row in rows]).replace("\\n", " ").casefold().split())
-        if rows and said not in kept and len(kept) < stage.keep:
-            kept.add(said)
-            yield from (row | {"reward": episode["reward"]} for row in rows)
 
 
 def _pair(ranked: list[Row]) -> list[Row]:

@@ -1,76 +1,35 @@
-"""A source of batches from graded rollouts. In a stage without a learner, they are only recorded."""
-
-from collections.abc import Mapping
-from statistics import fmean
-from typing import Any
+"""The method `rl`: policy gradients on graded rollouts. Its settings are the recipe's `algorithm`."""
 
 from rl.config.recipe import Recipe
-from rl.core.types import Draw, RolloutGroup
-from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
-from rl.models.files import ModelFiles
-from rl.orchestrator.dispatcher import Dispatcher, RolloutBatch
-from rl.orchestrator.learner_pool import LearnerPool
-from rl.runs.storage.records import episode_record
-from rl.trainer.batches import Batch
+from rl.config.stage import StageConfig
+from rl.core.errors import UserError
+from rl.methods.base import Method
+from rl.methods.common.preflight import of_same_vocabulary, preflight, require_training_tasks, try_algorithm
+from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
+from rl.trainer.actors import RunActors
+from rl.trainer.batches import BatchSource
+from rl.trainer.prepared import Prepared
 
 
-class RolloutSource(BatchBuilder):
-    samples = True
+class Reinforcement(Method[StageConfig]):
+    """Reinforcement learning on the recipe's environments, with its `algorithm`. A recipe without stages is this."""
 
-    def __init__(self, recipe: Recipe, dispatcher: Dispatcher, learner: LearnerPool, model: ModelFiles) -> None:
-        super().__init__(recipe, learner, model)
-        self._dispatcher = dispatcher
-
-    async def wait(self) -> None:
-        await self._dispatcher.wait()
-
-    def state(self) -> dict[str, Any]:
-        return self._dispatcher.state()
-
-    async def halt(self) -> None:
-        await self._dispatcher.halt()
-
-    def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
-        self._dispatcher.restore(state, step, passed_over)
-
-    async def take(self, step: int) -> Batch:
-        sampled = self._dispatcher.take_batch()
-        groups = [
-            [RewardedRollout(g.draw, a, self._reward(g.draw.env, a, step)) for a in g.graded] for g in sampled.groups
-        ]
-        batch = await self._batch(groups, step)
-        metrics = batch.metrics | self._metrics(sampled, step)
-        return Batch(batch.updates, batch.objective, metrics, self._records(sampled, groups, step), sampled.ledger)
-
-    def _records(self, sampled: RolloutBatch, groups: list[list[RewardedRollout]], step: int) -> list[dict[str, Any]]:
-        advantages = {id(episode.rollout): episode.advantage for group in groups for episode in group}
-        outcomes: list[tuple[RolloutGroup, str | None]] = [
-            *((group, None) for group in sampled.groups),
-            *sampled.dropped,
-        ]
-        return [
-            episode_record(
-                group.draw,
-                index,
-                rollout,
-                reward=None if rollout.failure else self._reward(group.draw.env, rollout, step),
-                advantage=advantages.get(id(rollout)),
-                dropped=rollout.failure or reason,
+    def prepare(self, recipe: Recipe) -> Prepared:
+        prepared, renderer, _ = preflight(recipe)
+        try_algorithm(recipe.algorithm)
+        if not recipe.serves:
+            require_training_tasks(prepared)
+        elif not prepared.held_out:
+            raise UserError(
+                "envs: the gate needs held-out tasks.\nGive an environment some, such as with `eval: FILE`."
             )
-            for group, reason in outcomes
-            for index, rollout in enumerate(group.rollouts)
-        ]
 
-    def _metrics(self, sampled: RolloutBatch, step: int) -> dict[str, Any]:
-        played = [a for group in (*sampled.groups, *(group for group, _ in sampled.dropped)) for a in group.rollouts]
-        staleness = [max(0, step - self._dispatcher.oldest_step(group)) for group in sampled.groups]
-        return {
-            "staleness_max": max(staleness),
-            "staleness_mean": fmean(staleness),
-            "dropped_groups": len(sampled.dropped),
-            "failed_episodes": sum(rollout.failure is not None for rollout in played),
-            "groups_running": self._dispatcher.scheduler.running,
-            "groups_ready": self._dispatcher.scheduler.ready,
-            "engine_idle_s": sampled.engine_idle_s,
-            "held_s": sampled.held_s,
-        }
+        prepared.needs_reference = not recipe.algorithm.kl.is_zero
+        prepared.critic = critic = recipe.algorithm.critic
+        if critic and critic.model:
+            remedy = "Use a model of the same family."
+            prepared.critic_model = of_same_vocabulary("algorithm.critic.model", critic.model, renderer, remedy)
+        return prepared
+
+    def batch_source(self, prepared: Prepared, actors: RunActors) -> BatchSource:
+        return RolloutSource(prepared, new_dispatcher(prepared, actors), actors.learner)

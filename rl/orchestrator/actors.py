@@ -1,29 +1,20 @@
-"""The Ray actors: thin shells around plain classes.
+"""The actors: thin shells around plain classes, the same under every runtime.
 
-Each imports its class only after `_Shell` has set the process up, since torch and vLLM read their
-variables on import.
+Each imports its class only after its process has been set up, since torch and vLLM read their variables on import.
 """
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
-import faulthandler
 import functools
-import logging
 import os
 import resource
 import sys
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import psutil
-import ray
-
-from rl.core.heap import hurry_start, settle_heap
-from rl.core.secrets import ScrubbedFile, hide
-from rl.orchestrator.runtime.actor import Actor, EngineHandle
+from rl.core.heap import settle_heap
+from rl.orchestrator.runtime.actor import Actor, EngineHandle, Setup
 
 if TYPE_CHECKING:
     from rl.config.grader import GraderConfig
@@ -36,35 +27,18 @@ if TYPE_CHECKING:
     from rl.weights.manifest import WeightManifest
 
 
-@dataclass(frozen=True)
-class Setup:
-    log: Path
-    secret: bytes = field(repr=False)
-    environment: dict[str, str] = field(repr=False)
-    hidden: dict[str, bool] = field(repr=False)
+class BaseActor:
+    """What the supervisor asks of every actor."""
 
+    WAITING_METHODS: ClassVar[tuple[str, ...]] = ()
+    """Those that block until a thread of its own has done something. The local runtime calls them off its loop."""
 
-class _Shell:
     def __init__(self, setup: Setup) -> None:
-        hurry_start()
-        os.environ.update(setup.environment)
-        hide(setup.hidden)
-        self._secret = setup.secret
-        self._host = ray.util.get_node_ip_address()
-        # Left to themselves, gloo and NCCL may pick an interface that other nodes cannot reach.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self._host for address in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-        # On a node that cannot see the run's folder, output stays in Ray's own logs.
-        self._log = setup.log if setup.log.parent.is_dir() else None
-        if self._log:
-            with self._log.open("ab") as file:
-                os.dup2(file.fileno(), 1)
-                os.dup2(file.fileno(), 2)
-        sys.stdout = sys.stderr = ScrubbedFile(2)
-        faulthandler.enable()
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s", force=True)
+        self._setup = setup
+        self._host = setup.prepare_process()
+
+    def close(self) -> None:
+        """Ends its threads, where no process ends with it."""
 
     def place(self) -> dict[str, Any]:
         return {"pid": os.getpid(), "host": self._host}
@@ -79,7 +53,15 @@ class _Shell:
         return {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, **gpu}
 
 
-class EngineActor(_Shell):
+class EngineActor(BaseActor):
+    """Samples, and takes in new weights."""
+
+    WAITING_METHODS = ("collect", "score", "update", "set_asleep")
+
+    def close(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()
+
     def import_libraries(self, spec: EngineSpec) -> None:
         """The slow part of a start, which needs no device."""
         if spec.backend == "vllm":
@@ -90,7 +72,7 @@ class EngineActor(_Shell):
     def start(self, spec: EngineSpec) -> str:
         from rl.engine.engine import Engine
 
-        self._engine = Engine(spec, self._secret, self._host)
+        self._engine = Engine(spec, self._setup.secret, self._host)
         settle_heap()
         return self._engine.relay_address()
 
@@ -122,51 +104,64 @@ class EngineActor(_Shell):
         self._engine.set_asleep(asleep)
 
 
-def _has_spare_memory() -> bool:
-    """Whether a third of the node's is free, counted as Ray does when it ends workers for lack of it."""
-    from ray._common.utils import get_system_memory
-    from ray._private.utils import get_used_memory
+class LearnerActor(BaseActor):
+    """One rank of the learner."""
 
-    return get_used_memory() < get_system_memory() * 2 / 3
-
-
-class LearnerActor(_Shell):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         from rl.learner.rank import LearnerRank
 
-        self._rank = LearnerRank(self._host, self._secret, _has_spare_memory)
+        self._rank = LearnerRank(self._host, setup.secret, setup.has_spare_memory)
+
+    def close(self) -> None:
+        self._rank.close()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._rank, method)(*arguments)
 
 
-class _Worker(_Shell):
-    async def declare(self, models: dict[str, FrozenConfig], owner: str) -> None:
+class _Worker(BaseActor):
+    """Runs a user's plugins, which may call frozen models."""
+
+    def _declare(self, models: dict[str, FrozenConfig], owner: str) -> None:
         """`owner` begins the names under which engines know this worker."""
         from rl.engine.failover import FailoverClient
         from rl.rollout.frozen import declare
 
         self._policy = FailoverClient(owner)
         self._frozen = {name: FailoverClient(owner) for name, config in models.items() if not config.url}
-        declare(models, {name: lambda pool=pool: pool.generate for name, pool in self._frozen.items()})
+        declare(models, {name: lambda client=client: client.generate for name, client in self._frozen.items()})
 
     async def connect(self, engines: dict[str, Actor], frozen: dict[str, dict[str, Actor]]) -> None:
-        for pool, actors in ((self._policy, engines), *((self._frozen[name], frozen[name]) for name in frozen)):
-            pool.connect({name: EngineHandle(actor) for name, actor in actors.items()})
+        self._policy.connect({name: EngineHandle(actor) for name, actor in engines.items()})
+        for model, actors in frozen.items():
+            self._frozen[model].connect({name: EngineHandle(actor) for name, actor in actors.items()})
 
 
 class EnvActor(_Worker):
+    """Plays groups of episodes."""
+
     async def start(
-        self, envs: dict[str, EnvConfig], model: ModelFiles, template_kwargs: dict[str, Any], max_seq_len: int
+        self,
+        frozen: dict[str, FrozenConfig],
+        owner: str,
+        envs: dict[str, EnvConfig],
+        model: ModelFiles,
+        template_kwargs: dict[str, Any],
+        max_seq_len: int,
     ) -> None:
         from rl.models.rendering import Renderer
         from rl.rollout.runner import EnvRunner, recording
 
+        self._declare(frozen, owner)
         self._runner = EnvRunner(envs)
         self._policies = functools.partial(recording, Renderer(model, template_kwargs), max_seq_len)
         self._playing: set[asyncio.Future[list[Rollout]]] = set()
         settle_heap()
+
+    def close(self) -> None:
+        for group in getattr(self, "_playing", ()):
+            group.cancel()
 
     async def run_group(self, request: GroupRequest, route: Route) -> list[Rollout]:
         if self._runner.asks_once(request.env):
@@ -184,11 +179,28 @@ class EnvActor(_Worker):
 
 
 class GraderActor(_Worker):
-    async def start(self, graders: dict[str, dict[str, GraderConfig]], processes: int) -> None:
+    """Scores groups of episodes."""
+
+    async def start(
+        self, frozen: dict[str, FrozenConfig], owner: str, graders: dict[str, dict[str, GraderConfig]], processes: int
+    ) -> None:
         from rl.rollout.grading.runner import GraderRunner
 
-        self._grader_runner = GraderRunner(graders, processes, self._log)
+        self._declare(frozen, owner)
+        log = self._setup.log if self._setup.log.parent.is_dir() else None
+        self._runner = GraderRunner(graders, processes, log, in_process=self._setup.in_callers_process)
         settle_heap()
 
     async def grade(self, env: str, rollouts: list[Rollout]) -> list[dict[str, Score]]:
-        return await self._grader_runner.grade(env, rollouts)
+        return await self._runner.grade(env, rollouts)
+
+
+CLASSES: dict[str, type[BaseActor]] = {
+    "engine": EngineActor,
+    "frozen": EngineActor,
+    "server": EngineActor,
+    "learner": LearnerActor,
+    "env": EnvActor,
+    "grader": GraderActor,
+}
+"""By role."""

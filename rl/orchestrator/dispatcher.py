@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import AlgorithmConfig, EnvConfig, RolloutConfig
+from rl.core.concurrency import cancel
 from rl.core.errors import RunError
 from rl.core.types import Draw, RolloutGroup, derive_seed
 from rl.data.curriculum import Curriculum
@@ -16,7 +17,6 @@ from rl.engine.protocol import Sampling
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.ledger import Ledger
-from rl.orchestrator.runtime.actor import cancel
 from rl.orchestrator.scheduler import Scheduler
 from rl.orchestrator.worker_pool import WorkerPool
 from rl.rollout.grading.rewards import FailureBudget
@@ -24,6 +24,8 @@ from rl.rollout.runner import GroupRequest
 from rl.runs.storage.records import group_from_json, group_to_json
 
 _GRACE_S = 2.0
+# An untrained model may need many tries to write a reply that its grader can read.
+_HOPELESS_EPISODES = 512
 
 
 @dataclass
@@ -38,7 +40,24 @@ class RolloutBatch:
     """How long enough groups were ready, but a slow one that had fallen due kept them from training."""
 
 
+@dataclass(frozen=True)
+class DispatchConfig:
+    """The parts of a recipe that decide which groups are played."""
+
+    envs: dict[str, EnvConfig]
+    algorithm: AlgorithmConfig
+    rollout: RolloutConfig
+    max_failure_rate: float
+    steps: int
+    seed: int
+
+    def main_grader(self, env: str) -> str:
+        return self.algorithm.main_grader(self.envs[env])
+
+
 class Dispatcher:
+    """Draws tasks, has the workers play them, and holds the graded groups until a step takes them."""
+
     _ready: dict[Draw, RolloutGroup]
     _dropped: list[tuple[RolloutGroup, str]]
     _batch: list[Draw] | None
@@ -48,7 +67,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        recipe: Recipe,
+        config: DispatchConfig,
         tasks: Mapping[str, TaskSet],
         steps_of: Mapping[int, int],
         engines: EnginePool,
@@ -56,9 +75,9 @@ class Dispatcher:
         background: BackgroundTasks,
     ) -> None:
         """`steps_of` maps each version to the step behind it."""
-        self._recipe, self._tasks, self._steps_of = recipe, tasks, steps_of
+        self._config, self._tasks, self._steps_of = config, tasks, steps_of
         self._engines, self._workers, self._background = engines, workers, background
-        rollout = recipe.rollout
+        rollout = config.rollout
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
         self._playing: set[asyncio.Task[None]] = set()
         self.restore(None, 0, {})
@@ -89,7 +108,7 @@ class Dispatcher:
 
     def _admit(self, version: int) -> None:
         policy_step, self._admitted = self._steps_of[version], version
-        weights = {name: env.weight.at(policy_step, self._recipe.steps) for name, env in self._recipe.envs.items()}
+        weights = self._env_weights(policy_step)
         while self.scheduler.room(policy_step):
             if (draw := self._ledger.draw(weights)) in self._passed_over:
                 self._dropped.append((RolloutGroup(draw, []), self._passed_over[draw]))
@@ -98,11 +117,22 @@ class Dispatcher:
             self._playing.add(task := self._background.spawn(self._play(draw, version)))
             task.add_done_callback(self._playing.discard)
 
+    def _env_weights(self, step: int) -> dict[str, float]:
+        """The checks allow every weight to reach 0 only so late that few groups remain. Those keep the last mix."""
+        while True:
+            weights = {name: self._config.envs[name].weight.at(step, self._config.steps) for name in self._tasks}
+            if step <= 0 or any(weights.values()):
+                return weights
+            step -= 1
+
     async def _play(self, draw: Draw, version: int) -> None:
-        task, seed = self._tasks[draw.env][draw.task], derive_seed(self._recipe.seed, *draw)
-        request = GroupRequest(draw.env, task, self._recipe.algorithm.group_size, self._sampling, seed)
+        task, seed = self._tasks[draw.env][draw.task], derive_seed(self._config.seed, *draw)
+        request = GroupRequest(draw.env, task, self._config.algorithm.group_size, self._sampling, seed)
         group = RolloutGroup(draw, await self._workers.run(request, version))
         self._failures.record(draw.env, group.rollouts)
+        algorithm = self._config.algorithm
+        whole_run = self._config.steps * algorithm.groups_per_step * algorithm.group_size
+        self._workers.failures.require_some_worked(draw.env, after=min(_HOPELESS_EPISODES, whole_run))
         if reason := self._reason_to_drop(group):
             self._dropped.append((group, reason))
             self._require_progress(reason)
@@ -115,14 +145,14 @@ class Dispatcher:
     def _reason_to_drop(self, group: RolloutGroup) -> str | None:
         if not group.graded:
             return group.rollouts[0].failure
-        if self._recipe.algorithm.refill:
-            grader = self._recipe.main_grader(group.draw.env)
+        if self._config.algorithm.refill:
+            grader = self._config.main_grader(group.draw.env)
             if len(scores := {rollout.scores[grader].value for rollout in group.graded}) == 1:
                 return f"no signal: every episode scored {scores.pop():g} on {grader}"
         return None
 
     def _require_progress(self, reason: str) -> None:
-        algorithm, rollout = self._recipe.algorithm, self._recipe.rollout
+        algorithm, rollout = self._config.algorithm, self._config.rollout
         ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
         played = sum(bool(group.rollouts) for group, _ in self._dropped)
         if algorithm.refill and played > algorithm.refill.max_batches * ahead:
@@ -138,11 +168,11 @@ class Dispatcher:
         return min((self._steps_of[version] for version in versions), default=self.scheduler.taken)
 
     async def wait(self) -> None:
-        """Returns when `harvest` has a batch. Safe to cancel."""
+        """Returns when `take_batch` has a batch. Safe to cancel."""
 
         def batch_ready() -> bool:
             self._batch = self._batch or self.scheduler.take()
-            if self.scheduler.ready >= self._recipe.algorithm.groups_per_step and not self._batch:
+            if self.scheduler.ready >= self._config.algorithm.groups_per_step and not self._batch:
                 self._held_since = self._held_since or time.monotonic()
             return self._batch is not None
 
@@ -153,7 +183,7 @@ class Dispatcher:
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
         for group in (*groups, *(group for group, _ in dropped)):
-            if grader := self._recipe.main_grader(group.draw.env):
+            if grader := self._config.main_grader(group.draw.env):
                 self._curriculum.record(group.draw, (rollout.scores[grader].value for rollout in group.graded))
         lines = [self._ledger.close(group.draw) for group in groups]
         lines += [self._ledger.close(group.draw, why) for group, why in dropped]
@@ -173,16 +203,16 @@ class Dispatcher:
 
     def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
         """Graded groups that still fit are kept. Every other open draw is played again. No state is the run's start."""
-        recipe, algorithm = self._recipe, self._recipe.algorithm
+        config, algorithm = self._config, self._config.algorithm
         self.scheduler: Scheduler[Draw] = Scheduler(
-            algorithm.groups_per_step, recipe.rollout.max_staleness, recipe.steps, step
+            algorithm.groups_per_step, config.rollout.max_staleness, config.steps, step
         )
-        floors = {name: env.curriculum.floor for name, env in recipe.envs.items() if env.curriculum}
-        self._curriculum = Curriculum(floors, recipe.seed)
+        floors = {name: env.curriculum.floor for name, env in config.envs.items() if env.curriculum}
+        self._curriculum = Curriculum(floors, config.seed)
         ids = {env: split.ids for env, split in self._tasks.items()}
-        self._ledger = Ledger(Mixture(ids, recipe.seed, self._curriculum))
+        self._ledger = Ledger(Mixture(ids, config.seed, self._curriculum))
         window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
-        self._failures = FailureBudget(recipe.grading.max_failure_rate, window)
+        self._failures = FailureBudget(config.max_failure_rate, window)
         self._passed_over = passed_over
         self._ready, self._dropped = {}, []
         self._batch = self._held_since = self._awaited = self._admitted = None
@@ -190,12 +220,24 @@ class Dispatcher:
             return
         self._ledger.restore(state["ledger"])
         for saved, reason in state["dropped"]:
-            self._dropped.append((group := group_from_json(saved, self._tasks), reason))
-            self._ledger.claim(group.draw)
+            group = group_from_json(saved, self._tasks)
+            if self._has_todays_graders(group):
+                self._dropped.append((group, reason))
+                self._ledger.claim(group.draw)
         groups = [group_from_json(saved, self._tasks) for saved in state["ready"]]
+        groups = list(filter(self._has_todays_graders, groups))
         for group in sorted(groups, key=self.oldest_step):
             if self.scheduler.room(oldest := self.oldest_step(group)) and group.draw not in passed_over:
                 self._ledger.claim(group.draw)
                 self._ready[group.draw] = group
                 self.scheduler.start(group.draw, oldest)
                 self.scheduler.finish(group.draw, oldest)
+
+    def _has_todays_graders(self, group: RolloutGroup) -> bool:
+        """Not if a grader was added, removed or renamed since it was saved."""
+        graders = self._config.envs[group.draw.env].graders
+        return all(
+            rollout.scores.keys() == graders.keys()
+            for rollout in group.rollouts
+            if rollout.scores or not rollout.failure
+        )

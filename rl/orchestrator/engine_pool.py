@@ -7,15 +7,16 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import RolloutConfig
+from rl.config.resilience import GuardConfig
+from rl.core.concurrency import together
 from rl.core.errors import NoWeights, RunError, Superseded
 from rl.core.types import derive_seed
 from rl.engine.protocol import EngineSpec, UpdateReport
 from rl.engine.router import Router
 from rl.orchestrator.learner_pool import LearnerPool
 from rl.orchestrator.placement import Role
-from rl.orchestrator.runtime.actor import Actor, ActorLost, together
-from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S
+from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor, ActorLost
 from rl.orchestrator.supervisor import Supervisor
 from rl.weights.manifest import WeightManifest, relay_for
 from rl.weights.probe import Probe, gap
@@ -26,6 +27,8 @@ _RELAY_PATIENCE_S = 2
 
 @dataclass
 class _Sync:
+    """The version that engines are to load."""
+
     manifest: WeightManifest
     learner: LearnerPool | None
     expected: list[float] | None
@@ -37,6 +40,8 @@ class _Sync:
 
 @dataclass
 class _Engine:
+    """What the driver knows of an engine that is up."""
+
     actor: Actor
     address: str
     untrained: list[float]
@@ -55,7 +60,13 @@ class EnginePool:
     """Each engine fetches by itself. A slow one skips to the newest version, and holds nobody up."""
 
     def __init__(
-        self, supervisor: Supervisor, spec: EngineSpec, recipe: Recipe, probe: Probe | None, role: Role = "engine"
+        self,
+        supervisor: Supervisor,
+        spec: EngineSpec,
+        rollout: RolloutConfig,
+        guard: GuardConfig,
+        probe: Probe | None,
+        role: Role = "engine",
     ) -> None:
         self.in_service: dict[str, Actor] = {}
         """The engines in service, by alias."""
@@ -69,8 +80,10 @@ class EnginePool:
         self.probe_gaps: dict[str, tuple[float, float]] = {}
         """Each engine's latest distance from the learner, and its tolerance."""
         self._supervisor, self._background, self._report = supervisor, supervisor.background, supervisor.report
-        self._spec, self._recipe, self._probe, self._role = spec, recipe, probe, role
-        self._direct = supervisor.runtime.placement.direct is not None and role == "engine"
+        self._spec, self._probe, self._role = spec, probe, role
+        self._recomputes = rollout.kv_cache == "recompute"
+        self._reloads_on_mismatch = guard.weights == "act"
+        self._direct = supervisor.runtime.placement.transport is not None and role == "engine"
         self._may_load = True
         self._keepers: dict[int, asyncio.Task[None]] = {}
         self._up: dict[str, _Engine] = {}
@@ -83,7 +96,7 @@ class EnginePool:
 
     @property
     def count(self) -> int:
-        return sum(not actor_spec.done() for actor_spec in self._keepers.values())
+        return sum(not keeper.done() for keeper in self._keepers.values())
 
     @property
     def actors(self) -> list[Actor]:
@@ -101,7 +114,7 @@ class EnginePool:
 
     def resize(self, count: int) -> None:
         """Generations on an engine that leaves go on elsewhere."""
-        for index in [index for index, actor_spec in self._keepers.items() if index >= count or actor_spec.done()]:
+        for index in [index for index, keeper in self._keepers.items() if index >= count or keeper.done()]:
             self._keepers.pop(index).cancel()
         for index in sorted(set(range(count)) - self._keepers.keys()):
             self._keepers[index] = self._supervisor.keep(
@@ -217,7 +230,7 @@ class EnginePool:
         if not direct:
             sync.fetchers.append(engine.address)
         probe = self._probe.ids if self._probe and sync.expected else None
-        how = self._recipe.rollout.kv_cache == "recompute", relay, direct, probe, engine.suspect
+        how = self._recomputes, relay, direct, probe, engine.suspect
         began = time.monotonic()
         report: UpdateReport = await engine.actor.call("update", sync.manifest, *how, timeout_s=_UPDATE_TIMEOUT_S)
         arrived, who = began + report.transfer_s, f"{name}, version {report.version}"
@@ -242,7 +255,7 @@ class EnginePool:
             return True
         found, tolerance = gap(report.probe, sync.expected), self._probe.tolerance(engine.untrained)
         self.probe_gaps[name] = found, tolerance
-        acts = self._recipe.guard.weights == "act"
+        acts = self._reloads_on_mismatch
         if found > tolerance:
             text = (
                 f"{name} and the learner disagree on version {report.version}: their log-probabilities differ by "

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import ray
 
+from rl.core.concurrency import together
 from rl.core.errors import FULL_DISK, DiskFull, RunError, UserError
 from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
 from rl.learner.rank import LearnerSpec
 from rl.learner.step import Objective, Outputs
-from rl.orchestrator.runtime.actor import Actor, ActorLost, ActorSilent, together
-from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S
+from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor, ActorLost, ActorSilent
 from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
 from rl.weights.manifest import WeightManifest
 
@@ -30,6 +29,8 @@ class LearnerLost(RunError):
 
 
 class LearnerPool:
+    """Every call goes to all the ranks. If one is lost, the call raises `LearnerLost`."""
+
     def __init__(self, supervisor: Supervisor, spec: LearnerSpec) -> None:
         self.ranks: list[Actor] = []
         self._supervisor, self._runtime, self._spec = supervisor, supervisor.runtime, spec
@@ -66,7 +67,7 @@ class LearnerPool:
             await asyncio.sleep(HEARTBEAT_S)
             calls, busy = self._calls, self._busy
             try:
-                await together(rank.require_alive(self._supervisor.config.stuck_s) for rank in self.ranks if not busy)
+                await together(rank.require_alive(self._supervisor.stuck_s) for rank in self.ranks if not busy)
             except ActorLost as error:
                 if not isinstance(error, ActorSilent) or calls == self._calls:
                     raise LearnerLost(error) from error
@@ -106,7 +107,7 @@ class LearnerPool:
 
     async def repeat(self, sequences: list[Sequence]) -> list[np.ndarray]:
         """One micro-batch's log-probabilities from each rank. A lone rank computes them twice."""
-        shared = ray.put(sequences)
+        shared = self._runtime.put(sequences)
         results = await self._all("repeat", shared)
         return results if len(results) > 1 else results + await self._all("repeat", shared)
 
@@ -115,7 +116,7 @@ class LearnerPool:
 
     async def score(self, sequences: list[Sequence], temperature: float, reference: bool = False) -> list[Outputs]:
         """Each sequence's `logprobs`, `entropy` and a critic's `values`."""
-        return (await self._all("score", ray.put(sequences), temperature, reference))[0]
+        return (await self._all("score", self._runtime.put(sequences), temperature, reference))[0]
 
     async def release_memory(self) -> None:
         await self._all("release_memory")
@@ -124,7 +125,7 @@ class LearnerPool:
         self, sequences: list[Sequence], objective: Objective, rates: dict[str, float]
     ) -> dict[str, float]:
         """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""
-        results = await self._all("update", ray.put(sequences), objective, rates)
+        results = await self._all("update", self._runtime.put(sequences), objective, rates)
         sums: Counter[str] = Counter()
         for rank_sums, _ in results:
             sums.update(rank_sums)

@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rl.config.recipe import Placed, Recipe
+from rl.config.recipe import Placed, RolloutConfig
 from rl.core.errors import UserError
 from rl.learner.memory import Estimate
+from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.colocation import Colocation, choose_colocation
-from rl.orchestrator.runtime.ray.cluster import Cluster
+from rl.orchestrator.demand import Demand
 
 Resources = dict[str, float]
 Role = Literal["engine", "learner", "env", "grader", "frozen", "server"]
 
 _WORKER_CPUS = 0.05  # They mostly wait, and a fraction lets a whole run fit on two cores.
+_SHIPPED_TRANSPORTS = ("zeromq", "collective")
 _COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
 
 
@@ -36,6 +38,8 @@ class ActorSpec:
 
 @dataclass(frozen=True)
 class Placement:
+    """A stage's actors, with the device and the engine that they use."""
+
     device: str
     dtype: str
     backend: Literal["vllm", "transformers"]
@@ -43,8 +47,8 @@ class Placement:
     colocation: Colocation | None = None
     alternating: bool = False
     """Whether only one process computes at a time."""
-    direct: Literal["broadcast", "ipc"] | None = None
-    """How engines take weights straight from the learner's devices, if they do."""
+    transport: str | None = None
+    """The plugin through which engines take weights, if ZeroMQ is only the fallback."""
     ranks_apart: "Placement | None" = None
     """For a cluster that is too busy to give the learner whole nodes: the same, with a bundle for each rank."""
 
@@ -64,66 +68,106 @@ class Placement:
         return [spec for spec in self.specs if spec.role == role]
 
 
-def place_actors(recipe: Recipe, cluster: Cluster, memory: Estimate | None = None) -> Placement:
+def place_actors(demand: Demand, cluster: Cluster, memory: Estimate | None = None) -> Placement:
     """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
+    device, dtype = choose_device(demand.device, demand.dtype, cluster)
+    backend = choose_backend(demand.rollout, cluster.is_local)
+    _require_supported(demand, device, dtype, backend)
+    if cluster.is_local:
+        return _place_in_one_process(demand, cluster, memory, Placement(device, dtype, backend, ()))
+
+    rollout, learner = demand.rollout, demand.learner
     gpus = sum(node.get("GPU", 0) for node in cluster.nodes)
-    device, dtype = choose_device(recipe, cluster)
-    rollout, learner, backend = recipe.rollout, recipe.learner, choose_backend(recipe)
-    if rollout.tensor_parallel > 1 and (device, backend) != ("cuda", "vllm"):
+    gpus -= sum(frozen.tensor_parallel for frozen in demand.frozen.values()) + demand.servers * rollout.tensor_parallel
+    colocation = choose_colocation(demand, gpus if device == "cuda" else 0, cluster.gpu_bytes, memory)
+    specs = _actor_specs(demand, device, bool(colocation), cluster)
+    is_synchronous = rollout.max_staleness == 0 and rollout.engines == learner.ranks == 1
+    alternating = is_synchronous and not demand.frozen and not demand.servers
+    placement = Placement(device, dtype, backend, specs, colocation, alternating, _transport(demand, colocation))
+    _require_room(placement, cluster)
+    if device == "cuda" and not colocation:
+        return _with_ranks_together(placement, cluster)
+    return placement
+
+
+def _require_supported(demand: Demand, device: str, dtype: str, backend: str) -> None:
+    rollout, has_lora = demand.rollout, bool(demand.learner.lora)
+    is_vllm_on_gpus = (device, backend) == ("cuda", "vllm")
+    if rollout.tensor_parallel > 1 and not is_vllm_on_gpus:
         raise UserError(
             f"rollout.tensor_parallel is {rollout.tensor_parallel}, which needs vLLM on GPUs, but this run "
             f"would use {backend} on {device}.\nSet it to 1, or run on a cluster with GPUs."
         )
-    if learner.lora and recipe.envs and (device, backend, dtype) == ("cuda", "vllm", "float32"):
+    if not demand.has_engines:
+        return
+    if has_lora and is_vllm_on_gpus and dtype == "float32":
         raise UserError("learner.lora: on GPUs, vLLM has no adapters in float32.\nSet dtype=bfloat16.")
-    if rollout.quantization and recipe.envs and (device, backend, dtype) != ("cuda", "vllm", "bfloat16"):
+    if rollout.quantization and not (is_vllm_on_gpus and dtype == "bfloat16"):
         raise UserError(
             f"rollout.quantization is {rollout.quantization}, which needs vLLM on GPUs in bfloat16, but this run "
             f"would use {backend} on {device} in {dtype}.\nRemove it, or run on a cluster with GPUs."
         )
-    gpus -= sum(frozen.tensor_parallel for frozen in recipe.local_models.values())
-    servers = recipe.serve.engines * recipe.serves
-    gpus -= servers * rollout.tensor_parallel
-    colocation = choose_colocation(recipe, gpus * (device == "cuda"), cluster.gpu_bytes, memory)
-    gpu = 0.0 if device == "cpu" else 0.5 if colocation else 1.0
+
+
+def _actor_specs(demand: Demand, device: str, is_colocated: bool, cluster: Cluster) -> tuple[ActorSpec, ...]:
+    rollout, learner = demand.rollout, demand.learner
+    whole_gpu = 1.0 if device == "cuda" else 0.0
+    gpu = whole_gpu / 2 if is_colocated else whole_gpu
     specs: list[ActorSpec] = []
 
     def place(role: Role, count: int, resources: Resources, threads: int = 1, beside: int | None = None) -> None:
         first = max((spec.bundle + 1 for spec in specs), default=0) if beside is None else beside
         specs.extend(ActorSpec(role, index, resources, first + index, threads) for index in range(count))
 
-    place(
-        "learner",
-        learner.ranks * recipe.has_learner,
-        _resources(learner, gpu),
-        _threads(learner, learner.ranks, device, cluster),
-    )
-    if recipe.envs:
+    if demand.has_learner:
+        place("learner", learner.ranks, _resources(learner, gpu), _threads(learner, learner.ranks, device, cluster))
+    if demand.has_engines:
         resources = _resources(rollout, gpu * rollout.tensor_parallel)
         threads = _threads(rollout, rollout.engines, device, cluster)
-        place("engine", rollout.engines, resources, threads, beside=0 if colocation else None)
+        place("engine", rollout.engines, resources, threads, beside=0 if is_colocated else None)
         place("env", rollout.env_workers, {"CPU": _WORKER_CPUS})
-        place("grader", recipe.grading.workers, {"CPU": _WORKER_CPUS})
-    if servers:
-        resources = _resources(rollout, rollout.tensor_parallel * (device == "cuda"))
-        place("server", servers, resources, _threads(rollout, servers, device, cluster))
-    for index, frozen in enumerate(recipe.local_models.values()):
-        resources = _resources(frozen, frozen.tensor_parallel * (device == "cuda"))
+        place("grader", demand.graders, {"CPU": _WORKER_CPUS})
+    if demand.servers:
+        resources = _resources(rollout, whole_gpu * rollout.tensor_parallel)
+        place("server", demand.servers, resources, _threads(rollout, demand.servers, device, cluster))
+    for index, frozen in enumerate(demand.frozen.values()):
+        resources = _resources(frozen, whole_gpu * frozen.tensor_parallel)
         specs.append(ActorSpec("frozen", index, resources, specs[-1].bundle + 1, _threads(frozen, 1, device, cluster)))
-    alternating = rollout.max_staleness == 0 and rollout.engines == learner.ranks == 1 and not recipe.local_models
-    placement = Placement(
-        device, dtype, backend, tuple(specs), colocation, alternating and not servers, _direct(recipe, colocation)
-    )
-    _require_room(placement, cluster)
-    return _with_ranks_together(placement, cluster) if device == "cuda" and not colocation else placement
+    return tuple(specs)
 
 
-def _direct(recipe: Recipe, colocation: Colocation | None) -> Literal["broadcast", "ipc"] | None:
-    if not (recipe.envs and recipe.has_learner and recipe.may_snapshot_on_gpu):
+def _place_in_one_process(demand: Demand, cluster: Cluster, memory: Estimate | None, base: Placement) -> Placement:
+    """Nothing is reserved. With a GPU, every actor uses the first."""
+    if demand.has_learner and demand.learner.ranks > 1:
+        raise UserError(
+            f"learner.ranks is {demand.learner.ranks}, but under runtime: local there is one process.\n"
+            "Add learner.ranks=1, which gives the same gradient."
+        )
+    specs = _actor_specs(demand, base.device, False, cluster)
+    engines = sum(spec.role in ("engine", "server", "frozen") for spec in specs)
+    if base.backend == "vllm" and (engines > 1 or demand.rollout.tensor_parallel > 1):
+        raise UserError(
+            "rollout.backend is vllm, of which runtime: local can hold one engine on one device, "
+            "but this run needs more.\nAdd rollout.backend=transformers, or use runtime=ray."
+        )
+    colocation = None
+    if (base.device, base.backend) == ("cuda", "vllm"):
+        colocation = choose_colocation(replace(demand, share_gpu="split"), 1, cluster.gpu_bytes, memory)
+    # NCCL and CUDA IPC each need two processes.
+    transport = demand.rollout.transport if demand.rollout.transport not in _SHIPPED_TRANSPORTS else None
+    return replace(base, specs=specs, colocation=colocation, transport=transport)
+
+
+def _transport(demand: Demand, colocation: Colocation | None) -> str | None:
+    if not (demand.has_engines and demand.has_learner):
+        return None
+    if demand.rollout.transport not in _SHIPPED_TRANSPORTS:
+        return demand.rollout.transport
+    if not demand.may_snapshot_on_gpu:
         return None
     if colocation:  # NCCL cannot join two processes on one GPU, and an engine can map only its own GPU's memory.
-        return "ipc" if recipe.learner.ranks == 1 else None
-    return "broadcast" if recipe.rollout.transport == "collective" else None
+        return "ipc" if demand.learner.ranks == 1 else None
+    return "collective" if demand.rollout.transport == "collective" else None
 
 
 def _with_ranks_together(placement: Placement, cluster: Cluster) -> Placement:
@@ -150,13 +194,13 @@ def _with_ranks_together(placement: Placement, cluster: Cluster) -> Placement:
     return placement
 
 
-def choose_device(recipe: Recipe, cluster: Cluster) -> tuple[str, str]:
-    """The device, and the dtype."""
-    found = "cuda" if any(node.get("GPU") for node in cluster.nodes) else "cpu"
-    device = found if recipe.device == "auto" else recipe.device
-    if recipe.dtype not in ("auto", "fastest"):
-        return device, recipe.dtype
-    is_fast = device == "cuda" or (recipe.dtype == "fastest" and has_bfloat16_products())
+def choose_device(device: str, dtype: str, cluster: Cluster) -> tuple[str, str]:
+    """What the recipe's `device` and `dtype` come to on this cluster."""
+    if device == "auto":
+        device = "cuda" if any(node.get("GPU") for node in cluster.nodes) else "cpu"
+    if dtype not in ("auto", "fastest"):
+        return device, dtype
+    is_fast = device == "cuda" or (dtype == "fastest" and has_bfloat16_products())
     return device, "bfloat16" if is_fast else "float32"
 
 
@@ -166,14 +210,17 @@ def has_bfloat16_products() -> bool:
     return not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(flags)
 
 
-def choose_backend(recipe: Recipe) -> Literal["vllm", "transformers"]:
+def choose_backend(rollout: RolloutConfig, is_local: bool = False) -> Literal["vllm", "transformers"]:
     installed = importlib.util.find_spec("vllm") is not None
-    if recipe.rollout.backend == "vllm" and not installed:
+    if rollout.backend == "vllm" and not installed:
         raise UserError(
             "rollout.backend is vllm, which is not installed.\n"
             "Install it (docs/install.md), or set rollout.backend=transformers."
         )
-    return "vllm" if installed and recipe.rollout.backend != "transformers" else "transformers"
+    if rollout.backend != "auto":
+        return rollout.backend
+    # vLLM takes half a minute to start, and changes much in the process that it runs in.
+    return "vllm" if installed and not is_local else "transformers"
 
 
 def _resources(role: Placed, gpus: float) -> Resources:

@@ -1,19 +1,20 @@
-"""Keeping an actor in each seat, until a fault repeats."""
+"""Monitoring every actor, and restarting one that dies or stops responding, until a fault repeats."""
 
 import asyncio
 import logging
-import time
+import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from rl.config.resilience import SupervisionConfig
+from rl.core.concurrency import first
 from rl.core.errors import RunError, UserError
 from rl.core.events import Report
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.placement import ActorSpec
-from rl.orchestrator.runtime.actor import Actor, ActorLost, first
-from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S, RayRuntime
+from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor, ActorLost
+from rl.orchestrator.runtime.protocol import Runtime
 from rl.runs.monitoring.timeline import Timeline
 
 log = logging.getLogger(__name__)
@@ -28,10 +29,13 @@ Duty = Callable[[Actor], Awaitable[None]]
 
 
 class Supervisor:
+    """The pools ask it to `keep` their actors running. The learner's ranks restart together, so it only counts those."""
+
     def __init__(
-        self, runtime: RayRuntime, config: SupervisionConfig, background: BackgroundTasks, report: Report
+        self, runtime: Runtime, config: SupervisionConfig, background: BackgroundTasks, report: Report
     ) -> None:
         self.runtime, self.config, self.background, self.report = runtime, config, background, report
+        self.stuck_s = config.stuck_s if runtime.can_kill_stuck_actors else math.inf
         self.timeline = Timeline()
         self.heartbeats: dict[str, Any] = {}
         """What each actor said at its last heartbeat."""
@@ -45,7 +49,7 @@ class Supervisor:
         self._verdicts: dict[str, tuple[Actor, asyncio.Future[RunError]]] = {}
 
     def keep(self, spec: ActorSpec, start: Duty, serve: Duty) -> asyncio.Task[None]:
-        """Runs `start` and then `serve` for each actor in the seat. Cancelling the task empties the seat."""
+        """Runs `start` and then `serve` for the actor, and again for each replacement. Cancelling the task ends it."""
         return self.background.spawn(self._keep(spec, start, serve))
 
     async def _keep(self, spec: ActorSpec, start: Duty, serve: Duty) -> None:
@@ -71,25 +75,25 @@ class Supervisor:
             again = True
 
     async def announce(self, actor: Actor) -> None:
-        """Waits for Ray to find room for the actor."""
+        """Waits for the runtime to find room for the actor."""
         place = await actor.call("place", timeout_s=START_TIMEOUT_S)
         self.report("start", f"{actor.name} is process {place['pid']} on {place['host']}", actor=actor.name, **place)
 
     async def _listen(self, actor: Actor) -> NoReturn:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            self._asked[actor.name] = time.monotonic()
+            self._asked[actor.name] = asyncio.get_running_loop().time()
             try:
-                self.heartbeats[actor.name] = await actor.require_alive(self.config.stuck_s)
+                self.heartbeats[actor.name] = await actor.require_alive(self.stuck_s)
             finally:
-                if time.monotonic() - self._asked.pop(actor.name) > HEARTBEAT_S:
+                if asyncio.get_running_loop().time() - self._asked.pop(actor.name) > HEARTBEAT_S:
                     self.background.notify()
 
     async def engine_was_away(self, lost_before: int) -> bool:
         """Whether one has been lost since that count, or is silent now. It waits until no engine is silent."""
 
         def silent() -> bool:
-            late = time.monotonic() - 2 * HEARTBEAT_S
+            late = asyncio.get_running_loop().time() - 2 * HEARTBEAT_S
             return any(name.startswith(_ENGINES) and asked < late for name, asked in self._asked.items())
 
         was_silent = silent()
@@ -109,7 +113,7 @@ class Supervisor:
     async def tell(self, actor: Actor, method: str, *arguments: Any, timeout_s: float | None = None) -> None:
         """A call whose failure concerns only that actor."""
         try:
-            await actor.call(method, *arguments, timeout_s=timeout_s or max(_ERRAND_S, self.config.stuck_s))
+            await actor.call(method, *arguments, timeout_s=timeout_s or max(_ERRAND_S, self.stuck_s))
         except RunError as error:
             self.condemn(actor, error)
 

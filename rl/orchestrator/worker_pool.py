@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rl.config.recipe import Recipe
+from rl.core.concurrency import cancel
 from rl.core.errors import RunError
 from rl.core.types import Episode, Rollout, Task
 from rl.engine.failover import Route
 from rl.engine.router import Router
 from rl.orchestrator.engine_pool import EnginePool
-from rl.orchestrator.runtime.actor import cancel
 from rl.orchestrator.supervisor import Supervisor
-from rl.orchestrator.worker_registry import WorkerRegistry
+from rl.orchestrator.worker_registry import WorkerRegistry, WorkerSpec
+from rl.rollout.grading.failures import FailureLog
 from rl.rollout.grading.outages import OutageWaiter, Scores
 from rl.rollout.runner import GroupRequest
 
@@ -28,28 +28,36 @@ _TRIES = 3
 
 
 class _WorkerLost(Exception):
-    pass
+    """A worker died or failed while it had the group."""
 
 
 class WorkerPool:
+    """Routes each group to an environment worker, an engine and a grader worker, and tries again if one is lost."""
+
     def __init__(
-        self, supervisor: Supervisor, recipe: Recipe, engines: EnginePool, warn: Callable[[str], None]
+        self,
+        supervisor: Supervisor,
+        spec: WorkerSpec,
+        engines: EnginePool,
+        failures: FailureLog,
+        warn: Callable[[str], None],
     ) -> None:
-        self.registry = WorkerRegistry(supervisor, recipe, engines)
+        self.registry = WorkerRegistry(supervisor, spec, engines)
         self.on_graded: Callable[[str, Scores], None] = lambda env, scores: None
         self.grading = 0
         """How many groups are with graders, or wait for one."""
-        self._supervisor, self._recipe, self._engines = supervisor, recipe, engines
-        self._outage_waiter = OutageWaiter(recipe.grading.outage_s, warn)
+        self.failures = failures
+        self._supervisor, self._spec, self._engines = supervisor, spec, engines
+        self._outage_waiter = OutageWaiter(spec.grading.outage_s, warn)
         self._router, self._engine_router = Router(), engines.router
         self._idle_s, self._counted = 0.0, time.monotonic()
-        self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * recipe.grading.workers)
+        self._grading = asyncio.Semaphore(_GROUPS_PER_GRADER * spec.grading.workers)
         self._queued_s = 0.0
         self._suspect = asyncio.Lock()
 
     async def run(self, request: GroupRequest, version: int) -> list[Rollout]:
         """Plays and grades one group, on `version` or later ones."""
-        exact = self._recipe.deterministic
+        exact = self._spec.deterministic
         try:
             rollouts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
         except _WorkerLost as error:
@@ -63,6 +71,7 @@ class WorkerPool:
             return _lost([rollout.episode.task for rollout in rollouts], error)
         for rollout, named in zip(rollouts, scores, strict=True):
             rollout.scores = named
+        self.failures.record(env, rollouts)
         return rollouts
 
     async def _scores(self, env: str, rollouts: list[Rollout]) -> Scores:
@@ -121,7 +130,7 @@ class WorkerPool:
         )
         newest = max(versions.values())
         engines = (name for name, held in versions.items() if held == newest)
-        timeout_s = self._recipe.envs[request.env].timeout_s + _GRACE_S
+        timeout_s = self._spec.envs[request.env].timeout_s + _GRACE_S
         # The opening of a prompt is what groups have in common, such as a system prompt or a long document.
         prefix = request.env, str(request.task.messages[:1])[:_PREFIX_CHARACTERS]
         with (
@@ -153,9 +162,7 @@ class WorkerPool:
 
     async def _grade(self, env: str, rollouts: list[Rollout]) -> Scores:
         # At worst every call that is queued here stalls, as do its retry and its control.
-        worst_s = (3 * len(rollouts) + 1) * sum(
-            grader.traits.timeout_s for grader in self._recipe.graders[env].values()
-        )
+        worst_s = (3 * len(rollouts) + 1) * sum(grader.traits.timeout_s for grader in self._spec.graders[env].values())
         async with self._grading:
             await self._supervisor.background.until(lambda: self.registry.ready["grader"] and self.registry.has_frozen)
             self._queued_s += worst_s

@@ -1,21 +1,40 @@
-"""The processes that play and grade, and those of frozen models: starting them, and telling them of the engines."""
+"""The actors that play and grade, and those of frozen models: starting them, and telling them of the engines."""
 
 import asyncio
 import functools
 import uuid
+from dataclasses import dataclass
+from typing import Any
 
-from rl.config.recipe import Recipe
+from rl.config.grader import GraderConfig
+from rl.config.recipe import EnvConfig, FrozenConfig, GradingConfig
+from rl.core.concurrency import together
 from rl.core.errors import RunError
 from rl.models.files import ModelFiles
 from rl.orchestrator.engine_pool import EnginePool, start_engine
-from rl.orchestrator.runtime.actor import Actor, together
-from rl.orchestrator.runtime.ray.runtime import START_TIMEOUT_S
+from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor
 from rl.orchestrator.supervisor import Supervisor
 from rl.rollout.frozen import frozen_spec
 
 
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What environment and grader workers run."""
+
+    envs: dict[str, EnvConfig]
+    graders: dict[str, dict[str, GraderConfig]]
+    frozen: dict[str, FrozenConfig]
+    grading: GradingConfig
+    model: ModelFiles
+    template_kwargs: dict[str, Any]
+    max_seq_len: int
+    deterministic: bool = False
+
+
 class WorkerRegistry:
-    def __init__(self, supervisor: Supervisor, recipe: Recipe, engines: EnginePool) -> None:
+    """Keeps the workers running, and knows which of them can take a group."""
+
+    def __init__(self, supervisor: Supervisor, spec: WorkerSpec, engines: EnginePool) -> None:
         self.ready: dict[str, dict[str, Actor]] = {"env": {}, "grader": {}}
         """By role and name, the workers that are up, and know of every engine in service."""
         self._supervisor, self._background, self._placement = (
@@ -23,26 +42,26 @@ class WorkerRegistry:
             supervisor.background,
             supervisor.runtime.placement,
         )
-        self._recipe, self._engines = recipe, engines
-        self._frozen: dict[str, dict[str, Actor]] = {name: {} for name in recipe.local_models}
+        self._spec, self._engines = spec, engines
+        self._frozen: dict[str, dict[str, Actor]] = {name: {} for name, config in spec.frozen.items() if not config.url}
         self._owners: dict[str, str] = {}
         self._news: dict[str, asyncio.Event] = {}
         self._up: dict[str, Actor] = {}
         engines.on_membership = lambda: self._spread_news("env")
 
-    async def start(self, model: ModelFiles, max_seq_len: int) -> None:
-        recipe, keep = self._recipe, self._supervisor.keep
+    async def start(self) -> None:
+        spec, keep = self._spec, self._supervisor.keep
         arguments = {
-            "env": (recipe.envs, model, recipe.rollout.chat_template_kwargs, max_seq_len),
-            "grader": (recipe.graders, recipe.grading.processes),
+            "env": (spec.envs, spec.model, spec.template_kwargs, spec.max_seq_len),
+            "grader": (spec.graders, spec.grading.processes),
         }
-        specs = [*self._placement.of("env"), *self._placement.of("grader")]
-        for actor_spec in specs:
+        workers = [*self._placement.of("env"), *self._placement.of("grader")]
+        for actor_spec in workers:
             start = functools.partial(self._start_worker, arguments[actor_spec.role])
             keep(actor_spec, start, functools.partial(self._serve_worker, actor_spec.role))
         for name, actor_spec in zip(self._frozen, self._placement.of("frozen"), strict=True):
             keep(actor_spec, functools.partial(self._start_frozen, name), functools.partial(self._serve_frozen, name))
-        await self._background.until(lambda: len(self._up) == len(specs) and self.has_frozen)
+        await self._background.until(lambda: len(self._up) == len(workers) and self.has_frozen)
 
     @property
     def has_frozen(self) -> bool:
@@ -66,8 +85,7 @@ class WorkerRegistry:
 
     async def _start_worker(self, arguments: tuple[object, ...], actor: Actor) -> None:
         self._owners[actor.name] = owner = f"{uuid.uuid4().hex[:8]}-"
-        await actor.call("declare", self._recipe.frozen, owner, timeout_s=START_TIMEOUT_S)
-        await actor.call("start", *arguments, timeout_s=START_TIMEOUT_S)
+        await actor.call("start", self._spec.frozen, owner, *arguments, timeout_s=START_TIMEOUT_S)
 
     async def _serve_worker(self, role: str, actor: Actor) -> None:
         news = self._news[actor.name] = asyncio.Event()
@@ -91,7 +109,7 @@ class WorkerRegistry:
     async def _start_frozen(self, name: str, actor: Actor) -> None:
         placement = self._placement
         spec = await asyncio.to_thread(
-            frozen_spec, self._recipe.frozen[name], placement.backend, placement.device, placement.dtype
+            frozen_spec, self._spec.frozen[name], placement.backend, placement.device, placement.dtype
         )
         await start_engine(self._supervisor, actor, spec)
 

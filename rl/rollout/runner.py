@@ -3,18 +3,20 @@
 import asyncio
 import json
 import logging
-import pickle
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from rl.config.recipe import EnvConfig
 from rl.core.api import Env, Policy, asks_once
-from rl.core.errors import INFRASTRUCTURE, ContextOverflow, EngineLost, describe
-from rl.core.types import Call, Episode, Rollout, Task, derive_seed
+from rl.core.errors import INFRASTRUCTURE, ContextOverflow, Crash, EngineLost
+from rl.core.objects import copy_by_pickle
+from rl.core.secrets import scrub_data, sure_secrets
+from rl.core.types import Call, Episode, Message, Reply, Rollout, Task, derive_seed
 from rl.engine.protocol import Sampling
 from rl.models.rendering import Rendered, Renderer
+from rl.rollout.agents.crashes import tool_crashes
 from rl.rollout.policy import Generate, RecordingPolicy
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,8 @@ _LONE_FAILURES = 32
 
 @dataclass(frozen=True)
 class GroupRequest:
+    """Several episodes of one task."""
+
     env: str
     task: Task
     episodes: int
@@ -32,6 +36,8 @@ class GroupRequest:
 
 
 class Recording(Policy, Protocol):
+    """A policy that keeps its calls."""
+
     @property
     def calls(self) -> list[Call]: ...
 
@@ -44,6 +50,8 @@ def recording(renderer: Renderer, max_seq_len: int, generate: Generate, request:
 
 
 class EnvRunner:
+    """Holds one instance of each environment."""
+
     def __init__(self, envs: dict[str, EnvConfig]) -> None:
         self._configs = envs
         self._envs: dict[str, Env] = {name: config.plugin.build() for name, config in envs.items()}
@@ -51,7 +59,7 @@ class EnvRunner:
 
     def asks_once(self, env: str) -> bool:
         """Whether each episode is one call, made at once, so that a group's requests always travel together."""
-        return asks_once(type(self._envs[env]))
+        return asks_once(self._envs[env])
 
     async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Rollout]:
         env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
@@ -65,29 +73,49 @@ class EnvRunner:
         return rollouts
 
 
+class _WithoutSecrets:
+    """Hides keys from the policy, as where a tool quotes one. They would otherwise be stored as tokens, and trained on."""
+
+    def __init__(self, policy: Policy, secrets: list[str]) -> None:
+        self._policy, self._secrets = policy, secrets
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+    async def chat(self, messages: list[Message], *, tools: list[dict[str, Any]] | None = None, **how: Any) -> Reply:
+        messages, tools = scrub_data(messages, self._secrets), scrub_data(tools, self._secrets)
+        return await self._policy.chat(messages, tools=tools, **how)
+
+
 async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Rollout:
-    """One episode. Whatever goes wrong in the environment is recorded on the attempt."""
+    """One episode. Whatever goes wrong in the environment is recorded on the rollout."""
     rollout = Rollout(Episode(task))
+    secrets = sure_secrets(unless_in=task)
     deadline = asyncio.timeout(timeout_s)
+    tool_crashes.set(rollout.tool_crashes)
     try:
         async with deadline:
             # Episodes run side by side, and environments often append to the task's messages.
-            info = await env.run(pickle.loads(pickle.dumps(task)), policy)
+            info = await env.run(copy_by_pickle(task), _WithoutSecrets(policy, secrets) if secrets else policy)
         if info is not None and not isinstance(info, dict):
             raise TypeError(f"run() must return a dict or None, not {type(info).__name__}")
-        rollout.episode.info = json.loads(json.dumps(info)) if info else {}
+        rollout.episode.info = scrub_data(json.loads(json.dumps(info)), secrets) if info else {}
     except ContextOverflow:
         rollout.episode.out_of_context = True
     except EngineLost:
         raise
     except (Exception, asyncio.CancelledError) as error:
         # A cancellation that nobody asked of this episode comes from a task of the environment's own.
-        if isinstance(error, asyncio.CancelledError) and (own := asyncio.current_task()) and own.cancelling():
+        own = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and own and own.cancelling():
             raise
         log.exception("%s: the environment failed", task.place)
-        rollout.error = describe(error)
-        if deadline.expired():
-            rollout.error = f"the episode passed its timeout_s of {timeout_s:g} s"
+        rollout.crash = Crash.of(error)
+        if deadline.expired():  # Its traceback shows where the episode was waiting.
+            rollout.crash = Crash(
+                f"the episode passed its timeout_s of {timeout_s:g} s", "timeout", rollout.crash.traceback
+            )
+        rollout.error = rollout.crash.error
         rollout.infrastructure_failed = isinstance(error, INFRASTRUCTURE) or not policy.calls
     rollout.episode.calls = policy.calls
     return rollout

@@ -1,9 +1,12 @@
 """How a recipe differs from the one that a run was using, and whether the run can go on under it."""
 
+import re
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
+
+from rl.core.secrets import HIDDEN
 
 # Changing these would apply a checkpoint to another model, or draw tasks twice.
 _FIXED = ("model", "seed", "learner.lora", "algorithm.critic")
@@ -37,12 +40,21 @@ def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str,
     return filled
 
 
+def _is_same(stored: Any, given: Any) -> bool:
+    """What the stored recipe hid as a secret may stand for anything."""
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(_is_same, stored, given))
+    if isinstance(stored, str) and isinstance(given, str) and HIDDEN in stored:
+        return bool(re.fullmatch(".+".join(map(re.escape, stored.split(HIDDEN))), given, re.DOTALL))
+    return stored == given
+
+
 def changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[Change]:
     found = []
     for key in old:
         before, after = old[key], new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
             found += changes(before, after, f"{prefix}{key}.")
-        elif before != after and prefix + key != "run_dir":
+        elif not _is_same(before, after) and prefix + key != "run_dir":
             found.append(Change(prefix + key, before, after))
     return found + [Change(prefix + key, None, new[key]) for key in new if key not in old and new[key] is not None]

@@ -28,6 +28,8 @@ class Batch:
 
 
 class BatchSource(Protocol):
+    """Where the loop's batches come from. Its state is part of each checkpoint."""
+
     samples: bool
     """Whether it needs each version on the engines. Otherwise they get only those that are evaluated."""
 
@@ -37,7 +39,11 @@ class BatchSource(Protocol):
     async def take(self, step: int) -> Batch:
         """The batch to train after `step` completed steps."""
 
-    def state(self) -> dict[str, Any]: ...
+    def queues(self) -> dict[str, int]:
+        """How many groups are `running` and `ready`, if it has such queues."""
+
+    def state(self) -> dict[str, Any]:
+        """As JSON."""
 
     async def halt(self) -> None:
         """Gives up its work in progress, before a `restore`."""

@@ -1,4 +1,4 @@
-"""Connecting a run to Prometheus and to the sinks."""
+"""Connecting a run to Prometheus and to the other callbacks."""
 
 import asyncio
 import secrets
@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from rl.config.recipe import Recipe
-from rl.orchestrator.dispatcher import Dispatcher
+from rl.config.operations import MetricsConfig
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.worker_pool import WorkerPool
 from rl.runs.folder import RunFolder
@@ -16,20 +15,23 @@ from rl.runs.monitoring.discovery import announced
 from rl.runs.monitoring.display import Display
 from rl.runs.monitoring.prometheus import Exporter
 from rl.runs.monitoring.sinks import TensorBoard, WeightsAndBiases
+from rl.trainer.batches import BatchSource
 from rl.trainer.loop import Stopped
 
 _REFRESH_S = 1.0
 
 
 @contextmanager
-def monitored(recipe: Recipe, run: RunFolder, host: str, display: Display) -> Iterator[tuple[Exporter, list[Callback]]]:
-    """Gives the exporter, and every outlet, of which it is one."""
-    config = recipe.metrics
-    exporter = Exporter(recipe.steps, recipe.graders)
+def monitored(
+    config: MetricsConfig, exporter: Exporter, run: RunFolder, host: str, display: Display
+) -> Iterator[list[Callback]]:
+    """Serves the exporter's metrics. Gives every callback, of which it is one."""
     with ExitStack() as cleanup:
         address = cleanup.enter_context(exporter.serving(host, config.port))
         targets = Path(config.targets) if config.targets else None
-        label = cleanup.enter_context(announced(run.path, targets, address, (Stopped, asyncio.CancelledError)))
+        label = cleanup.enter_context(
+            announced(run.path, targets, address, (Stopped, asyncio.CancelledError, KeyboardInterrupt))
+        )
         run.update_info(metrics_url=f"http://{address}/metrics", id=run.info().get("id") or secrets.token_hex(6))
         display.say(f'Metrics: http://{address}/metrics, as run="{label}"')
         callbacks: list[Callback] = [exporter]
@@ -39,16 +41,13 @@ def monitored(recipe: Recipe, run: RunFolder, host: str, display: Display) -> It
             callbacks.append(WeightsAndBiases(config.wandb, run.path, run.info()["id"], run.recipe(), display.warn))
         for callback in callbacks:
             cleanup.callback(callback.close)
-        yield exporter, callbacks
+        yield callbacks
 
 
-async def follow_sampling(
-    exporter: Exporter, engines: EnginePool, workers: WorkerPool, dispatcher: Dispatcher | None
-) -> None:
+async def follow_sampling(exporter: Exporter, engines: EnginePool, workers: WorkerPool, source: BatchSource) -> None:
     """These figures matter most when no step ends, so they do not wait for one."""
     workers.on_graded = exporter.graded
     while True:
-        queues = {"running": dispatcher.scheduler.running, "ready": dispatcher.scheduler.ready} if dispatcher else {}
-        exporter.queues({**queues, "grading": workers.grading})
+        exporter.queues({**source.queues(), "grading": workers.grading})
         exporter.engines(engines.states())
         await asyncio.sleep(_REFRESH_S)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import EnvConfig, EvalConfig, Recipe, RolloutConfig
 from rl.core.api import asks_once
+from rl.core.concurrency import together
 from rl.core.errors import RunError
 from rl.core.types import Draw, Rollout, Task, derive_seed
 from rl.engine.protocol import Sampling
-from rl.orchestrator.runtime.actor import together
+from rl.rollout.grading.failures import failure_counts, has_failed
 from rl.rollout.grading.rewards import reward_of
 from rl.rollout.runner import GroupRequest
 from rl.runs.analysis.statistics import interval, pass_at, student_interval
@@ -23,43 +24,62 @@ _EPISODES_PER_ENGINE = 256
 _AGENTS_PER_ENGINE = 1024  # They spend most of their time with tools.
 
 
+Play = Callable[[GroupRequest], Awaitable[list[Rollout]]]
+"""Plays and grades one group."""
+
+
 @dataclass
 class Evaluation:
+    """Lines for `evals.jsonl`, and for `eval_episodes/`."""
+
     rows: list[dict[str, Any]]
     episodes: list[dict[str, Any]]
 
 
-def eval_sampling(recipe: Recipe) -> Sampling:
-    """Greedy for one sample a task. For several, the temperature of training."""
-    config, rollout = recipe.eval, recipe.rollout
-    default = 0.0 if config.samples == 1 else rollout.temperature
-    temperature = default if config.temperature is None else config.temperature
-    limit = config.max_new_tokens or rollout.max_new_tokens
-    return Sampling(limit, temperature, config.top_p, config.top_k, tuple(rollout.stop))
+@dataclass(frozen=True)
+class EvalSpec:
+    """The parts of a recipe that decide a held-out score."""
+
+    envs: dict[str, EnvConfig]
+    config: EvalConfig
+    rollout: RolloutConfig
+    max_failure_rate: float
+    steps: int
+    seed: int
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "EvalSpec":
+        return cls(recipe.envs, recipe.eval, recipe.rollout, recipe.grading.max_failure_rate, recipe.steps, recipe.seed)
+
+    @property
+    def sampling(self) -> Sampling:
+        """Greedy for one sample a task. For several, the temperature of training."""
+        config, temperature = self.config, self.config.temperature
+        if temperature is None:
+            temperature = 0.0 if config.samples == 1 else self.rollout.temperature
+        limit = config.max_new_tokens or self.rollout.max_new_tokens
+        return Sampling(limit, temperature, config.top_p, config.top_k, tuple(self.rollout.stop))
 
 
-async def evaluate(
-    recipe: Recipe, held_out: dict[str, list[Task]], play: Callable[[GroupRequest], Awaitable[list[Rollout]]]
-) -> Evaluation:
-    samples, sampling = recipe.eval.samples, eval_sampling(recipe)
+async def evaluate(spec: EvalSpec, held_out: dict[str, list[Task]], play: Play) -> Evaluation:
+    samples, sampling = spec.config.samples, spec.sampling
 
-    async def rollouts(env: str, task: Task, slots: asyncio.Semaphore) -> list[Rollout]:
+    async def play_task(env: str, task: Task, slots: asyncio.Semaphore) -> list[Rollout]:
         Timeline.is_drawn.set(False)
+        # The same seeds at every step, so that differences come from the weights.
+        seed = derive_seed(spec.seed, "eval", env, task.id)
         async with slots:
-            # The same seeds at every step, so that differences come from the weights.
-            return await play(
-                GroupRequest(env, task, samples, sampling, derive_seed(recipe.seed, "eval", env, task.id))
-            )
+            return await play(GroupRequest(env, task, samples, sampling, seed))
 
     result = Evaluation([], [])
     for env, tasks in held_out.items():
-        at_once = _EPISODES_PER_ENGINE if asks_once(recipe.envs[env].plugin.load()) else _AGENTS_PER_ENGINE
-        slots = asyncio.Semaphore(max(1, at_once * recipe.rollout.engines // samples))
-        groups = await together(rollouts(env, task, slots) for task in tasks)
+        at_once = _EPISODES_PER_ENGINE if asks_once(spec.envs[env].plugin.load()) else _AGENTS_PER_ENGINE
+        slots = asyncio.Semaphore(max(1, at_once * spec.rollout.engines // samples))
+        groups = await together(play_task(env, task, slots) for task in tasks)
         # Annealed weights count at their final values, so that scores of different steps can be compared.
-        graders = recipe.envs[env].graders
-        rewards = [[reward_of(rollout, graders, recipe.steps, recipe.steps) for rollout in group] for group in groups]
-        result.rows.append(_summarise(recipe, env, groups, rewards))
+        graders = spec.envs[env].graders
+        rewards = [[reward_of(rollout, graders, spec.steps, spec.steps) for rollout in group] for group in groups]
+        result.rows.append(_summarise(spec, env, groups, rewards))
         result.episodes += [
             episode_record(Draw(env, task.id, 0), index, rollout, reward=values[index])
             for task, group, values in zip(tasks, groups, rewards, strict=True)
@@ -69,18 +89,18 @@ async def evaluate(
 
 
 def _summarise(
-    recipe: Recipe, env: str, groups: list[list[Rollout]], rewards: list[list[float | None]]
+    spec: EvalSpec, env: str, groups: list[list[Rollout]], rewards: list[list[float | None]]
 ) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group]
     failures = [rollout.failure for rollout in rollouts if rollout.failure]
-    if len(failures) > recipe.grading.max_failure_rate * len(rollouts):
+    if len(failures) > spec.max_failure_rate * len(rollouts):
         raise RunError(
             f"{len(failures)} of {len(rollouts)} held-out episodes of envs.{env} got no reward, "
             f"most often because {max(set(failures), key=failures.count)}\n"
-            "Correct that, and repeat the command. In training, the run's logs folder has the tracebacks."
+            "Correct that, and repeat the command."
         )
     by_task = [known for values in rewards if (known := [value for value in values if value is not None])]
-    means, samples = [fmean(values) for values in by_task], recipe.eval.samples
+    means, samples = [fmean(values) for values in by_task], spec.config.samples
     low, high = interval(means)
     row = {
         "env": env,
@@ -91,12 +111,14 @@ def _summarise(
         "samples": samples,
     }
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else ():
-        passes = [(len(values), sum(value >= recipe.eval.pass_score for value in values)) for values in by_task]
+        passes = [(len(values), sum(value >= spec.config.pass_score for value in values)) for values in by_task]
         chances = [pass_at(k, *counts) for counts in passes]
         row |= {f"pass@{k}": fmean(chances), f"pass@{k}_ci": interval(chances)}
     lengths = [fmean(rollout.tokens for rollout in group) for group in groups]
     return row | {
-        "failed": len(failures),
+        "failed": sum(map(has_failed, rollouts)),
+        "unscored": len(failures),
+        **failure_counts(rollouts),
         "mean_tokens": fmean(lengths),
         "mean_tokens_ci": student_interval(lengths) if len(lengths) > 1 else None,
         "truncated": fmean(rollout.episode.truncated for rollout in rollouts),

@@ -4,6 +4,7 @@ import logging
 import time
 from typing import Any
 
+from rl.core.secrets import scrub
 from rl.core.types import Draw
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class EventLog:
+    """Call it with an event's kind, its text and any details."""
+
     def __init__(self, run: RunFolder, display: Display, exporter: Exporter) -> None:
         self.step = 0
         self.passed_over: dict[Draw, str] = {}
@@ -22,7 +25,7 @@ class EventLog:
             self._remember(event)
 
     def __call__(self, kind: str, text: str, **details: Any) -> None:
-        event = {"time": round(time.time(), 3), "step": self.step, "kind": kind, "text": text, **details}
+        event = {"time": round(time.time(), 3), "step": self.step, "kind": kind, "text": scrub(text), **details}
         self._run.append("events", [event], durable=kind == "rollback")
         self._remember(event)
         self._exporter.event(event)
@@ -32,6 +35,8 @@ class EventLog:
             self._display.say(text)
         else:
             self._display.warn(text)
+        if details.get("traceback"):
+            self._display.say(details["traceback"])
 
     def _remember(self, event: dict[str, Any]) -> None:
         for draw in event.get("passed_over", ()):

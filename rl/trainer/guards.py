@@ -1,10 +1,11 @@
 """Applying the guard and the monitors to a run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rl.config.recipe import Recipe
+from rl.config.resilience import GuardConfig
 from rl.core.errors import RunError
 from rl.core.events import Report
 from rl.core.sequences import Sequence
@@ -13,8 +14,8 @@ from rl.orchestrator.learner_pool import LearnerLost, LearnerPool
 from rl.runs.analysis.incidents import HISTORY, Incident, IncidentDetector
 from rl.runs.analysis.monitors import KINDS, Alarm, Monitors
 from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import short
 from rl.runs.monitoring.prometheus import Exporter
-from rl.workflows.result import short
 
 Row = dict[str, Any]
 
@@ -31,19 +32,31 @@ class Damaged(Exception):
 
 
 class Guards:
-    def __init__(self, recipe: Recipe, dtype: str, report: Report, exporter: Exporter) -> None:
-        self._recipe, self._config, self._dtype = recipe, recipe.guard, dtype
+    """Stops a step that did damage from being kept, and reports the signs of a gamed reward."""
+
+    def __init__(
+        self,
+        config: GuardConfig,
+        new_detector: Callable[[], IncidentDetector],
+        new_monitors: Callable[[], Monitors],
+        dtype: str,
+        deterministic: bool,
+        report: Report,
+        exporter: Exporter,
+    ) -> None:
+        self._config, self._dtype, self._deterministic = config, dtype, deterministic
+        self._new_detector, self._new_monitors = new_detector, new_monitors
         self._report, self._exporter = report, exporter
         self._resumed_at: int | None = None
 
     def restore(self, run: RunFolder) -> None:
         """What they know comes from the run's logs, so a checkpoint need not hold it."""
-        self._guard, self._monitors, self._skips = IncidentDetector(self._recipe), Monitors(self._recipe), 0
+        self._detector, self._monitors, self._skips = self._new_detector(), self._new_monitors(), 0
         metrics, evals = run.rows("metrics"), run.rows("evals")
         if self._resumed_at is None:  # A grader may have been corrected since, and the new rewards are no collapse.
-            self._resumed_at = 0 if self._recipe.deterministic else len(metrics)
+            self._resumed_at = 0 if self._deterministic else len(metrics)
         for row in metrics[self._resumed_at :][-HISTORY:]:
-            self._guard.inspect(row)
+            self._detector.inspect(row)
         for row in sorted([*metrics, *evals], key=lambda row: row["step"]) if self._config.monitors != "off" else ():
             (self._monitors.evaluation if "score" in row else self._monitors.step)(row, [])
 
@@ -60,7 +73,7 @@ class Guards:
             )
 
     def require_sound(self, row: Row, ledger: list[Row]) -> None:
-        if incident := self._guard.inspect(row):
+        if incident := self._detector.inspect(row):
             if getattr(self._config, incident.kind) == "act" and not incident.is_trade:
                 since = max(incident.since, (self._resumed_at or 0) + 1)
                 raise Damaged(incident._replace(since=since), trained_draws(ledger))

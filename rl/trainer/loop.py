@@ -11,13 +11,15 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import CheckpointConfig, CriticConfig
+from rl.config.resilience import GuardConfig
+from rl.config.section import Schedule
+from rl.core.concurrency import cancel, first, in_thread
 from rl.core.errors import DiskFull, RunError, UserError
 from rl.core.types import derive_seed
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.learner_pool import LearnerLost, LearnerPool
-from rl.orchestrator.runtime.actor import cancel, first, in_thread
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.folder import RunFolder, Versions
 from rl.runs.monitoring.callback import Callback
@@ -70,9 +72,25 @@ class _Unsent(NamedTuple):
     needs_probe: bool = False
 
 
+@dataclass(frozen=True)
+class LoopConfig:
+    """The parts of a recipe that the loop reads."""
+
+    steps: int
+    seed: int
+    lr: Schedule
+    eval_every: int
+    checkpoint: CheckpointConfig
+    guard: GuardConfig
+    critic: CriticConfig | None
+    has_learner: bool
+
+
 @dataclass
 class Loop:
-    recipe: Recipe
+    """Each step takes a batch, updates the learner, sends the weights to the engines, and records what happened."""
+
+    config: LoopConfig
     run: RunFolder
     versions: Versions
     source: BatchSource
@@ -150,13 +168,13 @@ class Loop:
         await self._publish(has_changed=self.step > 0)
         if not any(row["step"] == self.step for row in self.run.rows("evals")):
             await self._evaluate_if_due()
-        while self.step < self.recipe.steps:
+        while self.step < self.config.steps:
             await self._step()
             await self._evaluate_if_due()
-            if self._is_due(self.recipe.checkpoint.every):
+            if self._is_due(self.config.checkpoint.every):
                 await self._begin_saving()
         await self._finish_saving()
-        if self.recipe.has_learner:
+        if self.config.has_learner:
             await self._export(self.run.model)
         if self._evaluation:
             await self.wait(self._evaluation_ended())
@@ -182,12 +200,12 @@ class Loop:
 
     def _reach(self, step: int) -> None:
         self.step = self.event_log.step = step
-        if not self.recipe.has_learner:  # The one version is never stale.
+        if not self.config.has_learner:  # The one version is never stale.
             self.versions[0] = step
         self.supervisor.furthest_step = max(self.supervisor.furthest_step, step)
 
     def _is_due(self, every: int) -> bool:
-        return self.step in (0, self.recipe.steps) or (every > 0 and self.step % every == 0)
+        return self.step in (0, self.config.steps) or (every > 0 and self.step % every == 0)
 
     @property
     def _elapsed_s(self) -> float:
@@ -207,7 +225,7 @@ class Loop:
         rates = self._rates()
         async with learners_turn(self.learner, self.engines):
             self._between_steps = False
-            torch.default_generator.manual_seed(derive_seed(self.recipe.seed, self.step))  # For plugins that draw.
+            torch.default_generator.manual_seed(derive_seed(self.config.seed, self.step))  # For plugins that draw.
             batch = await self.source.take(self.step)
             updates = [update for update in batch.updates if update]
             if updates:
@@ -246,7 +264,7 @@ class Loop:
         self._write_timeline()
         for callback in self.callbacks:
             callback.step(row)
-        self.display.step(row, self.recipe.steps, self.recipe.has_learner)
+        self.display.step(row, self.config.steps, self.config.has_learner)
         self.guards.step(row, batch.episodes)
         self.guards.skipped(self.step, len(updates), row["skipped_updates"])
 
@@ -254,19 +272,19 @@ class Loop:
         self.run.append("timeline", [{"step": self.step, "spans": self._timeline.take(self._elapsed_s)}])
 
     def _rates(self) -> dict[str, float]:
-        policy, critic, steps = self.recipe.learner.lr, self.recipe.critic, self.recipe.steps
+        policy, critic, steps = self.config.lr, self.config.critic, self.config.steps
         start = critic.warmup if critic else 0  # The policy's schedule begins when the critic is warm.
         rates = {"policy": policy.at(self.step - start, steps - start) if self.step >= start else 0.0}
         return rates | ({"critic": (critic.lr or policy).at(self.step, steps)} if critic else {})
 
     async def _publish(self, has_changed: bool, is_wanted: bool = False) -> int:
-        if self.engines and not self.recipe.has_learner:
+        if self.engines and not self.config.has_learner:
             self.engines.serve_as_loaded()
             return 0
         self._version = version = self.versions.new(self.step)
-        if self.engines and (is_wanted or self.source.samples or self._is_due(self.recipe.eval.every)):
+        if self.engines and (is_wanted or self.source.samples or self._is_due(self.config.eval_every)):
             earlier = self._unsent or _Unsent()
-            checks = self._is_due(self.recipe.guard.weights_every) or (has_changed and self.engines.unverified)
+            checks = self._is_due(self.config.guard.weights_every) or (has_changed and self.engines.unverified)
             self._unsent = _Unsent(earlier.has_changed or has_changed, earlier.needs_probe or checks)
             await self._send_weights()
         return version
@@ -290,12 +308,12 @@ class Loop:
         await self._tasks.until(lambda: not self._is_evaluating)
 
     async def _evaluate_if_due(self) -> None:
-        if not self.evaluators or not self._is_due(self.recipe.eval.every):
+        if not self.evaluators or not self._is_due(self.config.eval_every):
             return
         if self._evaluation:
             await self.wait(self._evaluation_ended())
             await self._send_weights()
-        if self.recipe.checkpoint.evaluated and self.step:
+        if self.config.checkpoint.evaluated and self.step:
             await self._export(self.run.evaluated(self.step))
         if self.evaluates_aside:
             self._evaluated_step = self.step
@@ -308,7 +326,7 @@ class Loop:
             await self.on_evaluated(results)
 
     async def _evaluate_aside(self, step: int, version: int) -> None:
-        if step < self.recipe.steps:  # Its episodes would delay the batch that the learner is waiting for.
+        if step < self.config.steps:  # Its episodes would delay the batch that the learner is waiting for.
             await self._has_batch.wait()
         await self._record(step, await first(self._evaluate(step, version), self.supervisor.background.failure()))
 
@@ -359,7 +377,7 @@ class Loop:
         if self._evaluation and self._evaluated_step < partial.step:  # A resumed run could not make it up.
             await first(asyncio.wait([self._evaluation]), self.stop.wait())
         await in_thread(self.run.sync)
-        await in_thread(self.run.checkpoints.commit, partial, state, self.recipe.checkpoint.keep)
+        await in_thread(self.run.checkpoints.commit, partial, state, self.config.checkpoint.keep)
 
     async def _finish_saving(self) -> None:
         if self._saving:

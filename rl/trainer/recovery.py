@@ -3,9 +3,10 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from rl.core.concurrency import first, in_thread
 from rl.core.errors import RunError
 from rl.orchestrator.learner_pool import LearnerLost
-from rl.orchestrator.runtime.actor import ActorLost, first, in_thread
+from rl.orchestrator.runtime.actor import ActorLost
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.storage.checkpoints import Checkpoint
 from rl.trainer.guards import Damaged, trained_draws
@@ -14,6 +15,8 @@ from rl.trainer.loop import Loop, learners_turn
 
 @dataclass
 class Recovery:
+    """Runs the loop, and runs it again from a checkpoint. Resuming, restarting and rolling back are this one path."""
+
     loop: Loop
     supervisor: Supervisor
     abandon_groups: Callable[[], Awaitable[None]]
@@ -58,10 +61,10 @@ class Recovery:
 
     async def _roll_back(self, damage: Damaged) -> Checkpoint | None:
         loop, (kind, text, since, _) = self.loop, damage.incident
-        saved, config = await in_thread(loop.run.checkpoints.whole), loop.recipe.guard
+        saved, config = await in_thread(loop.run.checkpoints.whole), loop.config.guard
         spoilt = [checkpoint for checkpoint in saved if checkpoint.step >= since]
         # With no earlier one left, the oldest is still better than the start of a long run.
-        if spoilt == saved and (since > loop.recipe.checkpoint.every or loop.run.model.exists()):
+        if spoilt == saved and (since > loop.config.checkpoint.every or loop.run.model.exists()):
             spoilt = spoilt[:-1]
         for later in spoilt:
             await in_thread(loop.run.checkpoints.remove, later)

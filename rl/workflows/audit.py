@@ -11,6 +11,7 @@ from typing import Any
 
 from rl.config.recipe import EnvConfig
 from rl.core.api import traits_of
+from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
 from rl.core.types import Rollout, Task
 from rl.rollout.grading.rewards import reward_of
@@ -64,7 +65,9 @@ def audit(prepared: Prepared, display: Display) -> None:
         if not tasks or not recipe.envs[name].graders:
             continue
         display.phase(f"Auditing the rewards of {name}")
-        findings = asyncio.run(_Audit(name, recipe.envs[name], recipe.steps).run(tasks[:_TASKS]))
+        findings = run_plugins(
+            _Audit(name, recipe.envs[name], recipe.steps, recipe.is_local).run(tasks[:_TASKS]), recipe.is_local
+        )
         display.say(f"Mean rewards of {name}, on {len(tasks[:_TASKS])} tasks", "bold")
         for finding in findings:
             verdict = "badly" if finding.probe == "reference" else "well"
@@ -82,11 +85,11 @@ def audit(prepared: Prepared, display: Display) -> None:
 
 
 class _Audit:
-    def __init__(self, name: str, config: EnvConfig, steps: int) -> None:
+    def __init__(self, name: str, config: EnvConfig, steps: int, in_process: bool) -> None:
         self._name, self._config, self._steps = name, config, steps
         self._env = config.plugin.build()
         self._graders = [grader.plugin.load() for grader in config.graders.values()]
-        self._grader_runner = GraderRunner({name: config.graders}, 2, Path("/dev/null"))
+        self._grader_runner = GraderRunner({name: config.graders}, 2, Path("/dev/null"), in_process)
 
     async def run(self, tasks: list[Task]) -> list[Finding]:
         references = {task.id: self._reference(task) for task in tasks}

@@ -11,6 +11,7 @@ import numpy as np
 
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
+from rl.core.concurrency import first, together
 from rl.core.errors import RunError, UserError
 from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
@@ -18,15 +19,15 @@ from rl.core.types import Call
 from rl.engine.client import EngineClient
 from rl.engine.protocol import Output, Sampling
 from rl.learner.memory import GIB
+from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.placement import Placement
-from rl.orchestrator.runtime.actor import Actor, EngineHandle, first, together
-from rl.orchestrator.runtime.ray.cluster import Cluster
+from rl.orchestrator.runtime.actor import Actor, EngineHandle
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
+from rl.trainer.actors import RunActors, reserved_actors
 from rl.trainer.loop import learners_turn
 from rl.trainer.prepared import Prepared
-from rl.trainer.trainer import RunActors, assemble
 from rl.weights.probe import Probe, gap
 
 _RATE = 1e-4  # Large, so that a tensor which is not applied stands out even in bfloat16.
@@ -36,6 +37,8 @@ _SAMPLING_S = 900
 
 
 class _Trial:
+    """Each part of the check prints a line, and `failures` names those that failed."""
+
     def __init__(self, prepared: Prepared, actors: RunActors, display: Display) -> None:
         self._prepared, self._actors, self._learner, self._display = prepared, actors, actors.learner, display
         self._vocabulary = prepared.model.config().vocab_size
@@ -133,10 +136,10 @@ class _Trial:
 async def check_cluster(prepared: Prepared, placement: Placement, cluster: Cluster, display: Display) -> None:
     recipe = prepared.recipe
     strict = {
-        "guard": recipe.guard.model_copy(update={"weights": "warn"}),
-        "supervision": recipe.supervision.model_copy(update={"max_restarts": 0}),
+        "guard": recipe.guard.replace(weights="warn"),
+        "supervision": recipe.supervision.replace(max_restarts=0),
     }
-    prepared = dataclasses.replace(prepared, recipe=recipe.model_copy(update=strict))
+    prepared = dataclasses.replace(prepared, recipe=recipe.replace(**strict))
     faults: list[str] = []
 
     def report(kind: str, text: str, **_: Any) -> None:
@@ -156,8 +159,9 @@ async def check_cluster(prepared: Prepared, placement: Placement, cluster: Clust
         for warning in await actors.learner.start(scratch.path):
             display.warn(warning)
 
-    async with assemble(prepared, placement, cluster, scratch, report, display, asyncio.Event()) as actors:
-        await actors.start(prepared, start_learner, display)
+    reserved = reserved_actors(prepared, placement, cluster, scratch.logs, {}, report, display, asyncio.Event())
+    async with reserved as actors:
+        await actors.start(start_learner, display)
         trial = _Trial(prepared, actors, display)
         await first(trial.run(), actors.supervisor.background.failure())
     if failed := dict.fromkeys(trial.failures + faults):

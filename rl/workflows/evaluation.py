@@ -1,82 +1,113 @@
-"""`rl eval`: evaluating models, a run's steps and variants of a recipe, each against the first."""
+"""`rl.evaluate` and `rl eval`: evaluating models, a run's steps and variants of a recipe, each against the first."""
 
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from rl.config.load import load_recipe
+from rl.config.load import Override, RecipeSource
 from rl.config.paths import output
-from rl.core.errors import RunError, UserError
+from rl.core.environment import called_from, is_users_process
+from rl.core.errors import UserError
+from rl.core.heap import free_unused
+from rl.core.new_process import in_new_process
 from rl.models.files import ModelFiles
+from rl.orchestrator.placement import choose_backend
 from rl.rollout.frozen import declared
 from rl.runs.analysis.statistics import paired
 from rl.runs.analysis.summary import task_scores
 from rl.runs.folder import RunFolder
-from rl.runs.monitoring.display import Display, difference_text, score_text
+from rl.runs.monitoring.display import Display, difference_text, score_text, short
 from rl.runs.storage.files import to_lines
 from rl.runs.storage.lineage import Lineage
 from rl.trainer.evaluation import Evaluation
 from rl.trainer.extraction import extract, is_adapter, kept_steps, require_kept
-from rl.workflows.result import short
+from rl.workflows.loading import load_recipe
 from rl.workflows.sampling import evaluate_once
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Trial:
+class _Common:
     """What all subjects have in common."""
 
-    recipe: str
+    recipe: RecipeSource
     url: str | None
     key_variable: str
 
 
 @dataclass(frozen=True)
 class Subject:
+    """One model under one variant of the recipe."""
+
     name: str
-    overrides: tuple[str, ...]
+    overrides: tuple[Override, ...]
     step_of: tuple[Path, int] | None = None
     """A run's step that has to be made into a model first."""
 
 
-def subjects(trial: Trial, overrides: Sequence[str], models: list[str], variants: list[list[str]]) -> list[Subject]:
+def evaluate(
+    recipe: RecipeSource,
+    *overrides: Override,
+    models: Sequence[str | os.PathLike[str]] = (),
+    variants: Mapping[str, Override | Sequence[Override]] | Iterable[tuple[str, Sequence[Override]]] = (),
+    url: str | None = None,
+    key_variable: str = "OPENAI_API_KEY",
+    episodes: str | os.PathLike[str] | None = None,
+    show: Literal["text", "json"] | None = "text",
+) -> list[dict[str, Any]]:
+    """Scores models on a recipe's held-out tasks, as `rl eval` does. Returns a dict for each model and environment.
+
+    `models` are hub names, folders, runs, or a run's steps as "RUN@STEP". The default is the recipe's model. Each is
+    also evaluated under each of `variants`, which maps a name to overrides. All are compared with the first. With
+    `url`, an OpenAI-compatible endpoint is asked instead, with the key in `key_variable`. `episodes` is a file to
+    write them all to. Raises `RunError` if every episode of an environment fails.
+    """
+    with called_from("python"):
+        common = _Common(recipe, url, key_variable)
+        names = [models] if isinstance(models, str | os.PathLike) else models
+        pairs = variants.items() if isinstance(variants, Mapping) else variants
+        changes = [(name, [given] if isinstance(given, str | Mapping) else list(given)) for name, given in pairs]
+        everyone = _subjects(common, overrides, list(map(str, names)), changes)
+        return _compare(common, everyone, output(Path(episodes)) if episodes else None, show)
+
+
+def _subjects(
+    common: _Common, overrides: Sequence[Override], models: list[str], variants: list[tuple[str, list[Any]]]
+) -> list[Subject]:
     """Every model under the recipe as it is, and under each variant. Each is checked here, before any is played."""
-    for name, *changes in variants:
+    for name, changes in variants:
         if "=" in name or not changes:
             raise UserError(
                 f"--variant {name}: give a name, and then what it changes.\nAs in: --variant warm eval.temperature=1"
             )
     found = []
-    for model in [_model(name, trial) for name in models] or [Subject("", ())]:
-        for name, *changes in [[""], *variants]:
+    for model in [_model(name, common) for name in models] or [Subject("", ())]:
+        for name, changes in [("", []), *variants]:
             label = ", ".join(filter(None, (model.name, name))) or "recipe"
             found.append(Subject(label, (*overrides, *model.overrides, *changes), model.step_of))
-            recipe = load_recipe(trial.recipe, found[-1].overrides)
+            recipe = load_recipe(common.recipe, found[-1].overrides)
             with declared(recipe.frozen, load=False):
                 for env in recipe.envs.values():
                     env.plugin.build()
-            if not trial.url and not model.step_of:
+            if not common.url and not model.step_of:
                 ModelFiles.find(recipe.model)
     if len({subject.name for subject in found}) < len(found):
         raise UserError("A model or a variant is given twice.\nGive each once.")
     return found
 
 
-def _model(name: str, trial: Trial) -> Subject:
+def _model(name: str, common: _Common) -> Subject:
     folder, _, number = name.rpartition("@")
     if folder and not number.isdigit() and (output(folder) / "run.json").is_file():
         raise UserError(f"--model {name}: after @ comes a step's number.\n`rl select {folder}` finds the best.")
     folder, step = (folder, int(number)) if folder and number.isdigit() else (name, None)
-    if trial.url or (step is None and not (output(folder) / "run.json").is_file()):
+    if common.url or (step is None and not (output(folder) / "run.json").is_file()):
         return Subject(name, (_use(name),))
     run = RunFolder.open(output(folder))
     if run.stages():
@@ -98,24 +129,23 @@ def _use(model: str | Path) -> str:
     return f"model={json.dumps(str(model), ensure_ascii=False)}"
 
 
-def _evaluate(trial: Trial, subject: Subject) -> Evaluation:
+def _evaluate(common: _Common, subject: Subject) -> Evaluation:
     with tempfile.TemporaryDirectory(prefix="rl-model-") as folder:
         if subject.step_of:
             extract(RunFolder(subject.step_of[0]), subject.step_of[1], Path(folder), merged=True)
-        recipe = load_recipe(trial.recipe, [*subject.overrides, *[_use(folder)] * bool(subject.step_of)])
-        return evaluate_once(recipe, trial.url, trial.key_variable)
+        recipe = load_recipe(common.recipe, [*subject.overrides, *[_use(folder)] * bool(subject.step_of)])
+        return evaluate_once(recipe, common.url, common.key_variable)
 
 
-def _evaluate_apart(trial: Trial, subject: Subject) -> Evaluation:
-    """vLLM starts only once in a process, and only its end is sure to free the GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_evaluate, trial, subject).result()  # Each episode has a deadline.
-        except BrokenProcessPool as error:
-            raise RunError(f"The process that evaluated {subject.name} died, perhaps for lack of memory.") from error
+def _needs_own_process(common: _Common, subject: Subject, is_only: bool) -> bool:
+    """vLLM starts only once in a process, and only the end of that is sure to free the GPU."""
+    recipe = load_recipe(common.recipe, subject.overrides)
+    uses_vllm = not common.url and choose_backend(recipe.rollout, recipe.is_local) == "vllm"
+    may_stay = is_only and (recipe.is_local or not is_users_process())
+    return uses_vllm and not may_stay
 
 
-def compare(trial: Trial, everyone: list[Subject], episodes: Path | None, as_json: bool) -> None:
+def _compare(common: _Common, everyone: list[Subject], episodes: Path | None, show: str | None) -> list[Row]:
     if episodes and (episodes.is_dir() or not os.access(episodes.parent, os.W_OK)):
         raise UserError(f"--episodes: {episodes} cannot be written.\nChoose another file.")
     results: dict[str, Evaluation] = {}
@@ -123,16 +153,20 @@ def compare(trial: Trial, everyone: list[Subject], episodes: Path | None, as_jso
         for subject in everyone:
             if len(everyone) > 1 or subject.step_of:
                 print(f"Evaluating {subject.name}", file=sys.stderr)
-            evaluate = _evaluate if trial.url or len(everyone) == 1 else _evaluate_apart
-            results[subject.name] = evaluate(trial, subject)
+            if _needs_own_process(common, subject, len(everyone) == 1):
+                results[subject.name] = in_new_process(f"evaluated {subject.name}", _evaluate, common, subject)
+            else:
+                results[subject.name] = _evaluate(common, subject)
+                free_unused()
     finally:  # What was finished before a failure is still shown.
         rows = _with_differences(results)
         if episodes and results:
             episodes.write_text(to_lines({"subject": n, **e} for n, result in results.items() for e in result.episodes))
-        if as_json:
+        if show == "json":
             print(to_lines(rows), end="")
-        else:
+        elif show:
             _show(rows, results, Display())
+    return rows
 
 
 def _with_differences(results: dict[str, Evaluation]) -> list[Row]:

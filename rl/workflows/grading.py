@@ -3,20 +3,73 @@
 import asyncio
 import itertools
 import json
+import sys
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rl.config.grader import GraderConfig
-from rl.core.errors import UserError
+from rl.config.load import load_grader
+from rl.core.concurrency import run_to_completion
+from rl.core.errors import RunError, UserError
 from rl.core.types import Episode, Rollout, Score, Task
 from rl.data.likeness import column_name
 from rl.data.rows import read_rows
 from rl.rollout.grading.runner import GraderRunner
+from rl.rollout.grading.verdict import Unsuitable
+from rl.runs.storage.files import to_json
+from rl.runs.storage.records import score_to_json
 
 _GROUP = 64
 _GROUPS_AHEAD = 32
 _PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "instruction")
+
+
+def grade(use: str, path: str, overrides: Sequence[str], processes: int) -> None:
+    """Prints a line of JSON for each row, and then a summary."""
+    scores = run_to_completion(_print_scores(load_grader(use, overrides), path, processes))
+    if scores.rows and scores.unsuitable == scores.rows:
+        raise UserError(f"No row can be graded: {scores.first_error}.\nCorrect the file, or the grader's options.")
+    if scores.rows and scores.crashes == scores.rows:
+        raise RunError(f"The grader failed on all {scores.rows} rows: {scores.first_error}")
+    text = f"{scores.scored} of {scores.rows} rows have a score"
+    if scores.scored:
+        text += f", with a mean of {scores.total / scores.scored:.3f}"
+    if scores.crashes:
+        text += f". The grader failed on {scores.crashes}"
+    print(f"{text}.", file=sys.stderr)
+
+
+@dataclass
+class _Tally:
+    """What the summary says."""
+
+    rows: int = 0
+    scored: int = 0
+    total: float = 0.0
+    unsuitable: int = 0
+    crashes: int = 0
+    first_error: str | None = None
+
+
+async def _print_scores(grader: GraderConfig, path: str, processes: int) -> _Tally:
+    tally, kinds = _Tally(), set[str]()
+    async for score in grade_file(grader, path, processes):
+        line = score_to_json(score)
+        print(to_json({"score": line.pop("value"), **line}), flush=True)
+        tally.rows += 1
+        if score.value is not None and score.applies:
+            tally.scored += 1
+            tally.total += score.value
+        if score.crash:
+            tally.crashes += 1
+            tally.unsuitable += isinstance(score, Unsuitable)
+            tally.first_error = tally.first_error or score.error
+            if score.crash.kind not in kinds and score.crash.traceback and not isinstance(score, Unsuitable):
+                print(score.crash.traceback, file=sys.stderr)
+            kinds.add(score.crash.kind)
+    return tally
 
 
 async def grade_file(grader: GraderConfig, path: str, processes: int) -> AsyncIterator[Score]:

@@ -1,11 +1,10 @@
 """What a finished run shows: before and after, a sample reply, and where the model is."""
 
-import textwrap
 from collections import Counter
 from typing import Any
 
 from rl.runs.folder import RunFolder
-from rl.runs.monitoring.display import Display, duration, score_text
+from rl.runs.monitoring.display import Display, duration, failure_texts, score_text, short
 from rl.runs.storage.files import read_lines
 
 
@@ -29,6 +28,7 @@ def show_result(run: RunFolder, display: Display) -> None:
     elif metrics and not evals and "reward" in metrics[0]:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
+    _show_failures(metrics, display)
     if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in ("start", "scale")):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
@@ -40,6 +40,12 @@ def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None
     return next((e for e in episodes if e["env"] == row["env"] and e["reward"] is not None), None)
 
 
-def short(text: object) -> str:
-    """Quoted, so that nothing a model wrote can steer the terminal."""
-    return repr(textwrap.shorten(str(text), 160, placeholder=" ..."))
+def _show_failures(metrics: list[dict[str, Any]], display: Display) -> None:
+    keys = ("episodes", "failed_episodes", "env_errors", "grader_errors", "tool_calls", "tool_errors")
+    totals = {key: sum(row.get(key, 0) for row in metrics) for key in keys}
+    texts = failure_texts(totals)
+    if totals["failed_episodes"]:
+        texts.append(f"{totals['failed_episodes']} got no reward and were left out")
+    if texts:
+        played = totals["episodes"] + totals["failed_episodes"]
+        display.say(f"Failures in {played:,} training episodes: {', '.join(texts)}.", "yellow")

@@ -17,7 +17,6 @@ from rl.core.secrets import scrub
 from rl.orchestrator.runtime.ray.jobs import JobServer
 from rl.runs.monitoring.display import Display
 from rl.workflows.bundle import Bundle, bundle
-from rl.workflows.pipeline.linking import load_training
 
 _STOP_WAIT_S = 600  # Ray's own 3 s leave a run no time to save.
 
@@ -62,8 +61,9 @@ def _describe(files: Bundle, variables: set[str], display: Display) -> None:
 
 def _check(folder: Path, name: str, overrides: Sequence[str], display: Display) -> None:
     """Inside the copy, so that a file which was left behind is missed now. Resources are the job's to check."""
+    from rl.workflows.checking import prepare_all
+    from rl.workflows.loading import load_training
     from rl.workflows.stage import show_data
-    from rl.workflows.training import prepare_all
 
     sys.dont_write_bytecode = True
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]

@@ -1,56 +1,57 @@
-"""`rl train` and `rl check`, for a recipe of one stage or of many."""
+"""`rl.train` and `rl train`, for a recipe of one stage or of many."""
 
 from pathlib import Path
 
+from rl.config.load import Override, RecipeSource
 from rl.config.recipe import Recipe
-from rl.config.stage import SelectConfig
+from rl.core.environment import called_from
 from rl.core.errors import UserError
-from rl.methods.select import run_selection, sources
+from rl.methods.recipes import method_of
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
-from rl.trainer.prepared import Prepared
-from rl.workflows import stage as session
+from rl.runs.reading import Run
+from rl.workflows.checking import prepare_gated
+from rl.workflows.loading import load_training
 from rl.workflows.pipeline.gates import require_passed
-from rl.workflows.pipeline.linking import Pipeline, in_stage
-from rl.workflows.pipeline.running import prepare_stages, train_pipeline
+from rl.workflows.pipeline.linking import Pipeline
+from rl.workflows.pipeline.running import train_pipeline
+from rl.workflows.resuming import is_finished, resolve
+from rl.workflows.stage import Connect, one_cluster, run_stage
 
 
-def train(plan: Recipe | Pipeline, display: Display) -> None:
-    display.say(f"Run folder: {plan.run_dir}")
-    with display.live(), session.one_cluster(display) as cluster_of:
-        if isinstance(plan, Pipeline):
-            train_pipeline(plan, display, cluster_of)
-            return
-        if isinstance(plan.stage, SelectConfig):
-            run_selection(plan, display)
-        else:
-            session.train(plan, display, cluster_of)
-        require_passed(plan, RunFolder(Path(plan.run_dir)))
+def train(recipe: RecipeSource, *overrides: Override) -> Run:
+    """Runs a recipe to its end, as `rl train` does. The same call resumes it. It also works in a notebook.
+
+    `recipe` is a file's path, a shipped name such as "quickstart", or a dict. An override is "key=value", or a dict to
+    lay over the recipe. In a dict, a function, a class or an `Env` can stand wherever a plugin's name can.
+
+    Raises `UserError` if the input is wrong, `RunError` if the run cannot go on, and `KeyboardInterrupt` once Ctrl-C
+    has stopped it and it is saved.
+    """
+    with called_from("python"):
+        display = Display()
+        loaded = load_training(recipe, overrides)
+        stages = list(loaded.stages.values()) if isinstance(loaded, Pipeline) else [loaded]
+        display.say(f"Run folder: {loaded.run_dir}")
+        with display.live(not any(stage.is_local for stage in stages)), one_cluster(display) as cluster_for:
+            if isinstance(loaded, Pipeline):
+                train_pipeline(loaded, display, cluster_for)
+            else:
+                _train_stage(loaded, display, cluster_for)
+        return Run(Path(loaded.run_dir))
 
 
-def prepare_all(plan: Recipe | Pipeline) -> list[Prepared]:
-    if isinstance(plan, Pipeline):
-        return prepare_stages(plan)
-    if isinstance(plan.stage, SelectConfig):
-        for path in sources(plan):
-            RunFolder.open(path)
-        return []
-    return [session.prepare_without_models(plan)]
-
-
-def check(plan: Recipe | Pipeline, display: Display, rewards: bool = False, hardware: bool = False) -> None:
-    with session.one_cluster(display) as cluster_of:
-        for prepared in prepare_all(plan):
-            name = prepared.recipe.stage_name
-            if isinstance(plan, Pipeline):
-                display.say(f"\nStage {name}", "bold")
-            # A model that a stage has yet to make cannot be tried.
-            is_ready = not any(frozen._pending for frozen in prepared.recipe.frozen.values())
-            if rewards and not is_ready:
-                display.warn("Its rewards cannot be audited, since an earlier stage trains their model.")
-            try:
-                session.check(prepared, display, rewards and is_ready, hardware, cluster_of)
-            except UserError as error:
-                raise in_stage(name, error) if isinstance(plan, Pipeline) else error from None
-    verb = "serve" if isinstance(plan, Recipe) and plan.serves else "train"
-    display.say(f"The recipe is ready to {verb}. Its run folder is {plan.run_dir}", "green")
+def _train_stage(recipe: Recipe, display: Display, cluster_for: Connect) -> None:
+    run = RunFolder(Path(recipe.run_dir))
+    run.require_command("train")
+    if run.stages():
+        raise UserError(
+            f"run_dir: {run.path} holds a pipeline, but this recipe is none.\nChoose another, with run_dir=PATH."
+        )
+    display.phase("Checking the recipe, the data and the graders")
+    # Before the folder exists, so that a recipe that is refused leaves nothing behind.
+    prepared = prepare_gated(recipe, {})
+    has_steps = method_of(recipe).runs_loop
+    if not (has_steps and is_finished(run, resolve(prepared.recipe), display)):
+        run_stage(prepared, display, cluster_for)
+    require_passed(recipe.stage_name, recipe.stage.gate, run)

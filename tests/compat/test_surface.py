@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from rl.config.load import load_recipe
 from rl.core.plugins import Plugin
-from rl.workflows.pipeline.linking import load_training
+from rl.workflows.loading import load_recipe, load_training
 from tests.compat import surface
 
 RELEASED = json.loads((Path(__file__).parent / "surface.json").read_text())

@@ -7,16 +7,15 @@ from typing import Any
 
 from rl.algorithms import credit
 from rl.algorithms.objective import PolicyObjective
-from rl.config.recipe import Recipe
 from rl.core.sequences import Sequence
 from rl.core.types import Draw, Rollout, derive_seed
-from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.orchestrator.learner_pool import LearnerPool
 from rl.rollout.grading.rewards import passes_gates, reward_of
 from rl.rollout.spans import target_range
 from rl.runs.analysis.summary import score_means
 from rl.trainer.batches import Batch
+from rl.trainer.prepared import Prepared
 
 
 @dataclass
@@ -34,13 +33,18 @@ class RewardedRollout:
 
 
 class BatchBuilder:
-    def __init__(self, recipe: Recipe, learner: LearnerPool, model: ModelFiles) -> None:
-        self._recipe, self._algorithm, self._learner, self._model = recipe, recipe.algorithm, learner, model
+    """Turns rewards into advantages, and episodes into the sequences of each update. Sources of batches extend it."""
+
+    def __init__(self, prepared: Prepared, learner: LearnerPool) -> None:
+        recipe = prepared.recipe
+        self._algorithm, self._rollout, self._graders = recipe.algorithm, recipe.rollout, recipe.graders
+        self._run_steps, self._seed = recipe.steps, recipe.seed
+        self._learner, self._model, self._trains = learner, prepared.model, prepared.has_learner
         self._advantage = recipe.algorithm.advantage.plugin.build()
 
     async def _batch(self, groups: list[list[RewardedRollout]], step: int) -> Batch:
         algorithm, objective = self._algorithm, self._objective(step)
-        trained = groups if self._recipe.has_learner else []
+        trained = groups if self._trains else []
         sequences = [[episode.sequence for episode in group if episode.rollout.tokens] for group in trained]
         keep = credit.with_signal if objective.zero_without_advantage else list
         if flat := [sequence for group in sequences for sequence in group]:
@@ -48,7 +52,7 @@ class BatchBuilder:
             if algorithm.whiten:
                 credit.whiten(flat)
             await self._score(keep(flat), objective)
-        seed, limit = derive_seed(self._recipe.seed, "minibatches", step), self._recipe.rollout.max_new_tokens
+        seed, limit = derive_seed(self._seed, "minibatches", step), self._rollout.max_new_tokens
         minibatches = credit.minibatches(sequences, algorithm.minibatches, algorithm.epochs, seed)
         updates = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
         weights = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
@@ -62,10 +66,10 @@ class BatchBuilder:
             self._credit_within_groups(groups, step)
 
     def _objective(self, step: int) -> PolicyObjective:
-        algorithm, steps = self._algorithm, self._recipe.steps
+        algorithm, steps = self._algorithm, self._run_steps
         return PolicyObjective(
             algorithm.loss.plugin,
-            self._recipe.rollout.temperature,
+            self._rollout.temperature,
             algorithm.correction.plugin if algorithm.correction else None,
             algorithm.kl.at(step, steps),
             algorithm.entropy.at(step, steps),
@@ -74,11 +78,11 @@ class BatchBuilder:
         )
 
     def _reward(self, env: str, rollout: Rollout, step: int) -> float:
-        reward = reward_of(rollout, self._recipe.graders[env], step, self._recipe.steps)
+        reward = reward_of(rollout, self._graders[env], step, self._run_steps)
         assert reward is not None
         if overlong := self._algorithm.overlong:
             longest = max((len(call.sampled_ids) for call in rollout.trained_calls), default=0)
-            reward += credit.overlong_penalty(longest, self._recipe.rollout.max_new_tokens, overlong)
+            reward += credit.overlong_penalty(longest, self._rollout.max_new_tokens, overlong)
         return reward
 
     def _credit_within_groups(self, groups: list[list[RewardedRollout]], step: int) -> None:
@@ -92,8 +96,8 @@ class BatchBuilder:
                     credit.credit_steps(steps, weight, self._advantage)
 
     def _weights(self, episode: RewardedRollout, step: int) -> dict[str, float]:
-        graders = self._recipe.graders[episode.draw.env]
-        return {name: grader.weight.at(step, self._recipe.steps) for name, grader in graders.items()}
+        graders = self._graders[episode.draw.env]
+        return {name: grader.weight.at(step, self._run_steps) for name, grader in graders.items()}
 
     @functools.cached_property
     def _renderer(self) -> Renderer:
@@ -102,14 +106,14 @@ class BatchBuilder:
     def _steps(self, episode: RewardedRollout, grader: str) -> list[credit.Step]:
         """Behind a closed gate, steps earn nothing."""
         rollout, spans = episode.rollout, episode.rollout.scores[grader].spans
-        if not spans or not passes_gates(rollout, self._recipe.graders[episode.draw.env]):
+        if not spans or not passes_gates(rollout, self._graders[episode.draw.env]):
             return []
         ranges = ((target_range(rollout.episode, span, self._renderer), span.value) for span in spans)
         return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
 
     async def _credit_with_critic(self, groups: list[list[RewardedRollout]], step: int) -> None:
         episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
-        scored = await self._learner.score([e.sequence for e in episodes], self._recipe.rollout.temperature)
+        scored = await self._learner.score([e.sequence for e in episodes], self._rollout.temperature)
         for episode, outputs in zip(episodes, scored, strict=True):
             episode.sequence.fill("old_logprobs", outputs["logprobs"])
             episode.sequence.fill("old_values", outputs["values"])

@@ -1,30 +1,27 @@
-"""The stages that train on rows: a source of batches for any of their methods."""
+"""A source of batches from rows, each once in an epoch."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from rl.config.recipe import Recipe
-from rl.config.stage import RowStage
+from rl.core.sequences import Sequence
 from rl.core.types import Draw
 from rl.data.mixture import Mixture
-from rl.orchestrator.engine_pool import EnginePool
-from rl.orchestrator.learner_pool import LearnerPool
+from rl.learner.step import Objective
 from rl.orchestrator.ledger import ledger_line
 from rl.trainer.batches import Batch
-from rl.trainer.evaluation import Evaluation
-from rl.trainer.loop import learners_turn
-from rl.trainer.prepared import Examples
+from rl.trainer.prepared import Example
+
+Update = Callable[[list[Sequence]], Awaitable[tuple[list[Sequence], Objective]]]
 
 
 class ExampleSource:
+    """See `BatchSource`. `update` gives a batch's sequences their weights, and its objective."""
+
     samples = False
 
-    def __init__(self, recipe: Recipe, data: Examples, learner: LearnerPool, engines: EnginePool | None) -> None:
-        assert isinstance(recipe.stage, RowStage)
-        self._size = min(recipe.stage.batch_size, len(data.train))
-        self._data = data
-        self._learner, self._engines = learner, engines
-        self._seed = recipe.seed
+    def __init__(self, name: str, examples: dict[str, Example], batch_size: int, seed: int, update: Update) -> None:
+        self._name, self._examples, self._seed, self._update = name, examples, seed, update
+        self._size = min(batch_size, len(examples))
         self.restore(None, 0, {})
 
     async def wait(self) -> None:
@@ -34,13 +31,15 @@ class ExampleSource:
         draws: list[Draw] = []
         ledger = []
         while len(draws) < self._size:
-            reason = self._passed_over.get(draw := self._order.draw({self._data.name: 1}))
-            ledger.append(ledger_line(draw, reason))
-            draws += [] if reason else [draw]
-        sequences = [self._data.train[draw.task].sequence for draw in draws]
-        await self._data.method.prepare(sequences, self._learner)
-        update, objective = self._data.method.update(sequences)
-        return Batch([update], objective, {"examples": len(draws), "epoch": draws[-1].epoch}, ledger=ledger)
+            draw = self._order.draw({self._name: 1})
+            ledger.append(ledger_line(draw, self._passed_over.get(draw)))
+            if draw not in self._passed_over:
+                draws.append(draw)
+        sequences, objective = await self._update([self._examples[draw.task].sequence for draw in draws])
+        return Batch([sequences], objective, {"examples": len(draws), "epoch": draws[-1].epoch}, ledger=ledger)
+
+    def queues(self) -> dict[str, int]:
+        return {}
 
     def state(self) -> dict[str, Any]:
         return self._order.state()
@@ -49,14 +48,6 @@ class ExampleSource:
         """Nothing is in progress between batches."""
 
     def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
-        self._order, self._passed_over = Mixture({self._data.name: list(self._data.train)}, self._seed), passed_over
+        self._order, self._passed_over = Mixture({self._name: list(self._examples)}, self._seed), passed_over
         if state:
             self._order.restore(state)
-
-    async def evaluate(self, version: int) -> Evaluation:
-        data, sequences = self._data, [example.sequence for example in self._data.held_out]
-        async with learners_turn(self._learner, self._engines):
-            await data.method.prepare(sequences, self._learner)
-            outputs = await self._learner.score(sequences, 1.0)
-        row = data.method.summarise(list(data.train.values()), data.held_out, outputs)
-        return Evaluation([{"env": data.name, **row, "samples": 1, "failed": 0}], [])

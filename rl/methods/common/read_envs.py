@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import EnvConfig
 from rl.core.api import Env
 from rl.core.errors import UserError, describe
 from rl.core.types import Task
@@ -19,6 +19,8 @@ _MAX_COLUMN_SETS = 32
 
 @dataclass
 class Splits:
+    """One environment's tasks."""
+
     train: TaskSet
     held_out: TaskSet
     samples: list[Task]
@@ -44,25 +46,25 @@ def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
     return envs
 
 
-def held_out_tasks(recipe: Recipe, name: str) -> list[Task]:
+def held_out_tasks(name: str, config: EnvConfig, count: int) -> list[Task]:
     """The tasks that a run would evaluate on, where there is no model to check their lengths against."""
-    config = recipe.envs[name]
     tasks = TaskSet(keep_repeats=config.dedupe == "none")
-    for task in _tasks(_build(recipe, name), name, "eval", config.max_tasks):
+    for task in _tasks(_build(name, config), name, "eval", config.max_tasks):
         tasks.add(task)
     remove_duplicates(tasks, config.dedupe)
-    return tasks.sample(recipe.eval.tasks)
+    return tasks.sample(count)
 
 
-def _build(recipe: Recipe, name: str) -> Env:
-    if not isinstance(env := recipe.envs[name].plugin.build(), Env):
-        raise UserError(f"envs.{name}.use: {recipe.envs[name].use} is not an environment.\nSubclass rl.Env.")
+def _build(name: str, config: EnvConfig) -> Env:
+    env = config.plugin.build()
+    if not isinstance(env, Env):
+        raise UserError(f"envs.{name}.use: {config.use} is not an environment.\nSubclass rl.Env.")
     return env
 
 
 def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
     recipe, config = prepared.recipe, prepared.recipe.envs[name]
-    env = _build(recipe, name)
+    env = _build(name, config)
     if (getattr(env, "summarise_at", None) or 0) >= prepared.max_seq_len:
         raise UserError(f"envs.{name}.summarise_at is never reached in {prepared.max_seq_len} tokens.\nLower it.")
     samples: dict[frozenset[str], Task] = {}

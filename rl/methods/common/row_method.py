@@ -1,82 +1,158 @@
-"""The methods that train on rows. Each says what a row becomes, what its loss is, and how it is scored."""
+"""The base of methods that train on rows. Each says what a row becomes, what its loss is, and how it is scored."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import numpy as np
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from rl.algorithms.credit import weigh
-from rl.algorithms.objective import Likelihood
-from rl.algorithms.preferences import Dpo, OutcomeReward, ProcessReward
-from rl.config.stage import DpoConfig, RewardModelConfig, SftConfig, Stage
+from rl.config.recipe import Recipe
+from rl.config.stage import StageConfig
+from rl.core.errors import UserError
+from rl.core.plugins import DataSource
 from rl.core.sequences import Sequence
 from rl.learner.step import Objective, Outputs
-from rl.methods.common.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of
-from rl.methods.common.demonstrations import demonstration
-from rl.models.files import ModelFiles, classifier_of
-from rl.models.rendering import Renderer
-from rl.rollout.classifier import RewardEncoder
-from rl.runs.analysis.statistics import interval, student_interval
-
-if TYPE_CHECKING:
-    from rl.orchestrator.learner_pool import LearnerPool
+from rl.methods.base import Artifact, Method
+from rl.methods.common.encoder import RowEncoder
+from rl.methods.common.example_source import ExampleSource
+from rl.methods.common.preflight import preflight
+from rl.methods.common.read_examples import RowFiles, read_examples
+from rl.orchestrator.learner_pool import LearnerPool
+from rl.runs.analysis.statistics import interval
+from rl.trainer.actors import RunActors
+from rl.trainer.batches import BatchSource
+from rl.trainer.evaluation import Evaluation
+from rl.trainer.loop import Evaluator, learners_turn
+from rl.trainer.prepared import Example, Prepared
 
 Row = dict[str, Any]
-_TIE = 1e-3  # A margin below this is rounding.
+Sources = Annotated[list[DataSource], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-@dataclass
-class Example:
-    sequence: Sequence
-    about: Row = field(default_factory=dict)
-    """What identifies it beside its row's own columns, such as a prompt that was taken from both replies."""
-    length: int = 0
-    """All that a length-only baseline sees."""
-    label: int = 0
-    prompt: int = 0
-    """A hash. Rows of one prompt are not independent, so they count as one in a score."""
+class RowConfig(StageConfig):
+    """The options of every method that trains on rows. Extend it to add more."""
+
+    train: Sources = Field(min_length=1)
+    eval: DataSource | None = None
+    eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    batch_size: PositiveInt = 32
+    epochs: PositiveFloat = 1.0
+    dedupe: bool = True
 
 
-@dataclass
-class Method:
-    renderer: Renderer
-    encoder: RewardEncoder
+C = TypeVar("C", bound=RowConfig)
 
-    def read(self, place: str, row: Row) -> Example | None:
-        """None for a row that teaches nothing."""
-        raise NotImplementedError
 
-    async def prepare(self, sequences: list[Sequence], learner: "LearnerPool") -> None:
-        """Adds any fields that need the learner."""
+def require_own_name(stage: str, envs: Collection[str]) -> None:
+    """For a stage that records a held-out score under its own name."""
+    if stage in envs:
+        raise UserError(
+            f"stages.{stage}: its held-out score would share a name with envs.{stage}.\nRename one of them."
+        )
 
-    def update(self, sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
-        raise NotImplementedError
+
+class RowMethod(Method[C]):
+    """Trains on the rows of `train`. Define `read` and `objective`, and `correctness` to score held-out rows.
+
+    Reading files, removing duplicates, shuffling and resuming are done for it. Any `envs` only evaluate.
+    """
+
+    Config: ClassVar[type[StageConfig]] = RowConfig
+    takes: ClassVar[Mapping[str, Artifact]] = {"train": "sft"}
+    needs_envs = False
+    needs_reference: ClassVar[bool] = False
+    """Whether each sequence gets the field `reference_logprobs`, from the model that the stage began with."""
+    normalise: Literal["tokens", "sequences"] = "tokens"
+    """What counts equally in a batch. It decides the field `weight`, which adds up to 1."""
+
+    def read(self, place: str, row: Row, encoder: RowEncoder) -> Example | None:
+        """None for a row that teaches nothing. For a bad one, raise a `UserError` that begins with `place`."""
+        raise NotImplementedError(f"{type(self).__name__} must define read(self, place, row, encoder)")
+
+    async def objective(self, sequences: list[Sequence], learner: LearnerPool) -> Objective:
+        """The loss of this batch. `await learner.score(sequences, 1.0)` gives log-probabilities, if it needs some."""
+        raise NotImplementedError(f"{type(self).__name__} must define objective(self, sequences, learner)")
 
     def correctness(self, sequence: Sequence, outputs: Outputs) -> float:
-        raise NotImplementedError
+        """From 0 to 1, for a held-out row. `outputs` has each target's `logprobs`."""
+        raise UserError(f"stages.{self.name}: this method scores no held-out rows.\nRemove `eval` and `eval_share`.")
 
     def baselines(self, train: list[Example], held_out: list[Example]) -> dict[str, list[float]]:
         """How each held-out row fares under rules that are fitted to the training rows, and read no text."""
-        raise NotImplementedError
+        return {"chance": [0.5] * len(held_out)}
 
     def summarise(self, train: list[Example], held_out: list[Example], outputs: list[Outputs]) -> Row:
-        scores = _by_prompt(held_out, [self.correctness(e.sequence, o) for e, o in zip(held_out, outputs, strict=True)])
+        """The line of `evals.jsonl`: the mean correctness, beside that of the best baseline."""
+        values = [self.correctness(e.sequence, scored) for e, scored in zip(held_out, outputs, strict=True)]
+        scores = _by_prompt(held_out, values)
         rivals = {name: _by_prompt(held_out, values) for name, values in self.baselines(train, held_out).items()}
-        name = max(rivals, key=lambda name: fmean(rivals[name]))
-        baseline = {"name": name, "score": fmean(rivals[name]), **_ends(interval(rivals[name]))}
-        return {
-            "score": fmean(scores),
-            "n": len(scores),
-            **_ends(interval(scores)),
-            "rows": len(held_out),
-            "baseline": baseline,
-        }
+        best = max(rivals, key=lambda name: fmean(rivals[name]))
+        baseline = {"name": best, **_mean_with_interval(rivals[best])}
+        return {**_mean_with_interval(scores), "n": len(scores), "rows": len(held_out), "baseline": baseline}
+
+    @classmethod
+    def inherit(cls, values: dict[str, Any], own: set[str]) -> None:
+        # Environments without graders only supply prompts, so they cannot evaluate.
+        values["envs"] = {name: env for name, env in values.get("envs", {}).items() if env.get("graders")}
+        (options,) = values["stages"].values()
+        if "epochs" in options and "steps" not in own:
+            values.pop("steps", None)
+
+    def adjust(self, recipe: Recipe) -> Recipe:
+        require_own_name(self.name, recipe.envs)
+        return recipe
+
+    def prepare(self, recipe: Recipe) -> Prepared:
+        config = self.config
+        prepared, renderer, evaluated = preflight(recipe)
+        prepared.needs_reference, prepared.evaluates_on_learner = self.needs_reference, True
+        if config.eval or config.eval_share:
+            prepared.scores.append(self.name)
+
+        read = functools.partial(self.read, encoder=RowEncoder(prepared.model, renderer))
+        files = RowFiles(self.name, config.train, config.eval, config.eval_share, config.dedupe)
+        read_examples(prepared, files, read, renderer, evaluated)
+        rows = len(prepared.examples)
+        if rows and "steps" not in recipe.model_fields_set:
+            prepared.recipe = recipe.replace(steps=math.ceil(config.epochs * rows / min(config.batch_size, rows)))
+        return prepared
+
+    def batch_source(self, prepared: Prepared, actors: RunActors) -> BatchSource:
+        async def update(sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
+            await self._add_reference(sequences, actors.learner)
+            return weigh(sequences, self.normalise), await self.objective(sequences, actors.learner)
+
+        return ExampleSource(self.name, prepared.examples, self.config.batch_size, prepared.recipe.seed, update)
+
+    def evaluators(self, prepared: Prepared, actors: RunActors) -> list[Evaluator]:
+        held_out = prepared.held_out_examples
+        sequences = [example.sequence for example in held_out]
+
+        async def score_held_out(version: int) -> Evaluation:
+            async with learners_turn(actors.learner, actors.engines):
+                await self._add_reference(sequences, actors.learner)
+                outputs = await actors.learner.score(sequences, 1.0)
+            row = self.summarise(list(prepared.examples.values()), held_out, outputs)
+            return Evaluation([{"env": self.name, **row, "samples": 1, "failed": 0}], [])
+
+        evaluators = super().evaluators(prepared, actors)
+        return [*evaluators, score_held_out] if held_out else evaluators
+
+    async def _add_reference(self, sequences: list[Sequence], learner: LearnerPool) -> None:
+        """The reference never changes, so each sequence is scored by it once."""
+        new = [sequence for sequence in sequences if "reference_logprobs" not in sequence.fields]
+        if self.needs_reference and new:
+            for sequence, outputs in zip(new, await learner.score(new, 1.0, reference=True), strict=True):
+                sequence.fill("reference_logprobs", outputs["logprobs"])
 
 
-def _ends(ends: tuple[float, float]) -> Row:
-    return {"ci_low": ends[0], "ci_high": ends[1]}
+def _mean_with_interval(values: list[float]) -> Row:
+    low, high = interval(values)
+    return {"score": fmean(values), "ci_low": low, "ci_high": high}
 
 
 def _by_prompt(examples: list[Example], values: list[float]) -> list[float]:
@@ -84,111 +160,3 @@ def _by_prompt(examples: list[Example], values: list[float]) -> list[float]:
     for example, value in zip(examples, values, strict=True):
         grouped[example.prompt].append(value)
     return list(map(fmean, grouped.values()))
-
-
-@dataclass
-class Imitation(Method):
-    stage: SftConfig
-
-    def read(self, place: str, row: Row) -> Example:
-        return Example(demonstration(place, row, self.renderer, self.stage.chat_template))
-
-    def update(self, sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
-        return weigh(sequences), Likelihood()
-
-    def summarise(self, train: list[Example], held_out: list[Example], outputs: list[Outputs]) -> Row:
-        """Higher scores are better everywhere, so the score is the log-probability of a token, and not the loss."""
-        means = [float(scored["logprobs"].mean()) for scored in outputs]
-        return {"score": fmean(means), "n": len(means), **_ends(student_interval(means)), "loss": -fmean(means)}
-
-
-class _OnPairs(Method):
-    def sequence(self, place: str, row: Row) -> Sequence:
-        raise NotImplementedError
-
-    def read(self, place: str, row: Row) -> Example | None:
-        prompt, chosen, rejected = pair_of(place, row)
-        if chosen == rejected:
-            return None
-        longer = int(np.sign(len(str(chosen)) - len(str(rejected))))
-        return Example(self.sequence(place, row), {"prompt": prompt, "completion": str([chosen, rejected])}, longer)
-
-    def baselines(self, train: list[Example], held_out: list[Example]) -> dict[str, list[float]]:
-        way = 1 if sum(example.length for example in train) >= 0 else -1
-        return {
-            "length only": [(1 + way * example.length) / 2 for example in held_out],
-            "chance": [0.5] * len(held_out),
-        }
-
-
-def _won(margin: float) -> float:
-    return 0.5 if abs(margin) < _TIE else float(margin > 0)
-
-
-@dataclass
-class DirectPreference(_OnPairs):
-    stage: DpoConfig
-
-    def sequence(self, place: str, row: Row) -> Sequence:
-        return preference(place, row, self.renderer, self.stage.chat_template)
-
-    async def prepare(self, sequences: list[Sequence], learner: "LearnerPool") -> None:
-        """The reference never changes, so each pair is scored by it once."""
-        if new := [sequence for sequence in sequences if "reference_logprobs" not in sequence.fields]:
-            for sequence, outputs in zip(new, await learner.score(new, 1.0, reference=True), strict=True):
-                sequence.fill("reference_logprobs", outputs["logprobs"])
-
-    def update(self, sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
-        return weigh(sequences, "sequences"), Dpo(beta=self.stage.beta, batch_tokens=sum(map(len, sequences)))
-
-    def correctness(self, sequence: Sequence, outputs: Outputs) -> float:
-        return _won(sequence.fields["side"] @ (outputs["logprobs"] - sequence.fields["reference_logprobs"]))
-
-
-@dataclass
-class Outcome(_OnPairs):
-    stage: RewardModelConfig
-
-    def sequence(self, place: str, row: Row) -> Sequence:
-        return outcome_pair(place, row, self.encoder)
-
-    def update(self, sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
-        return weigh(sequences, "sequences"), OutcomeReward(centre=self.stage.centre, batch_tokens=2 * len(sequences))
-
-    def correctness(self, sequence: Sequence, outputs: Outputs) -> float:
-        return _won(sequence.fields["side"] @ outputs["values"])
-
-
-class Process(Method):
-    def read(self, place: str, row: Row) -> Example:
-        prompt, steps, labels = steps_of(place, row)
-        about, wrong = {"prompt": prompt, "completion": str([steps, labels])}, -1 if all(labels) else len(labels) - 1
-        return Example(labelled_steps(place, row, self.encoder), about, len(steps), wrong)
-
-    def update(self, sequences: list[Sequence]) -> tuple[list[Sequence], Objective]:
-        return weigh(sequences), ProcessReward(batch_tokens=sum(map(len, sequences)))
-
-    def correctness(self, sequence: Sequence, outputs: Outputs) -> float:
-        """Whether it finds the first wrong step, or rightly finds none."""
-        return float(((outputs["values"] >= 0) == sequence.fields["labels"]).all())
-
-    def baselines(self, train: list[Example], held_out: list[Example]) -> dict[str, list[float]]:
-        overall, by_length = Counter(example.label for example in train), defaultdict[int, Counter[int]](Counter)
-        for example in train:
-            by_length[example.length][example.label] += 1
-        rules = {"majority": lambda _: overall, "length only": lambda length: by_length.get(length, overall)}
-        return {
-            name: [float(rule(e.length).most_common(1)[0][0] == e.label) for e in held_out]
-            for name, rule in rules.items()
-        }
-
-
-def method_of(stage: Stage, model: ModelFiles, renderer: Renderer) -> Method:
-    encoder = RewardEncoder(model, renderer)
-    if isinstance(stage, RewardModelConfig):
-        classifier_of(model.config())  # It refuses what could not be exported.
-        return Process(renderer, encoder) if stage.kind == "process" else Outcome(renderer, encoder, stage)
-    if isinstance(stage, DpoConfig):
-        return DirectPreference(renderer, encoder, stage)
-    assert isinstance(stage, SftConfig)
-    return Imitation(renderer, encoder, stage)

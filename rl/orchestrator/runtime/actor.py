@@ -1,24 +1,17 @@
 """Calling an actor: with a deadline, and with errors that name the actor and its log."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import ray
+import psutil
 
-from rl.core.concurrency import own_thread, to_the_end
 from rl.core.errors import EngineLost, NoWeights, RunError, Superseded, UserError, describe
 from rl.engine.protocol import Output, Request
 
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
-
+START_TIMEOUT_S = 3600.0
 _ENGINE_CALL_S = 120
-_WIND_UP_S = 3600
 
 
 class ActorLost(RunError):
@@ -26,36 +19,49 @@ class ActorLost(RunError):
 
 
 class ActorSilent(ActorLost):
-    pass
-
-
-def _cause_of_death(error: Exception) -> str:
-    """Ray's own account is a page long, and is in the driver's log."""
-    if isinstance(error, ray.exceptions.OutOfMemoryError) or "NODE_OUT_OF_MEMORY" in str(error):
-        return "its node ran out of memory"
-    if "SYSTEM_ERROR" in str(error):
-        return "it crashed, or was killed, as for lack of memory"
-    return str(error).strip().splitlines()[-1][:200]
+    """It did not answer in time, and may still be alive."""
 
 
 @dataclass(frozen=True)
-class Actor:
-    name: str
-    handle: Any
+class Setup:
+    """What an actor is started with. A runtime that gives it a process of its own overrides the methods."""
+
     log: Path
+    secret: bytes = field(repr=False)
+    in_callers_process = True
+
+    def prepare_process(self) -> str:
+        """Returns the address at which other actors reach this one."""
+        return "127.0.0.1"
+
+    def has_spare_memory(self) -> bool:
+        """Whether a third of the node's is free."""
+        memory = psutil.virtual_memory()
+        return memory.available > memory.total / 3
+
+
+class Actor:
+    """A handle on one of `orchestrator.actors`, which can itself be passed to another actor."""
+
+    name: str
+    log: Path
+
+    async def _invoke(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Raises what `_failed` or `_died` gives. A caller that is cancelled leaves the call running."""
+        raise NotImplementedError
+
+    def _failed(self, error: BaseException) -> BaseException:
+        if isinstance(error, UserError | Superseded | EngineLost | NoWeights):  # Callers act on these.
+            return error
+        return RunError(f"{self.name} failed: {describe(error)}\nIts log is {self.log}")
+
+    def _died(self, cause: str) -> ActorLost:
+        return ActorLost(f"{self.name} died: {cause}\nIts log is {self.log}")
 
     async def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
         try:
             async with asyncio.timeout(timeout_s):
-                return await getattr(self.handle, method).remote(*arguments)
-        except ray.exceptions.RayTaskError as error:
-            cause = error.cause
-            if isinstance(cause, UserError | Superseded | EngineLost | NoWeights):
-                raise cause from error
-            message = describe(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {cause}"
-            raise RunError(f"{self.name} failed: {message}\nIts log is {self.log}") from error
-        except ray.exceptions.RayError as error:
-            raise ActorLost(f"{self.name} died: {_cause_of_death(error)}\nIts log is {self.log}") from error
+                return await self._invoke(method, arguments)
         except TimeoutError as error:
             raise ActorSilent(f"{self.name} gave no answer for {timeout_s:g} s.\nIts log is {self.log}") from error
 
@@ -73,6 +79,8 @@ class Actor:
 
 @dataclass(frozen=True)
 class EngineHandle:
+    """An engine's actor, as an `EngineClient` uses it."""
+
     actor: Actor
 
     async def submit(self, client: str, requests: list[Request]) -> None:
@@ -83,38 +91,3 @@ class EngineHandle:
 
     async def cancel(self, requests: list[str]) -> None:
         await self.actor.call("cancel", requests, timeout_s=_ENGINE_CALL_S)
-
-
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest, which may be waiting for it."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def first(work: Awaitable[T], *others: Awaitable[Any]) -> T:
-    """The outcome of whichever ends first. The rest are cancelled, and have wound up when this returns."""
-    tasks = [asyncio.ensure_future(call) for call in (work, *others)]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task.done()).result()
-    finally:
-        await cancel(tasks)
-
-
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    ending = list(tasks)
-    for task in ending:
-        task.cancel()
-    async with asyncio.timeout(_WIND_UP_S):
-        for outcome in await asyncio.gather(*ending, return_exceptions=True):
-            if isinstance(outcome, Exception):
-                log.debug("A task had already failed", exc_info=outcome)
-
-
-async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """A thread cannot be cancelled, so a cancellation waits for it, and no file is written behind anyone's back."""
-    return await to_the_end(own_thread(lambda: work(*arguments)))

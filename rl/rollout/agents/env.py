@@ -14,6 +14,7 @@ from rl.core.plugins import Command, Function, load_function
 from rl.core.types import Message, Task, derive_seed
 from rl.rollout.agents.conversation import Conversation, Limits
 from rl.rollout.agents.mcp import require_installed, server_tools
+from rl.rollout.agents.sqlite import connections_for_any_thread
 from rl.rollout.agents.subagents import Team
 from rl.rollout.agents.tools import Chunk, Tool, persist
 from rl.rollout.frozen import frozen_model
@@ -84,7 +85,8 @@ class AgentEnv(Limits, Env):
         async with AsyncExitStack() as cleanup:
             for server in self.mcp:
                 scene.tools += await cleanup.enter_async_context(server_tools(server, self.mcp_headers))
-            await cleanup.enter_async_context(self.setup(scene))
+            with connections_for_any_thread():
+                await cleanup.enter_async_context(self.setup(scene))
             return scene, cleanup.pop_all()
 
     def _assistant(self, scene: Scene, tools: list[Tool], task: str) -> Conversation:

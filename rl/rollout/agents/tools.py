@@ -13,7 +13,9 @@ import docstring_parser
 import pydantic
 
 from rl.core.concurrency import call_function
-from rl.core.errors import INFRASTRUCTURE, EngineLost, InfrastructureError, UserError, describe
+from rl.core.errors import INFRASTRUCTURE, Crash, EngineLost, InfrastructureError, UserError, describe
+from rl.rollout.agents.crashes import record_crash
+from rl.rollout.agents.sqlite import WRONG_THREAD_REMEDY, is_wrong_thread
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -119,7 +121,12 @@ async def use(tool: Tool, arguments: dict[str, Any], timeout_s: float | None) ->
     except Exception as error:
         if deadline.expired():
             return False, f"Error: {tool.name} gave no result within {timeout_s:g} s."
-        return False, f"Error: {error}" if type(error) is ValueError else f"Error: {type(error).__name__}: {error}"
+        if type(error) is ValueError:  # How a tool says that its arguments are wrong.
+            return False, f"Error: {error}"
+        if is_wrong_thread(error):
+            raise InfrastructureError(f"the tool {tool.name} {WRONG_THREAD_REMEDY}") from error
+        record_crash(tool.name, Crash.of(error))
+        return False, f"Error: {type(error).__name__}: {error}"
 
 
 def as_text(result: Any, limit: int) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from rl.config.grader import GraderConfig
 from rl.core.errors import NotLoaded
 from rl.core.types import Episode, Rollout, Score
+from rl.rollout.grading.inline import InlinePool
 from rl.rollout.grading.pool import ProcessPool
 from rl.rollout.grading.verdict import Fault, Verdict, read_scores
 
@@ -18,7 +19,7 @@ Key = tuple[str, str]  # The environment's name, and the grader's.
 
 
 def _is_async(target: Any) -> bool:
-    return inspect.iscoroutinefunction(target.__call__ if inspect.isclass(target) else target)
+    return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(target.__call__)
 
 
 def _with_reply(episode: Episode, text: str) -> Episode:
@@ -33,18 +34,25 @@ def _with_reply(episode: Episode, text: str) -> Episode:
 class GraderRunner:
     """Synchronous graders run in processes that can be killed, and async ones on the caller's loop."""
 
-    def __init__(self, graders: dict[str, dict[str, GraderConfig]], processes: int, log: Path | None = None) -> None:
+    def __init__(
+        self,
+        graders: dict[str, dict[str, GraderConfig]],
+        processes: int,
+        log: Path | None = None,
+        in_process: bool = False,
+    ) -> None:
+        """With `in_process`, the synchronous ones run on the caller's thread instead, for debugging."""
         self._graders = graders
         plugins = {(env, name): c.plugin for env, named in graders.items() for name, c in named.items()}
         targets = {key: plugin.load() for key, plugin in plugins.items()}
         self._traits = {(env, name): graders[env][name].traits for env, name in plugins}
         self._async = {key: plugins.pop(key).build() for key, target in targets.items() if _is_async(target)}
-        self._pool = ProcessPool(plugins, processes, log)
+        self._pool = InlinePool(plugins) if in_process else ProcessPool(plugins, processes, log)
         self._gradable: dict[Key, str] = {}
         self._worst = {key: traits.minimum for key, traits in self._traits.items()}
 
     async def grade(self, env: str, rollouts: list[Rollout]) -> list[dict[str, Score]]:
-        """Each attempt's scores, by grader. One whose reply broke the environment gets every minimum."""
+        """Each rollout's scores, by grader. One whose reply broke the environment gets every minimum."""
         whole = [rollout.episode for rollout in rollouts if not rollout.error]
         if not (names := list(self._graders[env])):
             return [{} for _ in rollouts]
@@ -79,7 +87,7 @@ class GraderRunner:
             return [Score.not_applicable()] * len(episodes)
         except Exception as error:
             if deadline.expired():
-                return Fault("stall", f"it gave no score within its timeout_s of {timeout_s:g} s")
+                return Fault.stall(timeout_s)
             return Fault.of(error)
 
     async def _grade(self, key: Key, episodes: list[Episode]) -> list[Score]:
@@ -127,12 +135,15 @@ class GraderRunner:
         suspects = [isinstance(v, Fault) and v.kind in ("crash", "stall") for v in verdicts]
         if any(suspects) and not works:
             works = await self._passes_control(key, episodes[suspects.index(True)])
-        return [
-            (Score(self._worst[key], verdict.error) if suspect and works else verdict.unscored())
-            if isinstance(verdict, Fault)
-            else verdict[0]
-            for verdict, suspect in zip(verdicts, suspects, strict=True)
-        ]
+        scores = []
+        for verdict, is_suspect in zip(verdicts, suspects, strict=True):
+            if not isinstance(verdict, Fault):
+                scores.append(verdict[0])
+            elif is_suspect and works:
+                scores.append(Score(self._worst[key], verdict.error, crash=verdict.crash))
+            else:
+                scores.append(verdict.unscored())
+        return scores
 
     async def _passes_control(self, key: Key, episode: Episode) -> bool:
         # No empty reply among them: many graders return early on one, which shows nothing.

@@ -4,7 +4,8 @@ from collections import defaultdict, deque
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import AlgorithmConfig, EnvConfig
+from rl.config.resilience import GuardConfig
 from rl.runs.analysis.trends import noise, rise, steady_rewards
 
 HISTORY = 55
@@ -29,8 +30,18 @@ class Incident(NamedTuple):
 
 
 class IncidentDetector:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._config = recipe, recipe.guard
+    """Compares each step's figures with those of the steps before."""
+
+    def __init__(
+        self,
+        config: GuardConfig,
+        envs: dict[str, EnvConfig],
+        algorithm: AlgorithmConfig,
+        max_staleness: int,
+        steps: int,
+    ) -> None:
+        self._config, self._envs, self._algorithm = config, envs, algorithm
+        self._max_staleness, self._steps = max_staleness, steps
         self._figures: dict[str, Series] = defaultdict(lambda: deque(maxlen=HISTORY))
         self._rewards: dict[str, Series] = defaultdict(lambda: deque(maxlen=HISTORY))
 
@@ -38,11 +49,11 @@ class IncidentDetector:
         """Takes each step's metrics in turn."""
         spike = self._spike(row) if self._config.spike != "off" else None
         # With every group tied, only a KL or entropy term has a gradient, and beside that any signal is a spike.
-        tied = row.get("tied_groups") == self._recipe.algorithm.groups_per_step and not self._recipe.critic
+        tied = row.get("tied_groups") == self._algorithm.groups_per_step and not self._algorithm.critic
         for key in ("sampled_entropy",) if tied else ("grad_norm", "loss", "sampled_entropy"):
             if row.get(key) is not None:
                 self._figures[key].append((row["step"], abs(row[key])))
-        for env, reward in steady_rewards(self._recipe, row).items():
+        for env, reward in steady_rewards(self._envs, self._steps, row).items():
             self._rewards[env].append((row["step"], reward))
         if spike or self._config.collapse == "off":
             return spike
@@ -94,7 +105,7 @@ class IncidentDetector:
         first = len(series) - 1
         while first > 0 and series[first - 1][1] < level:
             first -= 1
-        return max(1, series[first][0] - 1 - self._recipe.rollout.max_staleness)
+        return max(1, series[first][0] - 1 - self._max_staleness)
 
 
 def _split(series: Series) -> tuple[list[float], list[float]]:

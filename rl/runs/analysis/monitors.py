@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import EnvConfig
 from rl.runs.analysis.trends import History, rise, steady_rewards
 
 Record = dict[str, Any]
@@ -37,9 +37,9 @@ class _Finding(NamedTuple):
 class Monitors:
     """An alarm is raised when its sign appears, and is `active` until the sign is gone."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._envs = {name: _Watch(recipe, name) for name in recipe.envs}
+    def __init__(self, envs: dict[str, EnvConfig], steps: int) -> None:
+        self._configs, self._steps = envs, steps
+        self._envs = {name: _Watch(name, config) for name, config in envs.items()}
         self._best: dict[str, tuple[Record, dict[str, list[float]]]] = {}
         self._raised: dict[tuple[str, str], dict[tuple[str, str], int]] = {}
 
@@ -49,7 +49,7 @@ class Monitors:
 
     def step(self, row: Record, episodes: list[Record]) -> list[Alarm]:
         alarms = []
-        for env, reward in steady_rewards(self._recipe, row).items():
+        for env, reward in steady_rewards(self._configs, self._steps, row).items():
             if env in self._envs:
                 own = _graded(episodes, env)
                 alarms += self._news("step", env, list(self._envs[env].step(row["envs"][env], reward, own)), own)
@@ -85,9 +85,9 @@ class Monitors:
 class _Watch:
     """One environment's figures."""
 
-    def __init__(self, recipe: Recipe, env: str) -> None:
+    def __init__(self, env: str, config: EnvConfig) -> None:
         self._env = env
-        graders = recipe.envs[env].graders.items()
+        graders = config.graders.items()
         self._audits = [name for name, grader in graders if grader.weight.is_zero and grader.gate is None]
         self._histories: dict[str, tuple[History, History]] = defaultdict(lambda: (History(), History()))
         self._replies: deque[tuple[Counter[int], set[str]]] = deque(maxlen=_WINDOW)

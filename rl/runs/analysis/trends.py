@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import EnvConfig
 
 
 def noise(values: Sequence[float]) -> float:
@@ -46,13 +46,13 @@ class History:
         return (self.mean(after) - self.mean(before)) / error
 
 
-def steady_rewards(recipe: Recipe, row: dict[str, Any]) -> dict[str, float]:
+def steady_rewards(envs: dict[str, EnvConfig], steps: int, row: dict[str, Any]) -> dict[str, float]:
     """Each environment's reward in a line of metrics, with scheduled weights held at their final values."""
     rewards = {}
     for env, means in row.get("envs", {}).items():
-        weights = {name: g.weight for name, g in recipe.envs[env].graders.items()} if env in recipe.envs else {}
+        weights = {name: g.weight for name, g in envs[env].graders.items()} if env in envs else {}
         rewards[env] = means["reward"]
         if any(weight.schedule != "constant" or weight.warmup for weight in weights.values()):
-            final = {name: weight.at(recipe.steps, recipe.steps) for name, weight in weights.items()}
+            final = {name: weight.at(steps, steps) for name, weight in weights.items()}
             rewards[env] = sum(final.get(name, 0) * score for name, score in means["graders"].items())
     return rewards

@@ -7,6 +7,8 @@ Row = dict[str, Any]
 
 
 class Callback:
+    """Is told of each step and evaluation. Prometheus, TensorBoard and Weights & Biases each have one."""
+
     def restore(self, step: int, evaluations: list[Row]) -> None:
         """The run goes on from this step, and anything later was undone."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import textwrap
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from rl.config.serving import ENDLESS
-from rl.core.secrets import scrub
+from rl.core.environment import is_users_process
+from rl.core.secrets import scrub, scrub_data
 from rl.runs.analysis import balance
 
 log = logging.getLogger(__name__)
@@ -27,12 +29,35 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{whole:02d}s"
 
 
+def failure_texts(row: dict[str, Any]) -> list[str]:
+    """What went wrong in the episodes that a line of metrics or of an evaluation counts."""
+    # Lines from before these counts have only `reply_faults`.
+    counts = {
+        "broke the environment": row.get("env_errors"),
+        "broke a grader": row.get("grader_errors", row.get("reply_faults")),
+    }
+    texts = [f"{count} {what}" for what, count in counts.items() if count]
+    if row.get("tool_errors"):
+        texts.append(f"{row['tool_errors']} of {row['tool_calls']} tool calls failed")
+    return texts
+
+
+def _evaluation_failures(row: dict[str, Any]) -> list[str]:
+    unscored = row.get("unscored", row["failed"])
+    return failure_texts(row) + ([f"{unscored} got no score"] if unscored else [])
+
+
+def short(text: object) -> str:
+    """Quoted, so that nothing a model wrote can steer the terminal."""
+    return repr(textwrap.shorten(str(text), 160, placeholder=" ..."))
+
+
 def score_text(row: dict[str, Any]) -> str:
     bounded = row["ci_low"] is not None and row["ci_low"] == row["ci_low"]
     spread = f"95% interval {row['ci_low']:.2f} to {row['ci_high']:.2f}, " if bounded else ""
     samples = row["samples"]
     several = f"; avg@{samples}, with pass@{samples} {row[f'pass@{samples}']:.3f}" if samples > 1 else ""
-    failed = f"; {row['failed']} episodes got no score" if row["failed"] else ""
+    failed = "".join(f"; {text}" for text in _evaluation_failures(row))
     if "loss" in row:
         return f"log-probability {row['score']:.3f} a token ({spread}{row['n']} rows)"
     if "kl" in row:
@@ -50,8 +75,11 @@ def difference_text(found: dict[str, Any]) -> str:
 
 
 class Display:
+    """The screen. Times count from now, or for a command from the start of its process."""
+
     def __init__(self) -> None:
-        self.began = time.monotonic() - max(0.0, time.time() - psutil.Process().create_time())
+        age_s = 0.0 if is_users_process() else time.time() - psutil.Process().create_time()
+        self.began = time.monotonic() - max(0.0, age_s)
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live: Live | None = None
         self._spinner = Spinner("dots")
@@ -69,8 +97,9 @@ class Display:
         self._recent.clear()
 
     @contextmanager
-    def live(self) -> Iterator[None]:
-        if not self._console.is_terminal:
+    def live(self, enabled: bool = True) -> Iterator[None]:
+        """The status line is redrawn all the time, so it must be off where a debugger may prompt."""
+        if not (enabled and self._console.is_terminal):
             yield
             return
         with Live(self._spinner, console=self._console, refresh_per_second=2, transient=True) as self._live:
@@ -79,7 +108,7 @@ class Display:
 
     def say(self, text: str = "", style: str | None = None) -> None:
         log.info(text)
-        self._console.print(Text(scrub(text), style or ""))
+        self._console.print(Text(scrub_data(text), style or ""))
 
     def table(self, rows: list[list[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -87,7 +116,7 @@ class Display:
             self.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is rows[0] else None)
 
     def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}", "yellow")
+        self.say(f"Warning: {scrub(text)}", "yellow")
 
     def phase(self, text: str) -> None:
         self.say(f"[{duration(time.monotonic() - self.began)}] {text}", "dim")
@@ -115,6 +144,7 @@ class Display:
                 parts.append("nothing to learn from")
             parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []
             parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row.get(key)]
+            parts += failure_texts(row)
         elif row.get("loss") is not None:
             parts += [f"loss {row['loss']:.4f}", f"{row['learner_tokens'] / row['step_s']:,.0f} tokens/s"]
             parts += [f"accuracy {row['accuracy']:.2f}"] if "accuracy" in row else []
@@ -139,7 +169,6 @@ class Display:
 
 _COUNTS = {
     "inflight_episodes": "updated in flight",
-    "failed_episodes": "failed",
-    "reply_faults": "broke a grader",
+    "failed_episodes": "left out",
     "stale_replies": "too stale",
 }

@@ -5,22 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl.config.load import build_recipe, read_interpolated
-from rl.config.paths import lasting
 from rl.config.recipe import Recipe
-from rl.config.stage import ConstitutionConfig, DistillConfig, RewardModelConfig, RowStage, SamplingStage, SelectConfig
 from rl.core.errors import UserError
-from rl.workflows.pipeline.splitting import Part, split, without_stages
+from rl.methods.base import DATA_FILES, Artifact
+from rl.methods.recipes import build_recipe, find_method, method_of
+from rl.workflows.pipeline.splitting import Part
 
-DATA_FILES = {"sft": "sft.jsonl", "pairs": "pairs.jsonl"}
-
-
-def makes_policy(recipe: Recipe) -> bool:
-    return not isinstance(recipe.stage, SamplingStage | RewardModelConfig)
+_MODELS: tuple[Artifact, ...] = ("policy", "reward_model")
 
 
 @dataclass
 class Pipeline:
+    """A recipe for each stage, in order. An option that named an earlier stage holds the path of its result."""
+
     run_dir: Path
     stages: dict[str, Recipe] = field(default_factory=dict)
     _origins: dict[str, str | None] = field(default_factory=dict)
@@ -29,77 +26,91 @@ class Pipeline:
     def folder(self, name: str) -> Path:
         return self.run_dir / "stages" / name
 
+    def giving(self, artifact: Artifact) -> list[str]:
+        return [name for name, recipe in self.stages.items() if artifact in method_of(recipe).gives]
+
     def for_checking(self, name: str) -> Recipe:
         """The stage before any other has run. A model's ancestor stands in for it, and data is left out."""
-        recipe, origins = self.stages[name].model_copy(deep=True), self._origins
-        recipe.model = origins.get(recipe.model) or recipe.model
-        if isinstance(stage := recipe.stage, DistillConfig):
-            stage.teacher = origins.get(stage.teacher) or stage.teacher
-        if isinstance(stage, RowStage):
-            stage.train = [source for source in stage.train if source not in origins]
-        for frozen in recipe.frozen.values():
-            frozen.model, frozen._pending = origins.get(frozen.model) or frozen.model, frozen.model in origins
+        recipe = self.stages[name]
+        recipe = recipe.replace(model=self._ancestor(recipe.model))
+        for key, artifact in method_of(recipe).takes.items():
+            value = getattr(recipe.stage, key)
+            if artifact == "policy":
+                value = self._ancestor(value)
+            elif artifact in DATA_FILES:
+                value = [source for source in value if source not in self._origins]
+            recipe = recipe.with_value(("stages", name, key), value)
+        for key, frozen in recipe.frozen.items():
+            stand_in = frozen.replace(model=self._ancestor(frozen.model))
+            stand_in._pending = frozen.model in self._origins
+            recipe = recipe.with_value(("frozen", key), stand_in)
         return recipe
 
+    def _ancestor(self, model: str) -> str:
+        return self._origins.get(model) or model
+
     def add(self, name: str, part: Part, names: Sequence[str]) -> None:
+        """`names` are those of all the stages, also of the later ones."""
         values = part.layers.values
         options = values["stages"][name]
+        method = find_method(name, options["use"], part.layers)
 
-        def made_by(key: str, value: Any, what: str) -> Any:
-            """The path of a stage's output, if `value` names a stage."""
-            return (
-                self._output(f"stages.{name}.{key}", value, what)
-                if isinstance(value, str) and value in names
-                else value
-            )
+        def linked(key: str, value: Any, wanted: tuple[Artifact, ...]) -> Any:
+            names_a_stage = isinstance(value, str) and value in names
+            return self._result(f"stages.{name}.{key}", value, wanted) if names_a_stage else value
 
-        policies = [earlier for earlier, recipe in self.stages.items() if makes_policy(recipe)]
-        model = policies[-1] if policies and "model" not in part.own else values.get("model")
-        values |= {"run_dir": str(self.folder(name))} | ({"model": made_by("model", model, "policy")} if model else {})
-        if "teacher" in options:
-            options["teacher"] = made_by("teacher", options["teacher"], "policy")
-        if "train" in options:
-            sources = options["train"] if isinstance(options["train"], list) else [options["train"]]
-            options["train"] = [made_by("train", s, "sft" if options["use"] == "sft" else "pairs") for s in sources]
-            # Environments without graders only supply prompts, so they cannot evaluate.
-            values["envs"] = {key: env for key, env in _entries(values, "envs").items() if env.get("graders")}
-        if "epochs" in options and "steps" not in part.own:
-            values.pop("steps", None)
-        if options["use"] == "reward_model" or not values.get("envs"):
+        policies = self.giving("policy")
+        if policies and "model" not in part.own:
+            values["model"] = policies[-1]
+        if values.get("model"):
+            values["model"] = linked("model", values["model"], ("policy",))
+        values["run_dir"] = str(self.folder(name))
+
+        for key, artifact in method.takes.items():
+            if artifact == "policy" and key in options:
+                options[key] = linked(key, options[key], ("policy",))
+            elif artifact in DATA_FILES and key in options:
+                sources = options[key] if isinstance(options[key], list) else [options[key]]
+                options[key] = [linked(key, source, (artifact,)) for source in sources]
+
+        _entries(values, "envs")
+        method.inherit(values, part.own)
+        if not method.plays_episodes or not values.get("envs"):
             values.pop("frozen", None)
         for key, frozen in _entries(values, "frozen").items():
             if "model" in frozen and not frozen.get("url"):
-                frozen["model"] = made_by(f"frozen.{key}.model", frozen["model"], "model")
-        recipe = build_recipe(part.layers)
-        if isinstance(stage := recipe.stage, SelectConfig):
-            among = [made_by("among", entry, "policy") for entry in stage.among or policies]
-            stage.among = [str(Path(entry).parent) if entry in self._origins else entry for entry in among]
-        if recipe.learner.lora:  # The next stage needs a whole model.
-            recipe.learner.lora.export = "merged"
-        recipe.metrics.targets = recipe.metrics.targets or str(self.run_dir.parent / ".targets")
-        self.stages[name] = recipe
-        self._origins[str(self.folder(name) / "model")] = self._origins.get(recipe.model) or recipe.model
+                frozen["model"] = linked(f"frozen.{key}.model", frozen["model"], _MODELS)
 
-    def _output(self, key: str, name: str, what: str) -> str:
+        recipe = build_recipe(part.layers)
+        for key in method.options_taking("runs"):
+            models = [linked(key, entry, ("policy",)) for entry in getattr(recipe.stage, key) or policies]
+            runs = [str(Path(model).parent) if model in self._origins else model for model in models]
+            recipe = recipe.with_value(("stages", name, key), runs)
+        if recipe.learner.lora:  # The next stage needs a whole model.
+            recipe = recipe.with_value(("learner", "lora", "export"), "merged")
+        if not recipe.metrics.targets:
+            recipe = recipe.with_value(("metrics", "targets"), str(self.run_dir.parent / ".targets"))
+        self.stages[name] = recipe
+        self._origins[str(self.folder(name) / "model")] = self._ancestor(recipe.model)
+
+    def _result(self, key: str, name: str, wanted: tuple[Artifact, ...]) -> str:
+        """Where the stage `name` will put one of the wanted things."""
         if name not in self.stages:
             raise UserError(
                 f"{key}: the stage {name} has not run by then.\n"
                 "Move it earlier, or set this key only in the stages that come after it."
             )
-        recipe = self.stages[name]
-        if what in DATA_FILES:
-            makes = set(DATA_FILES) if isinstance(stage := recipe.stage, SamplingStage) else set()
-            if isinstance(stage, ConstitutionConfig):
-                makes = {"pairs" if stage.mode == "rank" else "sft"}
-            if what not in makes or (what == "pairs" and recipe.algorithm.group_size < 2):
-                raise UserError(
-                    f"{key}: the stage {name} writes no {DATA_FILES[what]}.\nSee docs/stages.md for those that do."
-                )
-            self._origins[path := str(self.folder(name) / "data" / DATA_FILES[what])] = None
-            return path
-        if isinstance(recipe.stage, SamplingStage) or (what == "policy" and not makes_policy(recipe)):
+        is_given = any(name in self.giving(artifact) for artifact in wanted)
+        file = DATA_FILES.get(wanted[0])
+        if not is_given and file:
+            raise UserError(f"{key}: the stage {name} writes no {file}.\nName a sampling stage that does.")
+        if not is_given:
             raise UserError(f"{key}: the stage {name} makes no model that can be used here.\nName another.")
-        return str(self.folder(name) / "model")
+        if not file:
+            return str(self.folder(name) / "model")
+        path = str(self.folder(name) / "data" / file)
+        self._origins[path] = None
+        return path
 
 
 def _entries(values: dict[str, Any], key: str) -> dict[str, dict[str, Any]]:
@@ -107,19 +118,6 @@ def _entries(values: dict[str, Any], key: str) -> dict[str, dict[str, Any]]:
     if not isinstance(section, dict) or not all(isinstance(entry, dict) for entry in section.values()):
         raise UserError(f"{key} must give each entry a name, and keys and values. See docs/recipes.md.")
     return section
-
-
-def load_training(name: str, overrides: Sequence[str] = ()) -> Recipe | Pipeline:
-    parts = split(layers := read_interpolated(name, overrides))
-    if len(parts) < 2:
-        return build_recipe(next((part.layers for part in parts.values()), without_stages(layers)))
-    pipeline = Pipeline(lasting(str(layers.values["run_dir"])))
-    for stage, part in parts.items():
-        try:
-            pipeline.add(stage, part, list(parts))
-        except UserError as error:
-            raise in_stage(stage, error) from error
-    return pipeline
 
 
 def in_stage(name: str, error: UserError) -> UserError:

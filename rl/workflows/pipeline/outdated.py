@@ -1,37 +1,28 @@
 """Whether what a stage's folder holds is still what the pipeline asks for."""
 
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rl.config.recipe import Recipe
-from rl.runs.changes import changes, with_defaults
 from rl.runs.folder import RunFolder
+from rl.workflows.resuming import recipe_changes
 
-# These decide how a stage is run or watched, and not what it makes.
-_SECTIONS = ("job", "metrics", "supervision", "grading", "serve", "tune")
-_KEYS = (
-    "cpus",
-    "threads",
-    "resources",
-    "engines",
-    "env_workers",
-    "ranks",
-    "zero_stage",
-    "tensor_parallel",
-    "timeout_s",
-    "micro_batch_tokens",
-    "activation_checkpointing",
-    "offload",
+# These decide how a stage is run or watched, and not what it makes. A `*` stands for any name.
+_PLACED = ("cpus", "threads", "resources", "tensor_parallel")
+_OPERATIONAL = (
+    *("runtime", "strict", "device", "share_gpu", "job", "metrics", "supervision", "guard", "grading", "serve", "tune"),
+    *("checkpoint.every", "checkpoint.keep", "stages.*.gate"),
+    *(f"rollout.{key}" for key in (*_PLACED, "backend", "engines", "env_workers", "transport", "deltas", "vllm")),
+    *(f"learner.{key}" for key in (*_PLACED, "ranks", "zero_stage", "offload", "deepspeed", "compile", "timeout_s")),
+    *("learner.micro_batch_tokens", "learner.activation_checkpointing"),
+    *(f"frozen.*.{key}" for key in (*_PLACED, "vllm", "api_key", "concurrency", "requests_per_minute", "retries")),
+    "frozen.*.request_timeout_s",
 )
-_OTHERS = ("checkpoint.every", "checkpoint.keep", "share_gpu")
 
 
 def _is_operational(key: str) -> bool:
-    parts = key.split(".")
-    at = {"rollout": 1, "learner": 1, "frozen": 2}.get(parts[0], len(parts))
-    in_role = at < len(parts) and parts[at] in _KEYS
-    return in_role or parts[0] in _SECTIONS or key in _OTHERS or (parts[0], *parts[2:3]) == ("stages", "gate")
+    return any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in _OPERATIONAL)
 
 
 def follow_move(run: RunFolder) -> None:
@@ -54,7 +45,7 @@ def why_outdated(
     is_settled = info.get("status") == "finished"
     if is_settled and info.get("held_out") != held_out:
         return "its held-out data has changed"
-    for change in changes(with_defaults(run.recipe(), Recipe), resolved):
+    for change in recipe_changes(run, resolved):
         goes_on = change.key == "steps" and change.new > change.old
         if change.corrupts or (is_settled and not goes_on and not _is_operational(change.key)):
             return f"of the change {change}"

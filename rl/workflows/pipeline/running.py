@@ -1,90 +1,38 @@
 """Running a chain of stages, each in a run folder of its own, and keeping the top folder's summary."""
 
-import itertools
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from rl.config.recipe import Recipe
-from rl.config.stage import SamplingStage, SelectConfig
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError, describe
-from rl.methods.select import run_selection, sources
-from rl.orchestrator.placement import place_actors
-from rl.orchestrator.runtime.ray.cluster import cluster_address, this_machine
+from rl.methods.recipes import method_of
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, score_text
 from rl.runs.report.lineage import lineage
 from rl.runs.report.model_card import pipeline_card
 from rl.runs.storage.files import remove_folder, replace_folder, to_lines
-from rl.trainer.prepared import Prepared
-from rl.workflows.pipeline.gates import GateClosed, require_measurable, require_passed
-from rl.workflows.pipeline.linking import Pipeline, in_stage, makes_policy
+from rl.workflows.checking import prepare_all
+from rl.workflows.pipeline.gates import GateClosed, require_passed
+from rl.workflows.pipeline.linking import Pipeline
 from rl.workflows.pipeline.outdated import follow_move, why_outdated
-from rl.workflows.stage import ClusterOf, prepare_without_models, resolve, run_prepared
+from rl.workflows.resuming import resolve
+from rl.workflows.stage import Connect, prepare_stage, run_stage
 
 
-def prepare_stages(pipeline: Pipeline, place: bool = False) -> list[Prepared]:
-    """Checks all that can be known before any stage has run. With `place`, also that each fits this machine."""
-    found, evaluated = [], dict[Path, list[str]]()
-    for name in pipeline.stages:
-        recipe = pipeline.for_checking(name)
-        try:
-            if isinstance(recipe.stage, SelectConfig):
-                scores = _selectable(recipe, evaluated)
-                _require_comparable(
-                    [r for n, r in pipeline.stages.items() if pipeline.folder(n) in sources(recipe)], scores
-                )
-            else:
-                found.append(prepared := prepare_without_models(recipe))
-                own = prepared.teacher or getattr(recipe.stage, "eval", None) or getattr(recipe.stage, "eval_share", 0)
-                scores = [env for env in prepared.held_out if recipe.envs[env].graders] + [name] * bool(own)
-                if place and not cluster_address():
-                    place_actors(recipe, this_machine())
-            require_measurable(recipe, scores)
-            evaluated[pipeline.folder(name)] = scores
-        except UserError as error:
-            raise in_stage(name, error) from error
-    return found
-
-
-def _selectable(recipe: Recipe, evaluated: dict[Path, list[str]]) -> list[str]:
-    each = [
-        evaluated[path] if path in evaluated else [row["env"] for row in RunFolder.open(path).rows("evals")]
-        for path in sources(recipe)
-    ]
-    if not (shared := [env for env in each[0] if all(env in other for other in each)]):
-        raise UserError("nothing is evaluated by all the stages that it chooses among.\nGive `envs` held-out tasks.")
-    if unknown := [env for env in getattr(recipe.stage, "objective", ()) if env not in shared]:
-        raise UserError(f"the objective names {unknown[0]}.\nChoose from: {', '.join(shared)}.")
-    return shared
-
-
-def _require_comparable(recipes: list[Recipe], envs: list[str]) -> None:
-    for env in envs:
-        graders = {recipe.stage_name: resolve(recipe)["envs"].get(env, {}).get("graders") for recipe in recipes}
-        for (name, own), (other, theirs) in itertools.pairwise(graders.items()):
-            if own != theirs:
-                raise UserError(
-                    f"{name} and {other} grade {env} differently, so their scores cannot be compared.\n"
-                    "Give them the same graders, or choose among fewer stages, with `among`."
-                )
-
-
-def train_pipeline(pipeline: Pipeline, display: Display, cluster_of: ClusterOf) -> None:
+def train_pipeline(pipeline: Pipeline, display: Display, cluster_for: Connect) -> None:
     top = RunFolder(pipeline.run_dir)
     top.require_command("train")
     if top.info() and not top.stages():
         raise UserError(f"run_dir: {top.path} holds a run that is no pipeline.\nChoose another, with run_dir=PATH.")
     display.phase("Checking every stage")
-    prepare_stages(pipeline, place=True)
+    learners = [prepared.recipe.stage_name for prepared in prepare_all(pipeline, place=True) if prepared.has_learner]
+    model = pipeline.stages[(learners or list(pipeline.stages))[0]].model
     with top.locked():
         top.update_info(status="running", error=None, stages=list(pipeline.stages))
         recipes = {name: resolve(recipe) for name, recipe in pipeline.stages.items()}
-        model = next(
-            (recipe for recipe in pipeline.stages.values() if recipe.has_learner), next(iter(pipeline.stages.values()))
-        ).model
         top.write_recipe(
             {"model": model, "run_dir": str(top.path), "stages": {n: r["stages"][n] for n, r in recipes.items()}}
         )
@@ -93,9 +41,9 @@ def train_pipeline(pipeline: Pipeline, display: Display, cluster_of: ClusterOf) 
             for number, (name, recipe) in enumerate(pipeline.stages.items(), 1):
                 display.say(f"\nStage {number} of {len(pipeline.stages)}: {name}", "bold")
                 upstream = next(reversed(done.values())).info()["result"] if done else None
-                done[name] = _run_stage(top, recipe, upstream, display, cluster_of)
+                done[name] = _run_stage(top, recipe, upstream, display, cluster_for)
                 _summarise(top, done)
-                require_passed(recipe, done[name])
+                require_passed(name, recipe.stage.gate, done[name])
             _pass_on(top, pipeline)
         except BaseException as error:
             failed = isinstance(error, Exception) and not isinstance(error, GateClosed) and not _was_stopped(top)
@@ -110,26 +58,23 @@ def _was_stopped(top: RunFolder) -> bool:
 
 
 def _run_stage(
-    top: RunFolder, recipe: Recipe, upstream: str | None, display: Display, cluster_of: ClusterOf
+    top: RunFolder, recipe: Recipe, upstream: str | None, display: Display, cluster_for: Connect
 ) -> RunFolder:
     run = RunFolder(Path(recipe.run_dir))
     display.begin_again()
     follow_move(run)
-    if isinstance(recipe.stage, SelectConfig):
-        prepared, resolved = None, resolve(recipe) | {"steps": run.recipe().get("steps", 0)}
-    else:
-        prepared, resolved = prepare_without_models(recipe), resolve(recipe)
-    data, held_out = (prepared.fingerprints(), prepared.held_out_fingerprint()) if prepared else ({}, None)
+    prepared = prepare_stage(recipe)
+    resolved, data = resolve(prepared.recipe), prepared.fingerprints()
+    held_out: str | None = prepared.held_out_fingerprint()
+    if not method_of(recipe).runs_loop:  # Its `steps` are what it finds, and not what it is asked for.
+        resolved["steps"], held_out = run.recipe().get("steps", 0), None
     if why := why_outdated(run, resolved, data, upstream, held_out):
         display.say(f"Running it again, because {why}. The old folder is now {_set_aside(top, run)}")
     elif run.info().get("status") == "finished" and resolved["steps"] <= run.recipe()["steps"]:
         display.say("It has already finished.")
         return run
     remove_folder(top.model)  # It came from stages that are now out of date, whose folders still have it.
-    if prepared:
-        run_prepared(prepared, display, cluster_of, upstream=upstream, held_out=held_out)
-    else:
-        run_selection(recipe, display, upstream=upstream)
+    run_stage(prepared, display, cluster_for, upstream=upstream, held_out=held_out)
     return run
 
 
@@ -165,12 +110,13 @@ def _summarise(top: RunFolder, done: dict[str, RunFolder]) -> None:
 
 def _pass_on(top: RunFolder, pipeline: Pipeline) -> None:
     """The last policy, or failing that the last reward model."""
-    makers = [recipe for recipe in pipeline.stages.values() if not isinstance(recipe.stage, SamplingStage)]
-    if not (last := next(reversed(list(filter(makes_policy, makers)) or makers), None)):
+    policies = pipeline.giving("policy")
+    makers = policies or pipeline.giving("reward_model")
+    if not makers:
         return
     remove_folder(top.partial_model)
-    shutil.copytree(Path(last.run_dir, "model"), top.partial_model, copy_function=_link_or_copy)
-    write_atomically(top.partial_model / "README.md", pipeline_card(top, makes_policy(last)))
+    shutil.copytree(pipeline.folder(makers[-1]) / "model", top.partial_model, copy_function=_link_or_copy)
+    write_atomically(top.partial_model / "README.md", pipeline_card(top, is_policy=bool(policies)))
     replace_folder(top.partial_model, top.model)
 
 

@@ -2,18 +2,14 @@
 
 import copy
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rl.config.layers import Keys, Layers
-from rl.config.recipe import Recipe
-from rl.config.stage import SamplingStage
 from rl.core.errors import UserError
-
-_SHARED = Recipe.model_fields.keys() - {"stages", "run_dir", "job", "serve", "tune"}
-_FOR_SAMPLING = SamplingStage.model_fields.keys() - {"gate"}
+from rl.methods.base import RECIPE_KEYS, Method, Substage, is_recipe_key
+from rl.methods.recipes import find_method
 
 
 @dataclass
@@ -41,53 +37,37 @@ def split(layers: Layers) -> dict[str, Part]:
             raise UserError(
                 f"stages.{given} needs a name of letters, digits, - and _, and a `use`.\nSee docs/stages.md."
             )
-        for name, keys in _expanded(given, stage):
-            if name in parts or (name != given and name in stages):
-                raise UserError(f"stages.{name}: another stage needs this name for its data.\nRename it.")
-            parts[name] = _part(layers, given, name, keys)
+        method = find_method(given, stage["use"], layers)
+        for substage in method.expand(given, stage):
+            if substage.name in parts or (substage.name != given and substage.name in stages):
+                raise UserError(f"stages.{substage.name}: another stage needs this name for its data.\nRename it.")
+            parts[substage.name] = _part(layers, given, substage, method)
     return parts
 
 
-def _expanded(name: str, stage: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A stage that must first sample its data is two."""
-    traces = stage["use"] == "distill" and stage.get("mode") == "traces" and "teacher" in stage
-    pairs = stage["use"] in ("dpo", "reward_model") and "train" not in stage and stage.get("kind") != "process"
-    if not (traces or pairs):
-        yield name, stage
-        return
-    source = f"{name}-traces" if traces else f"{name}-pairs"
-    sampling = {key: value for key, value in stage.items() if key in _FOR_SAMPLING or _is_shared(key, value)}
-    training = {key: value for key, value in stage.items() if key not in _FOR_SAMPLING} | {"train": source}
-    if traces:
-        sampling["teacher"] = training.pop("teacher")
-        training = {key: value for key, value in training.items() if key != "mode"} | {"use": "sft"}
-    yield source, {"use": "rejection_sampling", **sampling}
-    yield name, training
+def _part(layers: Layers, given: str, substage: Substage, method: type[Method]) -> Part:
+    """`given` is the stage's name in the recipe, where its folders and removed keys are recorded."""
+    own, at, name = without_stages(layers), ("stages", given), substage.name
+    overrides = {key: value for key, value in substage.keys.items() if is_recipe_key(key, value)}
+    options = {key: value for key, value in substage.keys.items() if key not in overrides}
 
-
-def _is_shared(key: str, value: Any) -> bool:
-    """`eval` is a stage's held-out file, or else the recipe's section."""
-    return key in _SHARED and (key != "eval" or isinstance(value, dict))
-
-
-def _part(layers: Layers, given: str, name: str, stage: dict[str, Any]) -> Part:
-    own, at = without_stages(layers), ("stages", given)
-    overrides = {key: value for key, value in stage.items() if _is_shared(key, value)}
-    for keys in sorted(keys[2:] for keys in layers.removed if keys[:2] == at and len(keys) > 2 and keys[2] in _SHARED):
-        _remove(own, keys)
+    for keys in sorted(layers.removed):
+        if keys[:2] == at and len(keys) > 2 and keys[2] in RECIPE_KEYS:
+            _remove(own, keys[2:])
     own.add(copy.deepcopy(overrides), layers.folders[at])
-    own.add(
-        {"stages": {name: {key: value for key, value in stage.items() if key not in overrides}}}, layers.folders[at]
-    )
+    own.add({"stages": {name: options}}, layers.folders[at])
     for keys, folder in layers.folders.items():
         if keys[:2] == at and len(keys) > 2:
-            own.folders[keys[2:] if keys[2] in overrides else ("stages", name, *keys[2:])] = folder
+            moved = keys[2:] if keys[2] in overrides else ("stages", name, *keys[2:])
+            own.folders[moved] = folder
+
     options = own.values["stages"][name]
-    if isinstance(options.get("teacher"), str):
-        options["teacher"], own.folders["stages", name, "teacher"] = _teacher(own, name)
-        if options["use"] == "rejection_sampling" and name != given:
-            overrides["model"] = own.values["model"] = options.pop("teacher")
-            own.folders["model",] = own.folders["stages", name, "teacher"]
+    for key in method.options_taking("policy"):
+        if isinstance(options.get(key), str):
+            options[key], own.folders["stages", name, key] = _named_model(own, name, key)
+    if substage.model_option:
+        overrides["model"] = own.values["model"] = options.pop(substage.model_option)
+        own.folders["model",] = own.folders["stages", name, substage.model_option]
     return Part(own, set(overrides))
 
 
@@ -100,13 +80,14 @@ def _remove(layers: Layers, keys: Keys) -> None:
     layers.removed.add(keys)
 
 
-def _teacher(layers: Layers, name: str) -> tuple[str, Path]:
+def _named_model(layers: Layers, stage: str, key: str) -> tuple[str, Path]:
     """An entry of `frozen` stands for its model, and gets no engine of its own unless an environment names it too."""
-    teacher, frozen = layers.values["stages"][name]["teacher"], layers.values.get("frozen")
-    if not isinstance(frozen, dict) or not isinstance(entry := frozen.get(teacher), dict) or "model" not in entry:
-        return teacher, layers.folders["stages", name, "teacher"]
+    name, frozen = layers.values["stages"][stage][key], layers.values.get("frozen")
+    entry = frozen.get(name) if isinstance(frozen, dict) else None
+    if not isinstance(entry, dict) or "model" not in entry:
+        return name, layers.folders["stages", stage, key]
     if entry.get("url"):
-        raise UserError(f"stages.{name}.teacher: {teacher} is an endpoint, which gives no tokens.\nUse a local model.")
-    if repr(teacher) not in repr(layers.values.get("envs")):
-        del frozen[teacher]
-    return entry["model"], layers.folders["frozen", teacher, "model"]
+        raise UserError(f"stages.{stage}.{key}: {name} is an endpoint, which gives no tokens.\nUse a local model.")
+    if repr(name) not in repr(layers.values.get("envs")):
+        del layers.values["frozen"][name]
+    return entry["model"], layers.folders["frozen", name, "model"]

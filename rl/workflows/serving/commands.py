@@ -1,9 +1,9 @@
 """`rl serve` and `rl rollback`."""
 
+import functools
 import socket
 import time
 from pathlib import Path
-from typing import Any
 
 import httpx
 
@@ -18,26 +18,23 @@ _ROLLBACK_S = 3600
 
 
 def serve(recipe: Recipe, host: str, port: int, display: Display) -> None:
-    from rl.workflows import stage as session
+    # Not at the top, since `rl rollback` needs no torch.
+    from rl.workflows import stage
+    from rl.workflows.serving import service
 
     run = RunFolder(Path(recipe.run_dir))
     run.require_command("serve")
     given_keys()
     Lineage.read(run)
     display.say(f"Run folder: {run.path}")
-    with _listen(host, port) as listener, display.live(), session.one_cluster(display) as cluster_of:
-
-        async def launch(*arguments: Any) -> None:
-            from rl.workflows.serving import service  # It imports Ray, which must wait for the cluster's variables.
-
-            await service.launch(listener, *arguments)
-
+    with _listen(host, port) as listener, display.live(not recipe.is_local), stage.one_cluster(display) as cluster_for:
         if listener.getsockname()[0] not in ("127.0.0.1", "::1"):
             display.warn(f"Other machines can reach {host}, and nothing is encrypted. Put a proxy with TLS in front.")
         display.phase("Checking the recipe, the data and the graders")
         try:
-            session.run_prepared(session.prepare_without_models(recipe), display, cluster_of, launch, command="serve")
-        except session.Interrupted:
+            launch = functools.partial(service.launch, listener)
+            stage.run_stage(stage.prepare_stage(recipe), display, cluster_for, launch, command="serve")
+        except stage.Interrupted:
             display.say("Stopped. The same command serves again, and goes on learning.")
 
 

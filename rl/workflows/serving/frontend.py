@@ -12,7 +12,8 @@ from typing import Annotated, Any
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from rl.config.recipe import Recipe
+from rl.config.recipe import RolloutConfig
+from rl.config.serving import ServeConfig
 from rl.core.concurrency import to_the_end
 from rl.core.errors import EngineLost, UserError
 from rl.engine.protocol import Sampling
@@ -51,7 +52,8 @@ class _Rollback(BaseModel, extra="forbid"):
 
 @dataclass
 class Frontend:
-    recipe: Recipe
+    config: ServeConfig
+    rollout: RolloutConfig
     access: Access
     store: Store
     servers: Servers
@@ -115,7 +117,7 @@ class Frontend:
             raise Refusal(400, "invalid_request", "n: feedback is for a reply's id, so send a request for each.")
         if len(json.dumps(chat.metadata)) > _METADATA_BYTES:
             raise Refusal(413, "metadata_too_large", f"metadata may have at most {_METADATA_BYTES:,} bytes.")
-        policy, timeout_s = self.servers.policy(self._sampling(chat)), self.recipe.serve.timeout_s
+        policy, timeout_s = self.servers.policy(self._sampling(chat)), self.config.timeout_s
         try:
             async with asyncio.timeout(timeout_s):
                 replies = await server.sample(policy, chat)
@@ -135,7 +137,7 @@ class Frontend:
 
     def _sampling(self, chat: _Chat) -> Sampling:
         """Only a reply that will never train may be sampled otherwise than the learner scores it."""
-        rollout, is_free = self.recipe.rollout, chat.store is False
+        rollout, is_free = self.rollout, chat.store is False
         temperature = chat.temperature if is_free and chat.temperature is not None else rollout.temperature
         top_p = max(chat.top_p, 1e-4) if is_free and chat.top_p else 1.0  # Less could round to no token at all.
         return Sampling(rollout.max_new_tokens, temperature * (temperature >= 0.01), top_p, stop=tuple(rollout.stop))

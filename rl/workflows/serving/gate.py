@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from rl.orchestrator.runtime.actor import in_thread
+from rl.core.concurrency import in_thread
 from rl.runs.analysis.summary import task_scores
 from rl.runs.storage.lineage import Scores, Version, weights_of
-from rl.trainer.evaluation import Evaluation, eval_sampling
+from rl.trainer.evaluation import EvalSpec, Evaluation
 from rl.trainer.loop import Loop, learners_turn
 from rl.trainer.prepared import Prepared, fingerprint
 from rl.trainer.trainer import Trainer
+from rl.workflows.resuming import resolve
 from rl.workflows.serving.releases import Releases
 from rl.workflows.serving.verdict import judge, means
-from rl.workflows.stage import resolve
 
 
 class Gate:
@@ -139,6 +139,6 @@ def _identity(prepared: Prepared, hardware: str) -> str:
     recipe, resolved = prepared.recipe, resolve(prepared.recipe)
     files = (use.use.rpartition(":")[0] for keys, use in recipe.uses().items() if keys[0] == "envs")
     code = [Path(file).read_bytes() for file in files if file.endswith(".py")]
-    sampling = recipe.seed, recipe.eval.samples, vars(eval_sampling(recipe)), recipe.rollout.chat_template_kwargs
+    sampling = recipe.seed, recipe.eval.samples, vars(EvalSpec.of(recipe).sampling), recipe.rollout.chat_template_kwargs
     settings = [resolved["envs"], resolved["frozen"], code, sampling, prepared.max_seq_len, hardware]
     return fingerprint(*prepared.held_out.values(), beside=settings)

@@ -3,7 +3,7 @@
 import asyncio
 from statistics import fmean
 
-from rl.orchestrator.runtime.actor import in_thread
+from rl.core.concurrency import in_thread
 from rl.runs.folder import RunFolder
 from rl.runs.storage.lineage import Lineage, weights_of, withdrawal
 from rl.workflows.serving.metrics import ServeMetrics

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rl.core.concurrency import in_thread
 from rl.core.types import Call
 from rl.engine.failover import FailoverClient, Route
 from rl.engine.protocol import Sampling
@@ -17,11 +18,12 @@ from rl.learner.storage import saved_policy
 from rl.models.rendering import Renderer
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import EnginePool
-from rl.orchestrator.runtime.actor import EngineHandle, in_thread
+from rl.orchestrator.runtime.actor import EngineHandle
 from rl.orchestrator.supervisor import Supervisor
 from rl.rollout.policy import RecordingPolicy
 from rl.runs.storage.checkpoints import Checkpoint
-from rl.trainer.trainer import Trainer, engine_spec
+from rl.trainer.actors import engine_spec
+from rl.trainer.trainer import Trainer
 from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.publisher import Publisher
@@ -38,7 +40,9 @@ class Servers:
         self._supervisor = Supervisor(runtime, prepared.recipe.supervision, self.background, self.report)
         self._supervisor.unit = "minutes"
         spec = dataclasses.replace(engine_spec(prepared, trainer.placement), gpu_share=None, sleeps=False)
-        self.engines = EnginePool(self._supervisor, spec, prepared.recipe, trainer.actors.probe, "server")
+        self.engines = EnginePool(
+            self._supervisor, spec, prepared.recipe.rollout, prepared.recipe.guard, trainer.actors.probe, "server"
+        )
         self._pool, self._max_seq_len = FailoverClient(), prepared.max_seq_len
         self.engines.on_membership = self._connect
         self._renderer = Renderer(prepared.model, prepared.recipe.rollout.chat_template_kwargs)

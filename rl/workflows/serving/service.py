@@ -8,15 +8,15 @@ import time
 from contextlib import AsyncExitStack, closing
 from typing import NoReturn
 
+from rl.core.concurrency import first, together
 from rl.core.errors import describe
+from rl.methods.recipes import method_of
+from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import Placement
-from rl.orchestrator.runtime.actor import first, together
-from rl.orchestrator.runtime.ray.cluster import Cluster
 from rl.rollout.gateway.server import serving
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.checkpoints import Checkpoint
-from rl.trainer.callbacks import follow_sampling
 from rl.trainer.loop import Stopped
 from rl.trainer.prepared import Prepared
 from rl.trainer.recovery import Recovery
@@ -51,22 +51,18 @@ async def launch(
         store = cleanup.enter_context(closing(Store(run.path / "traffic.db", config)))
         await store.reopen()
         trainer = await cleanup.enter_async_context(set_up(prepared, placement, cluster, run, display))
-        servers, metrics, actors = (
-            Servers(trainer, cluster.host),
-            ServeMetrics(trainer.exporter.registry),
-            trainer.actors,
-        )
+        actors, servers = trainer.actors, Servers(trainer, cluster.host)
+        metrics = ServeMetrics(trainer.exporter.registry)
         cleanup.push_async_callback(servers.close)
         releases = Releases(run, servers, metrics, f"{placement.device} {placement.dtype}")
-        frontend = Frontend(recipe, access, store, servers, releases, metrics)
+        frontend = Frontend(config, recipe.rollout, access, store, servers, releases, metrics)
         await cleanup.enter_async_context(serving(listener, frontend.routes(), config.max_request_bytes, _DRAIN_S))
         run.update_info(serve_url=(url := _url(listener, cluster)))
         servers.background.spawn(_keep_house(frontend))
-        assert actors.engines and actors.workers
-        actors.supervisor.background.spawn(follow_sampling(trainer.exporter, actors.engines, actors.workers, None))
 
         gate = Gate(trainer, frontend.releases)
-        gate.loop = loop = trainer.loop(LiveSource(trainer, store, gate), trainer.evaluators())
+        evaluators = method_of(recipe).evaluators(prepared, actors)
+        gate.loop = loop = trainer.loop(LiveSource(trainer, store, gate), evaluators)
         loop.on_evaluated = gate.review
         recovery, _ = await together([trainer.start(loop, checkpoint), loop.wait(servers.engines.start())])
         assert recovery

@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from rl.config.serving import LIVE
+from rl.core.concurrency import together
 from rl.core.types import Draw, Episode, Message, Rollout, Task
 from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
 from rl.orchestrator.ledger import ledger_line
-from rl.orchestrator.runtime.actor import together
 from rl.rollout.grading.rewards import passes_gates
 from rl.trainer.batches import Batch
 from rl.trainer.trainer import Trainer
@@ -28,17 +28,22 @@ _WARN_EVERY_S = 60
 
 
 class LiveSource(BatchBuilder):
+    """See `BatchSource`."""
+
     samples = False
 
     def __init__(self, trainer: Trainer, store: Store, gate: Gate) -> None:
-        super().__init__(trainer.prepared.recipe, trainer.actors.learner, trainer.prepared.model)
-        self._trainer, self._store, self._gate, self._config = trainer, store, gate, self._recipe.serve
+        super().__init__(trainer.prepared, trainer.actors.learner)
+        self._trainer, self._store, self._gate, self._config = trainer, store, gate, trainer.prepared.recipe.serve
         self._held_out = {_asked(task.messages) for tasks in trainer.prepared.held_out.values() for task in tasks}
         self._held: dict[str, tuple[int, Rollout]] = {}
         """The next batch so far: each reply's version, and the reply with its graders' scores."""
         self._restored: int | None = None
         self._stale = self._failed = 0
         self._warned = -float("inf")
+
+    def queues(self) -> dict[str, int]:
+        return {}
 
     def state(self) -> dict[str, Any]:
         return self._gate.state()

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rl.config.recipe import Recipe
 from rl.core.api import Env, Policy
+from rl.core.concurrency import together
 from rl.core.errors import INFRASTRUCTURE, RunError, describe
 from rl.core.types import Episode, Rollout, Score, Task
-from rl.orchestrator.runtime.actor import together
 from rl.rollout.runner import GroupRequest, play
-from rl.trainer.evaluation import evaluate
+from rl.trainer.evaluation import EvalSpec, evaluate
 from rl.workflows.sampling import Grading, Policies
 from rl.workflows.tuning.history import Candidate, Row
 
@@ -37,7 +36,10 @@ class _Watched(Env):
 
 @dataclass
 class Bench:
-    recipe: Recipe
+    """Plays a candidate's episodes in the environment `env`."""
+
+    spec: EvalSpec
+    concurrency: int
     env: str
     policies: Policies
     grading: Grading
@@ -45,7 +47,7 @@ class Bench:
 
     async def measure(self, candidate: Candidate, tasks: list[Task], with_data: bool) -> tuple[Row, list[Row]]:
         """Its scores and traces. An episode that fails scores the minimum, so no candidate can pass over a task."""
-        harness, slots = self._harness(candidate), asyncio.Semaphore(self.recipe.tune.concurrency)
+        harness, slots = self._harness(candidate), asyncio.Semaphore(self.concurrency)
         begun, worked, is_decided = itertools.count(), Counter[bool](), asyncio.Event()
 
         async def episode(request: GroupRequest, index: int) -> Rollout:
@@ -62,12 +64,12 @@ class Bench:
 
         async def group(request: GroupRequest) -> list[Rollout]:
             rollouts = await self.grading.graded(lambda r: together(episode(r, n) for n in range(r.episodes)), request)
-            graders = self.recipe.envs[self.env].graders
+            graders = self.spec.envs[self.env].graders
             for scores in (rollout.scores for rollout in rollouts if candidate != self.start):
                 scores |= {n: Score(graders[n].traits.minimum, s.error) for n, s in scores.items() if s.value is None}
             return rollouts
 
-        result = await evaluate(self.recipe, {self.env: tasks}, group)
+        result = await evaluate(self.spec, {self.env: tasks}, group)
         messages = {task.id: task.messages for task in tasks}
         traces = [_trace(record, messages[record["task"]], with_data) for record in result.episodes]
         errors = Counter(
@@ -84,7 +86,7 @@ class Bench:
         return scores, traces
 
     def _harness(self, candidate: Candidate) -> Env:
-        return self.recipe.envs[self.env].model_copy(update={"files": list(map(str, candidate.files))}).plugin.build()
+        return self.spec.envs[self.env].replace(files=list(map(str, candidate.files))).plugin.build()
 
     async def _blamed(self, harness: Env, request: GroupRequest, index: int) -> Rollout:
         """Even a failure of the sandbox is the candidate's, if the starting harness gets through."""
@@ -97,7 +99,7 @@ class Bench:
         return rollout
 
     async def _play(self, harness: Env, request: GroupRequest, index: int) -> tuple[Rollout, Exception | None]:
-        watched, timeout_s = _Watched(harness), self.recipe.envs[self.env].timeout_s
+        watched, timeout_s = _Watched(harness), self.spec.envs[self.env].timeout_s
         return await play(watched, request.task, self.policies(request)[index], timeout_s), watched.failure
 
 

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from rl.config.load import load_tuning
 from rl.config.recipe import Recipe
+from rl.core.debugging import run_plugins
 from rl.core.errors import RunError, UserError, describe, nearest
 from rl.core.types import Task
-from rl.methods.common.preflight import prepare
+from rl.methods.common.preflight import preflight
 from rl.rollout.frozen import declared
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.files import remove_folder
+from rl.trainer.evaluation import EvalSpec
 from rl.trainer.prepared import Prepared, fingerprint
-from rl.workflows import stage as session
+from rl.workflows.loading import load_tuning
+from rl.workflows.logs import logging_to
+from rl.workflows.resuming import recipe_changes, resolve
 from rl.workflows.sampling import Grading, local_policies
+from rl.workflows.stage import explaining_full_disk, show_data
 from rl.workflows.tuning import result
 from rl.workflows.tuning.bench import Bench
 from rl.workflows.tuning.history import History
@@ -35,18 +39,18 @@ _FIXED = (
 def tune(name: str, overrides: Sequence[str], display: Display) -> None:
     whole = load_tuning(name, overrides)
     env, run = _harness(whole), RunFolder(Path(whole.run_dir))
-    recipe, start = whole.model_copy(update={"envs": {env: whole.envs[env]}}), _starting_source(whole, env)
+    recipe, start = whole.replace(envs={env: whole.envs[env]}), _starting_source(whole, env)
     run.require_command("tune-harness")
     display.say(f"Run folder: {run.path}")
-    with display.live(), declared(recipe.frozen):
-        prepared = prepare(recipe, training=False)
+    with display.live(not recipe.is_local), declared(recipe.frozen):
+        prepared = preflight(recipe).prepared
         if env not in prepared.train or env not in prepared.held_out:
             raise UserError(
                 f"envs.{env}: a search needs training tasks, and held-out ones.\nGive it `train` and `eval`."
             )
-        session.show_data(prepared, display)
+        show_data(prepared, display)
         tasks, history = prepared.train[env].sample(recipe.tune.tasks), History(run.path / "history")
-        with session.explaining_full_disk(run), run.locked(), session.logging_to(run.logs / "driver.log"):
+        with explaining_full_disk(run), run.locked(), logging_to(run.logs / "driver.log"):
             _resume(run, history, prepared, start, tasks, display)
             if not spent(recipe.tune, history) or result.unmeasured(run, history):
                 _work(run, history, prepared, tasks, display)
@@ -94,14 +98,14 @@ def _starting_source(recipe: Recipe, env: str) -> Source:
 def _resume(
     run: RunFolder, history: History, prepared: Prepared, start: Source, tasks: list[Task], display: Display
 ) -> None:
-    recipe, resolved, ((env, held_out),) = prepared.recipe, session.resolve(prepared.recipe), prepared.held_out.items()
+    recipe, resolved, ((env, held_out),) = prepared.recipe, resolve(prepared.recipe), prepared.held_out.items()
     data = {
         "The starting harness": identity(start),
         "The search's tasks": fingerprint(tasks),
         "The held-out tasks": fingerprint(held_out),
     }
     if any(candidate.scores for candidate in history.all()):
-        changes = session.recipe_changes(run, resolved)
+        changes = recipe_changes(run, resolved)
         refused = [str(change) for change in changes if f"{change.key}.".startswith(tuple(f"{key}." for key in _FIXED))]
         if refused := refused + [f"{key} changed" for key, value in data.items() if run.info()["data"][key] != value]:
             raise UserError(
@@ -127,15 +131,15 @@ def _work(run: RunFolder, history: History, prepared: Prepared, tasks: list[Task
         if task := asyncio.current_task():
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         policies = local_policies(prepared, display, cleanup)
-        with closing(Grading(recipe, display)) as grading:
-            bench = Bench(recipe, env, policies, grading, history.all()[0])
+        with closing(Grading(recipe.graders, recipe.grading, recipe.is_local, display)) as grading:
+            bench = Bench(EvalSpec.of(recipe), recipe.tune.concurrency, env, policies, grading, history.all()[0])
             display.phase(f"Searching on {len(tasks)} tasks")
             await search(recipe.tune, history, bench, tasks, display)
             await result.measure_finalists(run, history, bench, held_out, display)
 
     try:
         with ExitStack() as cleanup:
-            asyncio.run(work(cleanup))
+            run_plugins(work(cleanup), recipe.is_local)
     except (asyncio.CancelledError, KeyboardInterrupt) as error:
         run.update_info(status="stopped")
         raise RunError("Stopped. The same command resumes.") from error

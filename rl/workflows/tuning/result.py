@@ -18,7 +18,7 @@ from rl.runs.analysis.summary import task_scores
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, difference_text
 from rl.runs.storage.files import read_lines, to_lines
-from rl.workflows.stage import resolve
+from rl.workflows.resuming import resolve
 from rl.workflows.tuning.bench import Bench
 from rl.workflows.tuning.history import Candidate, History, Row
 

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 import rl
-from rl.config.load import load_recipe
 from rl.core.types import Rollout
 from rl.rollout import frozen
 from rl.rollout.grading.rewards import reward_of
 from rl.rollout.runner import play
 from rl.testing import ScriptedPolicy, tool_call
+from rl.workflows.loading import load_recipe
 from tests.support.helpers import public_data, write, write_rows
 
 

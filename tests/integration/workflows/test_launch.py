@@ -11,9 +11,10 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from rl.cli import main
-from rl.config.load import load_recipe, read_job, read_layers
+from rl.config.load import read_job, read_layers
 from rl.core.errors import UserError
 from rl.workflows.bundle import bundle
+from rl.workflows.loading import load_recipe
 from tests.support.helpers import ROOT, write
 from tests.support.monitoring import MONITORING
 from tests.support.runs import free_port

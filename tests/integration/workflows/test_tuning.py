@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rl.cli import main
-from rl.config.load import load_recipe
 from rl.testing import tool_call
+from rl.workflows.loading import load_recipe
 from rl.workflows.tuning.source import Unusable, read_source
 from tests.support.endpoints import endpoint
 from tests.support.helpers import read_rows, write

@@ -6,11 +6,10 @@ import pytest
 
 from rl.cli import main
 from rl.config.layers import shipped_recipes
-from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.core.secrets import without_secrets
 from rl.methods.common.preflight import prepare
-from rl.workflows.pipeline.linking import load_training
+from rl.workflows.loading import load_recipe, load_training
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.prompts import fill
 from tests.support.helpers import write, write_rows

@@ -3,10 +3,10 @@
 import pytest
 
 import rl
-from rl.config.load import load_recipe
 from rl.data.duplicates import remove_duplicates, remove_overlap
 from rl.data.tasks import TaskSet
 from rl.methods.common.preflight import prepare
+from rl.workflows.loading import load_recipe
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.dataset import Dataset
 from tests.support.helpers import public_data, write, write_rows

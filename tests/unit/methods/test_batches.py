@@ -8,11 +8,11 @@ import torch
 
 import rl
 from rl.algorithms.advantages import standardised
-from rl.config.load import load_recipe
 from rl.core.types import Draw, Rollout, RolloutGroup
 from rl.methods.rl import RolloutSource
 from rl.models.files import ModelFiles
 from rl.orchestrator.dispatcher import RolloutBatch
+from rl.workflows.loading import load_recipe
 from tests.support.helpers import call, write
 
 

@@ -6,7 +6,6 @@ import transformers
 
 from rl.algorithms.credit import weigh
 from rl.algorithms.preferences import Dpo, OutcomeReward, ProcessReward
-from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.learner.scorer import Critic, Scorer
 from rl.learner.step import Division, accumulate, score
@@ -15,6 +14,7 @@ from rl.methods.common.preflight import prepare
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.rollout.classifier import RewardEncoder
+from rl.workflows.loading import load_recipe
 from rl.workflows.stage import prepare_without_models
 from tests.support import models
 from tests.support.helpers import assert_same_gradients, episode, grade, take_gradients, write_rows

@@ -2,12 +2,12 @@
 
 import pytest
 
-from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.methods.common.demonstrations import demonstration
 from rl.methods.common.preflight import prepare
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
+from rl.workflows.loading import load_recipe
 from tests.support import models
 from tests.support.helpers import write, write_rows
 from tests.support.runs import rows, train

@@ -18,10 +18,10 @@ from rl.rollout.runner import play
 from rl.runs.folder import RunFolder
 from rl.runs.storage.records import episode_record
 from rl.testing import ScriptedPolicy
+from rl.workflows.loading import load_training
 from rl.workflows.pipeline.gates import GateClosed, require_passed
-from rl.workflows.pipeline.linking import load_training
 from rl.workflows.pipeline.outdated import why_outdated
-from rl.workflows.stage import resolve
+from rl.workflows.resuming import resolve
 from tests.support import models
 from tests.support.endpoints import endpoint, verdict
 from tests.support.helpers import read_rows

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import rl
-from rl.config.load import load_recipe
 from rl.core.types import Draw, Rollout
 from rl.data.mixture import Mixture
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.dispatcher import Dispatcher
+from rl.workflows.loading import load_recipe
 from tests.support.helpers import call
 
 STEPS = 8

@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.learner.memory import GIB, estimate
+from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import place_actors
-from rl.orchestrator.runtime.ray.cluster import Cluster, loopback_environment
+from rl.orchestrator.runtime.ray.cluster import loopback_environment
 from rl.runs.monitoring.display import Display
+from rl.workflows.loading import load_recipe
 from rl.workflows.planning import host_bytes, show_memory, show_placement
 from tests.integration.engine.test_engine import BUILDS
 from tests.support.runs import Started
@@ -146,7 +147,7 @@ def test_the_recipes_for_80_gb_cards_fit_them_by_estimate(name, config):
 PLACE = """
 import asyncio, json, os, pathlib, sys
 import ray.cluster_utils
-from rl.config.load import load_recipe
+from rl.workflows.loading import load_recipe
 from rl.orchestrator.runtime.ray.cluster import connect
 from rl.orchestrator.placement import place_actors
 

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from rl.config.load import load_recipe
 from rl.core.errors import UserError
 from rl.core.secrets import secrets_in, without_secrets
 from rl.runs.analysis.incidents import IncidentDetector
 from rl.runs.analysis.monitors import Monitors
+from rl.workflows.loading import load_recipe
 
 AUDIT = "envs.arithmetic.graders.audit={use: exact, weight: 0}"
 

@@ -10,15 +10,15 @@ from contextlib import ExitStack, closing
 import pytest
 
 from rl.cli import main
-from rl.config.load import load_serving
 from rl.config.serving import ServeConfig
 from rl.core.errors import UserError
+from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import place_actors
-from rl.orchestrator.runtime.ray.cluster import Cluster
 from rl.rollout.gateway.chat_completions import Refusal
 from rl.rollout.gateway.server import digest
 from rl.runs.folder import RunFolder
 from rl.runs.storage.lineage import Lineage, Version
+from rl.workflows.loading import load_serving
 from rl.workflows.serving.access import Access, settle_keys
 from rl.workflows.serving.source import _patiently
 from rl.workflows.serving.store import Store, Stored

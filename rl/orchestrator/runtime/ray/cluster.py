@@ -1,24 +1,24 @@
 """Joining a Ray cluster, or starting a private one that touches loopback only.
 
-Ray reads some of its variables on import, so nothing imports it before `connect`.
+Ray reads some of its variables on import, so nothing imports it before `connect_to_ray`.
 """
 
 import functools
 import logging
-import os
 import secrets
 import shutil
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from rl.core.errors import UserError, describe
+from rl.core.environment import environment
+from rl.core.errors import RunError, UserError, describe
+from rl.orchestrator.cluster import Cluster, cluster_address, has_ray_connection, smallest_gpu_bytes, this_machine
 
 log = logging.getLogger(__name__)
 
@@ -33,45 +33,13 @@ _QUIET = {
 }
 
 
-@dataclass(frozen=True)
-class Cluster:
-    nodes: list[dict[str, float]]
-    """Each node's resources, by Ray's names."""
-    embedded: bool
-    host: str
-    """The address of this process's node."""
-    gpu_bytes: float | None = None
-    """The memory of the smallest GPU, where that can be found."""
+_START_TRIES = 3
 
 
-def cluster_address() -> str | None:
-    """Ray sets this variable inside a job too."""
-    address = os.environ.get("RAY_ADDRESS")
-    return None if address in (None, "", "local") else address
-
-
-def this_machine() -> Cluster:
-    """What an embedded cluster would have, found without starting one."""
-    import torch
-
-    node = {"CPU": _cores(), "GPU": torch.cuda.device_count(), "memory": psutil.virtual_memory().total}
-    gpu_bytes = _gpu_bytes() if node["GPU"] else None  # nvidia-smi also lists those that are hidden from this process.
-    return Cluster([{name: float(amount) for name, amount in node.items()}], True, "127.0.0.1", gpu_bytes)
-
-
-def _gpu_bytes() -> float | None:
-    if not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    sizes = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split()
-    return min((int(size) * 2.0**20 for size in sizes if size.isdigit()), default=None)
-
-
-def _cores() -> int:
-    """The cores that this process may use, under its container's quota if it has one."""
-    cores, limit = len(os.sched_getaffinity(0)), Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.is_file() else ("max", "1")
-    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+@functools.cache
+def _token() -> str:
+    """Ray reads its token once in a process, and a script may start one cluster after another."""
+    return secrets.token_hex(32)
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
@@ -86,29 +54,32 @@ def loopback_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _token(),
     }
 
 
 @contextmanager
-def connect() -> Iterator[Cluster]:
+def connect_to_ray() -> Iterator[Cluster]:
     with ExitStack() as cleanup:
-        if address := cluster_address():
+        address, is_callers = cluster_address(), has_ray_connection()
+        if address and not is_callers:
             _join(address)
-        else:
-            _start_embedded(cleanup)
+        elif not is_callers:
+            cleanup.enter_context(_start_patiently())
         import ray
 
-        cleanup.callback(ray.shutdown)
+        if not is_callers:
+            cleanup.callback(ray.shutdown)
         # Even without `log_to_driver`, Ray prints a page about each worker that dies.
         ray._private.worker.print_to_stdstream = lambda batch, ignore_prefix: log.warning("\n".join(batch["lines"]))
         nodes = [node for node in ray.nodes() if node["Alive"]]
         sizes = []
         for node in [node for node in nodes if node["Resources"].get("GPU")][:8]:
             there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            sizes.append(ray.remote(_gpu_bytes).options(num_cpus=0, scheduling_strategy=there).remote())
+            sizes.append(ray.remote(smallest_gpu_bytes).options(num_cpus=0, scheduling_strategy=there).remote())
         gpu_bytes = min(filter(None, ray.get(sizes, timeout=600)), default=None)
-        yield Cluster([node["Resources"] for node in nodes], not address, ray.util.get_node_ip_address(), gpu_bytes)
+        is_embedded = not address and not is_callers
+        yield Cluster([node["Resources"] for node in nodes], is_embedded, ray.util.get_node_ip_address(), gpu_bytes)
 
 
 def _join(address: str) -> None:
@@ -131,20 +102,41 @@ def _join(address: str) -> None:
         ) from error
 
 
+def _start_patiently() -> ExitStack:
+    """Ray gives its daemons a fixed 30 s to come up, which a busy machine can miss. Closing the result stops them."""
+    for tried in range(1, _START_TRIES + 1):
+        try:
+            with ExitStack() as cleanup:
+                _start_embedded(cleanup)
+                return cleanup.pop_all()
+        except Exception as error:  # Ray raises a bare `Exception` for this.
+            log.warning("Ray did not start (try %d of %d)", tried, _START_TRIES, exc_info=error)
+            cause = error
+    raise RunError(
+        f"Ray did not start in {_START_TRIES} tries: {' '.join(str(cause).split())[:300]}\n"
+        "The machine may be too busy, or short of memory or of room in /tmp. Try again, or add runtime=local."
+    ) from cause
+
+
 def _start_embedded(cleanup: ExitStack) -> None:
     # Ray's sockets live here, and a socket's path is limited to 107 bytes.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
     home = Path(tempfile.mkdtemp(prefix="rl-", dir=parent))
     cleanup.callback(shutil.rmtree, home, ignore_errors=True)
     variables = loopback_environment(home)
-    cleanup.enter_context(_environment({k: v for k, v in variables.items() if k != "HOME"} | _QUIET))
+    cleanup.enter_context(environment({k: v for k, v in variables.items() if k != "HOME"} | _QUIET))
     import ray
 
+    # A script may have imported Ray before the variable that sets this.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     node = this_machine().nodes[0]
     descendants: list[psutil.Process] = []
     earlier = psutil.Process().children(recursive=True)
     cleanup.callback(_reap, descendants)
-    with _environment({"HOME": variables["HOME"]}), _own_process_groups():
+    cleanup.callback(ray.shutdown)
+    # Listed before the shutdown, since afterwards the raylet's children have another parent.
+    cleanup.callback(lambda: descendants.extend(set(psutil.Process().children(recursive=True)) - set(earlier)))
+    with environment({"HOME": variables["HOME"]}), _own_process_groups():
         ray.init(
             address="local",
             num_cpus=int(node["CPU"]),
@@ -156,9 +148,6 @@ def _start_embedded(cleanup: ExitStack) -> None:
             configure_logging=False,
             _temp_dir=str(home),
         )
-    cleanup.callback(ray.shutdown)
-    # Listed before the shutdown, since afterwards the raylet's children have another parent.
-    cleanup.callback(lambda: descendants.extend(set(psutil.Process().children(recursive=True)) - set(earlier)))
 
 
 @contextmanager
@@ -179,17 +168,3 @@ def _reap(processes: list[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(processes, timeout=3)
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

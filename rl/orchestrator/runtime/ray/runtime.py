@@ -3,7 +3,9 @@
 import asyncio
 import os
 import secrets
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +16,47 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rl.core.errors import UserError
 from rl.core.secrets import hidden
 from rl.orchestrator import actors
+from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import ActorSpec, Placement
 from rl.orchestrator.runtime.actor import Actor
-from rl.orchestrator.runtime.ray.cluster import Cluster
+from rl.orchestrator.runtime.ray.process import RaySetup
 
-START_TIMEOUT_S = 3600.0
 _RESERVE_TIMEOUT_S = 120
 _TOGETHER_TIMEOUT_S = 30
 _MAX_CALLS = 100_000  # The scheduler is what bounds the groups in flight.
 
-_CLASSES = {
-    "engine": actors.EngineActor,
-    "frozen": actors.EngineActor,
-    "server": actors.EngineActor,
-    "learner": actors.LearnerActor,
-    "env": actors.EnvActor,
-    "grader": actors.GraderActor,
-}
+
+@dataclass
+class RayActor(Actor):
+    """A handle of Ray's, whose errors become ours."""
+
+    name: str
+    handle: Any
+    log: Path
+
+    async def _invoke(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return await getattr(self.handle, method).remote(*arguments)
+        except ray.exceptions.RayTaskError as error:
+            raise self._failed(error.cause) from error
+        except ray.exceptions.RayError as error:
+            raise self._died(_cause_of_death(error)) from error
+
+
+def _cause_of_death(error: Exception) -> str:
+    """Ray's own account is a page long, and is in the driver's log."""
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "NODE_OUT_OF_MEMORY" in str(error):
+        return "its node ran out of memory"
+    if "SYSTEM_ERROR" in str(error):
+        return "it crashed, or was killed, as for lack of memory"
+    return str(error).strip().splitlines()[-1][:200]
 
 
 class RayRuntime:
+    """See `Runtime`."""
+
+    can_kill_stuck_actors = True
+
     def __init__(self, placement: Placement, cluster: Cluster, logs: Path, passed_on: Sequence[str] = ()) -> None:
         """`passed_on` names the variables of this process that actors need too."""
         self.placement = placement
@@ -84,10 +107,15 @@ class RayRuntime:
             options["max_concurrency"] = _MAX_CALLS
         elif spec.role != "learner":  # A thread for each worker's wait, and some for everything else.
             options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
-        setup = actors.Setup(self._logs / f"{spec.name}.log", self.secret, self._environment(spec), hidden())
-        return Actor(spec.name, ray.remote(_CLASSES[spec.role]).options(**options).remote(setup), setup.log)
+        paths = sys.path if self._cluster.embedded else []  # Other nodes have their own.
+        setup = RaySetup(self._logs / f"{spec.name}.log", self.secret, self._environment(spec), hidden(), paths)
+        return RayActor(spec.name, ray.remote(actors.CLASSES[spec.role]).options(**options).remote(setup), setup.log)
+
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
 
     def kill(self, actor: Actor) -> None:
+        assert isinstance(actor, RayActor)
         ray.kill(actor.handle)
 
     def _environment(self, spec: ActorSpec) -> dict[str, str]:

@@ -1,0 +1,34 @@
+"""The method `sft`: supervised fine-tuning on the assistant's tokens."""
+
+from statistics import fmean
+
+from rl.algorithms.objective import Likelihood
+from rl.core.sequences import Sequence
+from rl.learner.step import Objective, Outputs
+from rl.methods.common.encoder import RowEncoder
+from rl.methods.common.row_method import Row, RowConfig, RowMethod
+from rl.orchestrator.learner_pool import LearnerPool
+from rl.runs.analysis.statistics import student_interval
+from rl.trainer.prepared import Example
+
+
+class SftConfig(RowConfig):
+    chat_template: bool = True
+
+
+class Supervised(RowMethod[SftConfig]):
+    """Imitates the replies in rows of `messages`, or of `prompt` and `completion`."""
+
+    Config = SftConfig
+
+    def read(self, place: str, row: Row, encoder: RowEncoder) -> Example:
+        return Example(encoder.demonstration(place, row, self.config.chat_template))
+
+    async def objective(self, sequences: list[Sequence], learner: LearnerPool) -> Objective:
+        return Likelihood()
+
+    def summarise(self, train: list[Example], held_out: list[Example], outputs: list[Outputs]) -> Row:
+        """Higher scores are better everywhere, so the score is the log-probability of a token, and not the loss."""
+        means = [float(scored["logprobs"].mean()) for scored in outputs]
+        low, high = student_interval(means)
+        return {"score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high, "loss": -fmean(means)}

@@ -1,0 +1,30 @@
+"""What a stage asks of the hardware."""
+
+from dataclasses import dataclass, field
+
+from rl.config.recipe import FrozenConfig, LearnerConfig, RolloutConfig
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The actors that a stage needs, and the recipe's keys that decide where they go."""
+
+    learner: LearnerConfig
+    rollout: RolloutConfig
+    has_learner: bool = True
+    has_engines: bool = True
+    graders: int = 1
+    servers: int = 0
+    frozen: dict[str, FrozenConfig] = field(default_factory=dict)
+    """Only those that need an engine."""
+    device: str = "auto"
+    dtype: str = "auto"
+    share_gpu: str = "auto"
+
+    @property
+    def may_snapshot_on_gpu(self) -> bool:
+        """Whether ranks may keep a copy of their share on the GPU, for engines to take from there."""
+        if self.learner.lora:  # An adapter is small, and vLLM reads it from a file.
+            return False
+        could_share = self.share_gpu != "never" and self.learner.ranks == self.rollout.engines == 1
+        return self.rollout.transport == "collective" or (could_share and self.learner.offload == "none")

@@ -1,0 +1,88 @@
+"""Making sure that a bug in an environment, a grader or a tool is seen, and is not just a low reward."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from rl.core.errors import Crash, RunError
+from rl.core.events import Report
+from rl.core.types import Rollout
+
+_KINDS_SHOWN = 20
+_TOOL_CALLS_TO_JUDGE = 32
+
+
+def has_failed(rollout: Rollout) -> bool:
+    """Whether it has no reward, or got the minimum for breaking its environment or a grader."""
+    return bool(rollout.error or rollout.failure or _broke_a_grader(rollout))
+
+
+def _broke_a_grader(rollout: Rollout) -> bool:
+    return any(score.crash and score.value is not None for score in rollout.scores.values())
+
+
+def failure_counts(rollouts: Iterable[Rollout]) -> dict[str, int]:
+    """For a line of metrics or of an evaluation. Tool calls are those that an `AgentEnv` counts."""
+    counts = dict.fromkeys(("env_errors", "grader_errors", "tool_calls", "tool_errors"), 0)
+    for rollout in rollouts:
+        counts["env_errors"] += bool(rollout.error) and not rollout.lost
+        counts["grader_errors"] += any(score.crash or score.value is None for score in rollout.scores.values())
+        calls, errors = (rollout.episode.info.get(key) for key in ("tool_calls", "tool_errors"))
+        if isinstance(calls, int) and isinstance(errors, int):
+            counts["tool_calls"] += calls
+            counts["tool_errors"] += errors
+    return counts
+
+
+def _crashes(env: str, rollout: Rollout) -> Iterator[tuple[str, Crash, str]]:
+    """For each: whose code it is, the error, and what follows from it."""
+    left_out, minimum = "The episode is left out", "The episode gets the lowest score"
+    if rollout.crash:
+        yield f"The environment {env}", rollout.crash, left_out if rollout.infrastructure_failed else minimum
+    for name, crash in rollout.tool_crashes.items():
+        yield f"The tool {name} of {env}", crash, "The policy sees the error as the tool's result"
+    for name, score in rollout.scores.items():
+        if score.crash or score.value is None:
+            crash = score.crash or Crash(str(score.error), "no score")
+            yield f"The grader {name} of {env}", crash, left_out if score.value is None else minimum
+
+
+class FailureLog:
+    """Sees every graded episode, and reports the first failure of each kind with its traceback."""
+
+    def __init__(self, report: Report, strict: bool = False) -> None:
+        self._report, self._strict = report, strict
+        self._kinds: set[tuple[str, str]] = set()
+        self._counts: dict[str, Counter[str]] = {}
+        self._first_error: dict[str, str] = {}
+
+    def record(self, env: str, rollouts: list[Rollout]) -> None:
+        for rollout in rollouts:
+            for who, crash, consequence in _crashes(env, rollout):
+                self._report_if_new(env, f"{who} failed on {rollout.episode.task.place}", who, crash, consequence)
+
+        counts = self._counts.setdefault(env, Counter())
+        calls_before = counts["tool_calls"]
+        counts.update(failure_counts(rollouts), episodes=len(rollouts), failed=sum(map(has_failed, rollouts)))
+        if calls_before < _TOOL_CALLS_TO_JUDGE <= counts["tool_calls"] == counts["tool_errors"]:
+            text = f"All {counts['tool_calls']} tool calls of {env} so far have failed. The episodes show the errors."
+            self._report("failure", text, env=env)
+
+    def _report_if_new(self, env: str, what: str, who: str, crash: Crash, consequence: str) -> None:
+        self._first_error.setdefault(env, f"{what}: {crash.error}")
+        if self._strict:
+            lines = [f"{what}: {crash.error}", crash.traceback, "Stopping at the first failure, because strict is set."]
+            raise RunError("\n".join(filter(None, lines)))
+        if (who, crash.kind) in self._kinds or len(self._kinds) >= _KINDS_SHOWN:
+            return
+        self._kinds.add((who, crash.kind))
+        text = f"{what}: {crash.error.rstrip('.')}. {consequence}. Further such failures are only counted."
+        self._report("failure", text, env=env, traceback=crash.traceback)
+
+    def require_some_worked(self, env: str, after: int = 1) -> None:
+        """Raises if the environment has played this many episodes, and every one has failed."""
+        counts = self._counts.get(env, Counter())
+        if after <= counts["episodes"] == counts["failed"] and env in self._first_error:
+            raise RunError(
+                f"All {counts['episodes']} episodes of envs.{env} failed. {self._first_error[env]}\n"
+                "Correct that, and repeat the command. With runtime=local, breakpoint() works there."
+            )

@@ -1,0 +1,127 @@
+"""`rl.check` and `rl check`: everything that can be known before a run starts."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+
+from rl.config.load import Override, RecipeSource
+from rl.config.paths import lasting
+from rl.config.recipe import Recipe
+from rl.core.debugging import run_plugins
+from rl.core.environment import called_from
+from rl.core.errors import UserError
+from rl.methods.recipes import method_of
+from rl.orchestrator.cluster import this_machine, uses_this_machine
+from rl.rollout.frozen import declared
+from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import Display
+from rl.trainer.prepared import Prepared
+from rl.workflows.audit import audit
+from rl.workflows.cluster_check import check_cluster
+from rl.workflows.loading import load_serving, load_training
+from rl.workflows.pipeline.gates import require_measurable
+from rl.workflows.pipeline.linking import Pipeline, in_stage
+from rl.workflows.planning import checked_placement, show_memory, show_placement
+from rl.workflows.resuming import resolve
+from rl.workflows.stage import Connect, fetch_models, one_cluster, prepare_stage, require_room, show_data
+
+
+def check(
+    recipe: RecipeSource, *overrides: Override, rewards: bool = False, cluster: bool = False, serve: bool = False
+) -> None:
+    """Validates a recipe's keys, data, plugins and resources, as `rl check` does. Raises `UserError` at a fault.
+
+    `rewards` also tries right answers and cheap tricks on the graders. `cluster` also loads the model, and tries an
+    update on this hardware. `serve` checks it for `rl serve` instead of for training.
+    """
+    with called_from("python"):
+        display = Display()
+        loaded = load_serving(recipe, overrides) if serve else load_training(recipe, overrides)
+        is_pipeline = isinstance(loaded, Pipeline)
+        with one_cluster(display) as cluster_for:
+            for prepared in prepare_all(loaded):
+                name = prepared.recipe.stage_name
+                if is_pipeline:
+                    display.say(f"\nStage {name}", "bold")
+                try:
+                    _check_stage(prepared, display, rewards, cluster, cluster_for)
+                except UserError as error:
+                    raise (in_stage(name, error) if is_pipeline else error) from None
+        display.say(
+            f"The recipe is ready to {'serve' if serve else 'train'}. Its run folder is {loaded.run_dir}", "green"
+        )
+
+
+def _check_stage(prepared: Prepared, display: Display, rewards: bool, hardware: bool, cluster_for: Connect) -> None:
+    recipe, hardware = prepared.recipe, hardware and prepared.has_learner
+    if hardware:
+        fetch_models(prepared, display)
+    must_connect = hardware or not uses_this_machine(recipe.is_local)
+    cluster = cluster_for(recipe.is_local) if must_connect else this_machine(recipe.is_local)
+    show_memory(prepared, cluster, display)
+    placement = checked_placement(prepared, cluster, display)
+    show_placement(prepared, placement, display)
+    show_data(prepared, display)
+    if hardware:
+        run_plugins(check_cluster(prepared, placement, cluster, display), recipe.is_local)
+    if rewards and any(frozen._pending for frozen in recipe.frozen.values()):
+        display.warn("Its rewards cannot be audited, since an earlier stage trains their model.")
+    elif rewards:
+        with declared(recipe.frozen):
+            audit(prepared, display)
+
+
+def prepare_all(loaded: Recipe | Pipeline, place: bool = False) -> list[Prepared]:
+    """The stages that have actors, checked as far as they can be before any has run. `place` also fits them here."""
+    if isinstance(loaded, Recipe):
+        prepared = prepare_gated(loaded, {})
+        return [prepared] if method_of(loaded).runs_loop else []
+
+    earlier: dict[Path, Prepared] = {}
+    found = []
+    for name in loaded.stages:
+        try:
+            prepared = earlier[loaded.folder(name)] = prepare_gated(loaded.for_checking(name), earlier)
+            if method_of(prepared.recipe).runs_loop:
+                found.append(prepared)
+                if place:
+                    require_room(prepared)
+        except UserError as error:
+            raise in_stage(name, error) from error
+    return found
+
+
+def prepare_gated(recipe: Recipe, earlier: Mapping[Path, Prepared]) -> Prepared:
+    """Also makes sure that the stage will have the scores that its gate and its options name."""
+    prepared, method = prepare_stage(recipe), method_of(recipe)
+    runs = [lasting(path) for key in method.options_taking("runs") for path in getattr(recipe.stage, key)]
+    if runs:
+        prepared.scores = _shared_scores(runs, earlier)
+        _require_comparable([earlier[path].recipe for path in runs if path in earlier], prepared.scores)
+    method.require_scores(prepared.scores)
+    require_measurable(recipe.stage_name, recipe.stage.gate, prepared.scores)
+    return prepared
+
+
+def _shared_scores(runs: list[Path], earlier: Mapping[Path, Prepared]) -> list[str]:
+    def scores_of(path: Path) -> list[str]:
+        if path in earlier:
+            return earlier[path].scores
+        return list(dict.fromkeys(row["env"] for row in RunFolder.open(path).rows("evals")))
+
+    first, *others = map(scores_of, runs)
+    shared = [env for env in first if all(env in other for other in others)]
+    if not shared:
+        raise UserError("nothing is evaluated by all the stages that it chooses among.\nGive `envs` held-out tasks.")
+    return shared
+
+
+def _require_comparable(recipes: list[Recipe], envs: list[str]) -> None:
+    for env in envs:
+        graders = {recipe.stage_name: resolve(recipe)["envs"].get(env, {}).get("graders") for recipe in recipes}
+        for (name, own), (other, theirs) in itertools.pairwise(graders.items()):
+            if own != theirs:
+                raise UserError(
+                    f"{name} and {other} grade {env} differently, so their scores cannot be compared.\n"
+                    "Give them the same graders, or choose among fewer stages, with `among`."
+                )

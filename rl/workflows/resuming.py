@@ -1,0 +1,67 @@
+"""What a folder's earlier contents mean for the stage that is about to run there."""
+
+from typing import Any
+
+from rl.config.recipe import Recipe
+from rl.core.errors import UserError
+from rl.core.secrets import without_secrets
+from rl.runs.changes import Change, changes, with_defaults
+from rl.runs.folder import RunFolder
+from rl.runs.monitoring.display import Display
+from rl.runs.storage.checkpoints import Checkpoint
+from rl.trainer.prepared import Prepared
+from rl.workflows.result import show_result
+
+
+def resolve(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as `config.yaml` holds it."""
+    return without_secrets(recipe.model_dump(mode="json"))
+
+
+def recipe_changes(run: RunFolder, resolved: dict[str, Any]) -> list[Change]:
+    return changes(with_defaults(run.recipe(), Recipe), resolved) if run.recipe() else []
+
+
+def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> bool:
+    if run.info().get("status") != "finished" or resolved["steps"] > (steps := run.recipe().get("steps", 0)):
+        return False
+    differences = recipe_changes(run, resolved)
+    if any(change.key == "learner.lora.export" for change in differences):
+        return False
+    more = f"To train further, add steps={2 * steps}. "
+    show_result(run, display)
+    if differences:
+        display.warn("It was trained with another recipe:\n" + "\n".join(f"  {change}" for change in differences))
+    display.say(
+        f"This run has already finished its {steps} steps. {more * run.model.is_dir()}"
+        "To start afresh, add run_dir=PATH or delete its folder."
+    )
+    return True
+
+
+def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display) -> Checkpoint | None:
+    checkpoint = run.checkpoints.latest(display.warn)
+    if checkpoint is None and run.model.exists():
+        raise UserError(
+            f"{run.path} has a trained model but no checkpoint, so training would start again and replace it.\n"
+            f"To go on from that model, start a new run with model={run.model} run_dir=PATH."
+        )
+    if checkpoint is None and not run.promoted.all():
+        return None
+    differences, step = recipe_changes(run, resolved), checkpoint.step if checkpoint else 0
+    refused = [str(change) for change in differences if change.corrupts]
+    refused += [
+        f"{key}: its training data is no longer the same"
+        for key, fingerprint in run.info().get("data", {}).items()
+        if prepared.fingerprints().get(key) != fingerprint
+    ]
+    if prepared.recipe.steps < step:
+        refused.append(f"steps: {prepared.recipe.steps} is before the checkpoint")
+    if refused:
+        raise UserError(
+            f"{run.path} cannot resume from step {step} with these changes:\n  "
+            + "\n  ".join(refused)
+            + "\nUndo them, or start a new run with run_dir=PATH."
+        )
+    display.say(f"Resuming from step {step}" + "".join(f"\n  changed {change}" for change in differences))
+    return checkpoint
