@@ -20,9 +20,10 @@ from rl.engine.protocol import Backend, EngineSpec, Request, Sampling, Token
 from rl.engine.transformers_backend import TransformersBackend
 from rl.learner.step import Division, accumulate
 from rl.models.files import ModelFiles
-from rl.weights.direct import DeviceSnapshot, Direct
+from rl.weights.direct import Direct
 from rl.weights.layout import SharedBuffer, Staged, fill
 from rl.weights.naming import layout_of, trained_parameters
+from rl.weights.snapshot import DeviceSnapshot
 
 _GAPS = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 _MAX_STEPS = 1000

@@ -10,10 +10,11 @@ from benchmarks.gpu_check.report import Report, Skipped, can_import, require
 from benchmarks.timing import seconds
 from rl.core.errors import TransferFault
 from rl.weights import changes
-from rl.weights.collective import Collective, Membership
-from rl.weights.direct import DeviceSnapshot, Direct
+from rl.weights.direct import Direct
 from rl.weights.layout import Layout
 from rl.weights.rendezvous import Rendezvous
+from rl.weights.snapshot import DeviceSnapshot
+from rl.weights.transports.collective import Collective, Membership
 
 _CHUNK = 4 << 20
 _HOST, _TIMEOUT_S = "127.0.0.1", 120

@@ -21,12 +21,12 @@ from rl.core.types import FinishReason
 from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
 from rl.engine.self_check import require_consistent
-from rl.weights.broadcasts import Asker
 from rl.weights.direct import Direct
 from rl.weights.layout import Source, Staged
 from rl.weights.manifest import Chunk, Relay, WeightManifest
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.receiver import Receiver
+from rl.weights.transports.collective import Asker
 
 log = logging.getLogger(__name__)
 

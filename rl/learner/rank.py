@@ -27,12 +27,12 @@ from rl.learner.memory import token_budget
 from rl.learner.scorer import Critic, Scorer
 from rl.models.files import ModelFiles
 from rl.weights import adapters
-from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import Layout
 from rl.weights.manifest import Part
 from rl.weights.naming import layout_of, trained_parameters
 from rl.weights.publisher import Publisher
 from rl.weights.rendezvous import Rendezvous
+from rl.weights.snapshot import DeviceSnapshot
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from rl.weights.direct import Share
 from rl.weights.layout import Layout, Place
+from rl.weights.snapshot import Share
 
 CHUNK_BYTES = 4 << 20
 

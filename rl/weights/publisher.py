@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rl.weights import delta
-from rl.weights.broadcasts import Broadcaster
-from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import SharedBuffer, Slot, extent, fill
 from rl.weights.manifest import CHUNK_BYTES, Chunk, Part, digest
 from rl.weights.server import ABSENT, BROADCAST, DELTA, FULL, Answer, ChunkServer
+from rl.weights.snapshot import DeviceSnapshot
+from rl.weights.transports.collective import Broadcaster
 
 # The previous version is the base of deltas, and an engine may still be fetching it.
 _KEPT = 2

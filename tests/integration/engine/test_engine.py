@@ -12,10 +12,10 @@ from rl.core.errors import RunError
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.models.files import ModelFiles
-from rl.weights.direct import DeviceSnapshot
 from rl.weights.layout import Layout
 from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of
+from rl.weights.snapshot import DeviceSnapshot
 from tests import DEVICE
 from tests.support import models
 from tests.support.helpers import SECRET, in_process, release

@@ -13,14 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl.core.errors import RunError, Superseded, TransferFault
-from rl.weights import changes, delta, direct
+from rl.weights import changes, delta, snapshot
 from rl.weights import publisher as publishing
 from rl.weights import receiver as receiving
-from rl.weights.broadcasts import Asker
-from rl.weights.direct import DeviceSnapshot, Direct, checksum
+from rl.weights.direct import Direct
 from rl.weights.manifest import WeightManifest, relay_for
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
+from rl.weights.snapshot import DeviceSnapshot, checksum
+from rl.weights.transports.collective import Asker
 from tests.support import models
 from tests.support.helpers import SECRET, release
 
@@ -31,7 +32,7 @@ Receiver = functools.partial(receiving.Receiver, deltas="always")
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(publishing, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr(direct, "BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(snapshot, "BUCKET_BYTES", 100_000)
 
 
 def holds(receiver, version, model):
