@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from rl.engine.protocol import EngineSpec, Request, Token
+from rl.models.families import family_of
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _NO_TOKEN = -1
@@ -20,7 +21,7 @@ class ClassifierBackend:
         model = AutoModelForSequenceClassification.from_pretrained(
             spec.model.folder(), dtype=getattr(torch, spec.dtype)
         )
-        if getattr(model.config, "attn_logit_softcapping", None):
+        if family_of(model.config).attention_cap:
             model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
         self._model = model.to(spec.device).eval()
         self._waiting: dict[str, Request] = {}

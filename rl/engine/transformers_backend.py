@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
+from rl.models.families import family_of
 from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Source
 from rl.weights.naming import trained_parameters
@@ -48,7 +49,7 @@ class TransformersBackend:
     def __init__(self, spec: EngineSpec) -> None:
         self._device = torch.device(spec.device)
         model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))
-        if getattr(model.config, "attn_logit_softcapping", None):
+        if family_of(model.config).attention_cap:
             model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
         if spec.lora:
             add_adapter(model, peft_config(model, spec.lora))

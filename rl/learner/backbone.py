@@ -10,6 +10,7 @@ from rl.learner import attention
 from rl.learner.kernels import Blocks, Flash, Flex, Kernel
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
+from rl.models.families import family_of
 
 
 class Backbone(nn.Module):
@@ -19,11 +20,11 @@ class Backbone(nn.Module):
         super().__init__()
         self.model = model
         self.config = model.config.get_text_config()
+        self.family = family_of(self.config)
         self.shares_prefixes = False
         self.kernels: set[type[Kernel]] = set()
         """The fast ones that have passed their trial."""
-        self._native = "eager" if getattr(self.config, "attn_logit_softcapping", None) else None
-        self._native = self._native or model.config._attn_implementation
+        self._native = "eager" if self.family.attention_cap else model.config._attn_implementation
 
     def use_trees(self, share: bool) -> None:
         self.shares_prefixes = share

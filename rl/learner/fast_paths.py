@@ -35,7 +35,7 @@ class FastPaths:
             if self._agree("FlexAttention", "attention runs in slower blocks", trial, (Flex, True), (Blocks, True)):
                 backbone.kernels.add(Flex)
             # Its backward pass adds in no fixed order, and it has neither float32 nor a cap on the scores.
-            if exact or self._dtype != torch.bfloat16 or getattr(backbone.config, "attn_logit_softcapping", None):
+            if exact or self._dtype != torch.bfloat16 or backbone.family.attention_cap:
                 continue
             if self._agree("Flash attention", "plain sequences count as trees", trial, (Flash, False), (Blocks, False)):
                 backbone.kernels.add(Flash)

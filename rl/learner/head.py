@@ -12,6 +12,7 @@ from rl.core.logits import float32_logits
 from rl.learner.compiler import Compiler
 from rl.learner.transfer import to_device
 from rl.learner.tree import Predictions
+from rl.models.families import family_of
 
 # Logits in a chunk: 128 MiB in float32 on a CPU, and 1 GiB on a GPU.
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
@@ -77,11 +78,10 @@ class Head(nn.Module):
     def __init__(self, model: Any, float32: bool = False) -> None:
         """With `float32`, logits are not rounded to the weights' dtype."""
         super().__init__()
-        linear, config = model.get_output_embeddings(), model.config.get_text_config()
+        linear, family = model.get_output_embeddings(), family_of(model.config)
         self.weight, self.bias = linear.weight, linear.bias
         self.float32 = float32
-        self._cap = getattr(config, "final_logit_softcapping", None)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._scale, self._cap = family.logit_scale, family.logit_cap
         self.chunk_logits: int | None = None
         self.fuse(None)
 

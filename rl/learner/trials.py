@@ -21,6 +21,7 @@ from rl.learner.compiler import Compiler
 from rl.learner.head import Head
 from rl.learner.kernels import Kernel
 from rl.learner.tree import Predictions, Tree, build_tree
+from rl.models.families import family_of
 from rl.models.files import heads_of
 from rl.weights.adapters import add_adapter
 from rl.weights.naming import full_shape
@@ -32,14 +33,14 @@ _WINDOW = 200
 def attention(
     config: Any, device: torch.device, dtype: torch.dtype, kernel: type[Kernel], shared: bool
 ) -> list[Tensor]:
-    (heads, key_heads, size), cap = heads_of(config), getattr(config, "attn_logit_softcapping", None)
-    scale, results = getattr(config, "query_pre_attn_scalar", size) ** -0.5, []
+    heads, key_heads, size = heads_of(config)
+    family, results = family_of(config), []
     for tree, window in zip(_trees(device, shared), (_WINDOW, None), strict=True):
         nodes = TreeAttention(tree, device, kernel)
         inputs = [_random((1, len(tree), count, size), device, dtype) for count in (heads, key_heads, key_heads)]
         padding = (0, 0, 0, 0, 0, len(nodes.ids) - len(tree))
         query, key, value = (nn.functional.pad(tensor, padding).transpose(1, 2) for tensor in inputs)
-        output = nodes(query, key, value, scale, window, cap)[:, :, : len(tree)]
+        output = nodes(query, key, value, family.attention_scale, window, family.attention_cap)[:, :, : len(tree)]
         results += _with_gradients(output, inputs)
     return results
 
