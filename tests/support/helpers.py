@@ -1,12 +1,9 @@
 import asyncio
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager
-from multiprocessing.managers import BaseManager
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +20,7 @@ from rl.rollout.grading.runner import GraderRunner
 from rl.weights.manifest import WeightManifest
 from rl.weights.naming import layout_of, trained_parameters
 from tests.support import models
+from tests.support.processes import in_process as in_process
 
 ROOT = Path(__file__).parents[2]
 SECRET = bytes(range(32))
@@ -149,21 +147,3 @@ def assert_same_gradients(actual, expected, tolerance=1e-4):
     assert scale > 0
     for name in expected:
         assert (torch.as_tensor(actual[name]) - expected[name]).abs().max() <= tolerance * scale, name
-
-
-class _Processes(BaseManager):
-    pass
-
-
-def _construct(factory, *arguments):
-    return factory(*arguments)
-
-
-_Processes.register("construct", _construct)
-
-
-@contextmanager
-def in_process(factory, *arguments):
-    """An object in a process of its own, since vLLM and DeepSpeed each claim torch's process group."""
-    with _Processes(ctx=multiprocessing.get_context("spawn")) as manager:
-        yield manager.construct(factory, *arguments)
