@@ -38,9 +38,10 @@ def main() -> None:
     )
     publisher, receiver, ratios, times = Publisher("127.0.0.1", SECRET), Receiver(SECRET, deltas="always"), [], []
     for version, (_, row) in enumerate(itertools.islice(rl.read_rows(public_data("gsm8k/train.jsonl")), 6)):
-        release = WeightManifest(version, layout, (publisher.publish(list(layout.slots), masters.named_parameters()),))
+        part = publisher.publish(list(layout.slots), masters.named_parameters())
+        manifest = WeightManifest(version, layout, (part,))
         began = time.perf_counter()
-        ratios.append(layout.size / receiver.fetch(release))
+        ratios.append(layout.size / receiver.fetch(manifest))
         times.append(time.perf_counter() - began)
         assert receiver.buffer
         for name, tensor in layout.tensors(receiver.buffer.tensor):

@@ -21,7 +21,7 @@ from rl.engine.vllm_cpu import fuse_norms
 from rl.models.files import ModelFiles
 from rl.runs.storage.files import read_lines
 from rl.weights.publisher import Publisher
-from tests.support.helpers import SECRET, in_process, release
+from tests.support.helpers import SECRET, in_process, publish
 
 _RELOADS = 5
 
@@ -94,7 +94,7 @@ def _pause(bare: Any, spec: EngineSpec) -> None:
     with in_process(Engine, spec, SECRET) as engine:
         for version in range(1 + _RELOADS):
             model.model.norm.weight.data += 1e-3
-            ours.append(engine.update(release(publisher, model, version)).pause_s)
+            ours.append(engine.update(publish(publisher, model, version)).pause_s)
             theirs.append(bare.reload_s())
     ratio = median(ours[1:]) / median(theirs[1:])
     print(f"pause: {spread(ours[1:])} s, {ratio:.2f} times vLLM's bare reload of {spread(theirs[1:])}")

@@ -24,6 +24,7 @@ from rl.weights.direct import Direct
 from rl.weights.layout import SharedBuffer, Staged, fill
 from rl.weights.naming import layout_of, trained_parameters
 from rl.weights.snapshot import DeviceSnapshot
+from rl.weights.transports.ipc import IpcTransport
 
 _GAPS = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 _MAX_STEPS = 1000
@@ -55,14 +56,14 @@ class Sampler:
 
     def load_directly(self, damaged: bool) -> None:
         """As from a rank's device. A copy stands for the mapping, since CUDA cannot map a process's own memory."""
-        snapshot = DeviceSnapshot(list(self._layout.slots), "cpu", mappable=False)
+        snapshot = DeviceSnapshot(list(self._layout.slots), "cpu")
         fill(snapshot.buffer, self._layout.slots, trained_parameters(self._model).items())
         share = snapshot.share()
         if damaged:
             snapshot.buffer.zero_()
         handle = _copy_to, (snapshot.buffer.numpy().tobytes(), self._model.device.type)
         self._backend.drain()
-        self._backend.load(Direct(self._layout, (share._replace(handle=handle),)))
+        self._backend.load(Direct(self._layout, (share._replace(ticket=handle),), IpcTransport))
 
     def begin(self, prompts: list[list[int]], sampling: Sampling) -> list[Request]:
         requests = [Request(str(seed), ids, sampling, seed) for ids, seed in zip(prompts, _serial, strict=False)]

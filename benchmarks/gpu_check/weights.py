@@ -14,7 +14,8 @@ from rl.weights.direct import Direct
 from rl.weights.layout import Layout
 from rl.weights.rendezvous import Rendezvous
 from rl.weights.snapshot import DeviceSnapshot
-from rl.weights.transports.collective import Collective, Membership
+from rl.weights.transports.collective import Collective, CollectiveTransport, Membership
+from rl.weights.transports.ipc import IpcTransport
 
 _CHUNK = 4 << 20
 _HOST, _TIMEOUT_S = "127.0.0.1", 120
@@ -46,10 +47,10 @@ def deltas(device: torch.device, report: Report) -> None:
     report.say(f"The last of those, compressed: {_CHUNK / len(coded):.0f} times fewer bytes")
 
 
-def _offer(device: torch.device, mappable: bool) -> tuple[Layout, DeviceSnapshot]:
+def _offer(device: torch.device) -> tuple[Layout, DeviceSnapshot]:
     side = 4096 if device.type == "cuda" else 100
     layout = Layout.of([(f"tensor-{index}", (side, side + index)) for index in range(32)], torch.bfloat16)
-    snapshot = DeviceSnapshot(list(layout.slots), device.type, mappable)
+    snapshot = DeviceSnapshot(list(layout.slots), device.type)
     for index, slot in enumerate(layout.slots):
         slot.view(snapshot.buffer).fill_(index)
     return layout, snapshot
@@ -81,8 +82,8 @@ def _show_rate(report: Report, layout: Layout, outcomes: list[float | str]) -> N
 
 def ipc(device: torch.device, report: Report) -> None:
     """CUDA IPC, or shared memory on a CPU."""
-    layout, snapshot = _offer(device, mappable=True)
-    source = Direct(layout, (snapshot.share(),))
+    layout, snapshot = _offer(device)
+    source = Direct(layout, (snapshot.share(IpcTransport().offer(snapshot)),), IpcTransport)
     with _engine() as engine:
         _show_rate(report, layout, [engine.submit(_take, source, device).result(_TIMEOUT_S) for _ in range(3)])
         snapshot.buffer[12345] ^= 1
@@ -94,16 +95,17 @@ def ipc(device: torch.device, report: Report) -> None:
 
 def broadcast(device: torch.device, report: Report) -> None:
     """NCCL between two GPUs, or gloo on a CPU."""
-    layout, snapshot = _offer(device, mappable=False)
+    layout, snapshot = _offer(device)
     at = Rendezvous.open(_HOST)
     if device.type == "cuda" and torch.cuda.device_count() < 2:
-        alone = Collective(Membership(at, 0, 1, "cuda", _TIMEOUT_S), _HOST)
+        alone = Collective(Membership(at, 0, 1, "cuda", _TIMEOUT_S, _HOST))
         alone.finish(alone.start(snapshot.buckets()[0]))
         raise Skipped("NCCL works in a group of one. A transfer needs two GPUs.")
-    source = Direct(layout, (snapshot.share(),), (Membership(at, 1, 2, device.type, _TIMEOUT_S),))
+    ticket = Membership(at, 1, 2, device.type, _TIMEOUT_S, _HOST)
+    source = Direct(layout, (snapshot.share(ticket),), CollectiveTransport)
     with _engine() as engine:
         taking = [engine.submit(_take, source, torch.device(device.type, 1)) for _ in range(2)]
-        group = Collective(Membership(at, 0, 2, device.type, _TIMEOUT_S), _HOST)
+        group = Collective(Membership(at, 0, 2, device.type, _TIMEOUT_S, _HOST))
         for bucket in snapshot.buckets() * 2:
             group.finish(group.start(bucket))
         _show_rate(report, layout, [outcome.result(_TIMEOUT_S) for outcome in taking])

@@ -26,7 +26,7 @@ from rl.weights.layout import Source, Staged
 from rl.weights.manifest import Chunk, Relay, WeightManifest
 from rl.weights.naming import layout_of, skeleton
 from rl.weights.receiver import Receiver
-from rl.weights.transports.collective import Asker
+from rl.weights.transports.base import Recipient
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +59,8 @@ class Engine:
         if spec.backend != "classifier":  # Those are never updated.
             self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
         self._asleep = False
-        self._host = host
         self._receiver = Receiver(secret, host=host, deltas=spec.deltas)
-        self._asker = Asker(spec.name, uuid.uuid4().hex, spec.tensor_parallel)
+        self._recipient = Recipient(spec.name, uuid.uuid4().hex, spec.tensor_parallel, spec.device, host)
         self._loaded: object = None
         self._half_loaded = False
         self._loads = 0
@@ -125,10 +124,10 @@ class Engine:
         probe: list[int] | None = None,
         afresh: bool = False,
     ) -> UpdateReport:
-        """Fetches and verifies `release` while generation goes on, then swaps it in between two tokens.
+        """Fetches and verifies a version while generation goes on, then swaps it in between two tokens.
 
-        Running sequences keep their KV cache, unless `recompute`. With `direct`, it first tries to load straight from
-        the ranks' devices. `probe` is scored under the new weights. `afresh` trusts nothing that the engine holds.
+        Running sequences keep their KV cache, unless `recompute`. With `direct`, it first tries the transport that
+        the manifest names. `probe` is scored under the new weights. `afresh` trusts nothing that the engine holds.
         """
         manifest.layout.require(self._layout)
 
@@ -144,7 +143,7 @@ class Engine:
                 try:
                     pause_s = swap(self._direct(manifest))
                 except TransferFault as error:
-                    log.warning("Version %d did not come from the learner's device: %s", manifest.version, error.cause)
+                    log.warning("Version %d did not come by its transport: %s", manifest.version, error.cause)
                     fault = error.cause if error.lasting else None
             if pause_s is None:
                 received, bad_chunks = self._receiver.fetch(manifest, relay, afresh), self._receiver.bad_chunks
@@ -158,12 +157,9 @@ class Engine:
         )
 
     def _direct(self, manifest: WeightManifest) -> Direct:
-        shares = tuple(part.share for part in manifest.parts if part.share)
-        if all(share.handle for share in shares):
-            return Direct(manifest.layout, shares)
-        answers = self._receiver.request_broadcasts(manifest, self._asker.encode())
-        groups = tuple(self._asker.membership(answer, self._spec.device) for answer in answers)
-        return Direct(manifest.layout, shares, groups, self._host)
+        offers = [part.offer for part in manifest.parts]
+        ask = functools.partial(self._receiver.ask_transports, manifest)
+        return Direct.request(manifest.layout, offers, self._recipient, ask)
 
     def _swap_in(
         self, manifest: WeightManifest, source: Source | None, recompute: bool, probe: list[int] | None

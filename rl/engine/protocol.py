@@ -78,7 +78,7 @@ class UpdateReport(NamedTuple):
     requests: int = 0
     """How many the engine has, running or waiting."""
     direct_fault: str | None = None
-    """Why weights can no longer come straight from the learner's device."""
+    """Why weights can no longer come by the learner's transport."""
     bad_chunks: int = 0
     """How many arrived damaged, and were fetched again."""
     probe: list[float] | None = None

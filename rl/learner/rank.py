@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from rl.learner.memory import token_budget
 from rl.learner.scorer import Critic, Scorer
 from rl.models.files import ModelFiles
 from rl.weights import adapters
+from rl.weights.direct import Sender
 from rl.weights.layout import Layout
 from rl.weights.manifest import Part
 from rl.weights.naming import layout_of, trained_parameters
@@ -51,8 +52,8 @@ class LearnerSpec:
     reward_kind: str | None = None
     """If set, the critic's head is the result, and the model is exported as a sequence classifier."""
     float32_logits: bool = False
-    direct: Literal["broadcast", "ipc"] | None = None
-    """How engines may take weights straight from its device."""
+    transport: Plugin | None = None
+    """How engines may get weights faster than over ZeroMQ."""
     method: Plugin | None = None
     """A user's, whose file must be imported before an objective that it defines can be unpickled."""
 
@@ -102,8 +103,9 @@ class LearnerRank:
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
         self._share = self._layout.share(self._rank, self._ranks)
-        mappable = spec.direct == "ipc"
-        self._on_device = DeviceSnapshot(self._share, spec.device, mappable, self._ranks) if spec.direct else None
+        self._sender: Sender | None = None
+        if spec.transport:
+            self._sender = Sender(spec.transport, DeviceSnapshot(self._share, spec.device, self._ranks))
         obstacle = self.scorer.choose_attention()
         warnings = [f"The learner uses plain sequences instead of prefix trees, because {obstacle}."] * bool(obstacle)
         warnings += self._speed_up(self.scorer, self._adapter)
@@ -185,7 +187,7 @@ class LearnerRank:
     def publish(self) -> tuple[Layout, Part]:
         """Offers this rank's share of the weights to engines."""
         if self._part is None:
-            self._part = self._publisher.publish(self._share, self._tensors(), self._on_device)
+            self._part = self._publisher.publish(self._share, self._tensors(), self._sender)
         return self._layout, self._part
 
     def save(self, folder: Path, with_optimizer: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""The description of one version of the weights. It travels over Ray; the bytes follow over ZeroMQ."""
+"""The description of one version of the weights. It travels over Ray; the bytes follow separately."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from rl.weights.direct import Offer
 from rl.weights.layout import Layout, Place
-from rl.weights.snapshot import Share
 
 CHUNK_BYTES = 4 << 20
 
@@ -26,8 +26,8 @@ class Part:
     chunks: tuple[Chunk, ...]
     place: Place | None = None
     """Where processes on its node find the same bytes."""
-    share: Share | None = None
-    """The same tensors on its device, if it keeps them there."""
+    offer: Offer | None = None
+    """How to get the same tensors by a transport, if it has one."""
 
 
 @dataclass(frozen=True)

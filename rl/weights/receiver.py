@@ -1,4 +1,4 @@
-"""Fetching a release into a staging buffer, beside the weights that are serving, and relaying it onwards."""
+"""Fetching a version into a staging buffer, beside the weights that are serving, and relaying it onwards."""
 
 import functools
 import logging
@@ -12,11 +12,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 import numpy as np
 import zmq
 
-from rl.core.errors import NoWeights, RunError, Superseded
+from rl.core.errors import NoWeights, RunError, Superseded, TransferFault
 from rl.weights import delta
 from rl.weights.layout import SharedBuffer
 from rl.weights.manifest import Chunk, Part, Relay, WeightManifest, digest
-from rl.weights.server import ABSENT, BROADCAST, DELTA, FULL, THREADS, Answer, ChunkServer, ask, connect
+from rl.weights.server import ABSENT, DELTA, FULL, THREADS, TRANSPORT, Answer, ChunkServer, ask, connect
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Receiver(ChunkServer):
         return (ABSENT, b"") if (data := self._by_digest.get(wanted)) is None else (FULL, data)
 
     def fetch(self, manifest: WeightManifest, relay: Relay | None = None, afresh: bool = False) -> int:
-        """Brings `buffer` to `release`, every chunk verified. Returns the bytes that had to travel.
+        """Brings `buffer` to `manifest`, every chunk verified. Returns the bytes that had to travel.
 
         What is not on this node it asks of `relay`, another engine, for as long as that keeps up, and then of
         all ranks at once. `afresh` trusts nothing that it holds.
@@ -80,17 +80,20 @@ class Receiver(ChunkServer):
         self._choice.record(deltas, sum(chunk.size for chunk in missing), time.monotonic() - began)
         return self.bytes_received
 
-    def request_broadcasts(self, manifest: WeightManifest, asker: bytes) -> list[bytes]:
-        """Has every rank start sending. Returns their answers."""
+    def ask_transports(self, manifest: WeightManifest, message: bytes) -> list[bytes]:
+        """Gives a message to the transport of every rank, and returns their answers."""
         sockets = [connect(part.address, 0) for part in manifest.parts]
         try:
             for socket in sockets:
-                ask(socket, self._secret, BROADCAST, asker)
+                ask(socket, self._secret, TRANSPORT, message)
             deadline, answers = time.monotonic() + self._timeout_s, []
             for socket, part in zip(sockets, manifest.parts, strict=True):
                 if not self._answers_by(socket, deadline, manifest):
                     raise _silence(part.address, self._timeout_s)
-                answers.append(socket.recv_multipart()[1])
+                kind, answer = socket.recv_multipart()
+                if kind == ABSENT:
+                    raise TransferFault(f"{part.address} refused: {answer.decode(errors='replace')}", lasting=True)
+                answers.append(answer)
             return answers
         finally:
             for socket in sockets:

@@ -15,8 +15,8 @@ from rl.weights.manifest import signature
 log = logging.getLogger(__name__)
 
 FULL, DELTA, ABSENT = b"full", b"delta", b"absent"
-BROADCAST = b"broadcast"
-"""In place of a wanted digest. The request's second field then says who asks."""
+TRANSPORT = b"transport"
+"""In place of a wanted digest. The request's second field is then a message for the rank's transport."""
 Answer = tuple[bytes, bytes | memoryview]
 
 # Hashing, coding and copying all release the interpreter's lock.

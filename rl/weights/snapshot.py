@@ -1,21 +1,16 @@
 """A rank's share of the weights on its own device, in large buckets with a checksum each."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
-from rl.weights.layout import SharedBuffer, Slot, extent
+from rl.weights.layout import Place, SharedBuffer, Slot, extent
 
 BUCKET_BYTES = 256 << 20
 _RANKS_AT_FULL_SIZE = 8  # An engine holds a bucket from every rank, so with more ranks they shrink.
 _CHECKSUM_WORDS = 1 << 22
-
-Handle = tuple[Callable[..., Tensor], tuple[Any, ...]]
-"""A function and its arguments, which map a rank's buffer into another process on that device."""
 
 
 class Bucket(NamedTuple):
@@ -30,7 +25,8 @@ class Share(NamedTuple):
     """What a rank offers on its device."""
 
     buckets: tuple[Bucket, ...]
-    handle: Handle | None
+    ticket: Any = None
+    """What its transport needs to get them."""
 
 
 def checksum(data: Tensor) -> Tensor:
@@ -51,28 +47,28 @@ def _factors(device: torch.device) -> Tensor:
 class DeviceSnapshot:
     """A rank's share, on its device. Each version overwrites the last, which a late engine sees by the checksums."""
 
-    def __init__(self, slots: list[Slot], device: str, mappable: bool, ranks: int = 1) -> None:
+    def __init__(self, slots: list[Slot], device: str, ranks: int = 1) -> None:
         self.origin, end = extent(slots)
-        self._handle: Handle | None
+        self.place: Place | None = None
+        """On a CPU, where other processes of the node can map the buffer."""
         if device == "cpu":
             self._shared = SharedBuffer(end - self.origin)
-            self.buffer = self._shared.tensor
-            self._handle = (SharedBuffer.attach, (self._shared.place,)) if mappable else None
+            self.buffer, self.place = self._shared.tensor, self._shared.place
         else:
             self.buffer = torch.zeros(end - self.origin, dtype=torch.uint8, device=device)
-            self._handle = reduce_tensor(self.buffer) if mappable else None
         self._spans = [extent(run) for run in _runs(slots, BUCKET_BYTES / max(1, ranks / _RANKS_AT_FULL_SIZE))]
 
     def buckets(self) -> list[Tensor]:
+        """Views of the buffer, as bytes, in the order of `Share.buckets`."""
         return [self.buffer[start - self.origin : end - self.origin] for start, end in self._spans]
 
-    def share(self) -> Share:
+    def share(self, ticket: Any = None) -> Share:
         """Of what the buffer holds now."""
         sums = [checksum(data) for data in self.buckets()]
         buckets = [
             Bucket(start, end - start, int(total)) for (start, end), total in zip(self._spans, sums, strict=True)
         ]
-        return Share(tuple(buckets), self._handle)
+        return Share(tuple(buckets), ticket)
 
 
 def _runs(slots: list[Slot], most_bytes: float) -> list[list[Slot]]:

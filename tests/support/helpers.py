@@ -74,7 +74,7 @@ def rl_command(*arguments, cwd, timeout=400, env=None):
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
 
 
-def release(publisher, model, version):
+def publish(publisher, model, version):
     layout = layout_of(model, model.dtype)
     return WeightManifest(version, layout, (publisher.publish(list(layout.slots), trained_parameters(model).items()),))
 

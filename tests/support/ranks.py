@@ -98,13 +98,15 @@ class Ranks:
     def __getattr__(self, method):
         return lambda *arguments: self.each(lambda rank, _: getattr(rank, method)(*arguments))[0]
 
-    def spec(self, folder, dtype="float32", reference=False, critic=False, critic_model=None, direct=None, **settings):
+    def spec(
+        self, folder, dtype="float32", reference=False, critic=False, critic_model=None, transport=None, **settings
+    ):
         if settings.get("zero_stage") == 3:  # By default DeepSpeed leaves tensors as small as these whole.
             settings["deepspeed"] = {"zero_optimization": {"stage3_param_persistence_threshold": 200}}
         config = LearnerConfig(ranks=len(self._ranks), timeout_s=60, **{"compile": False} | settings)
         critic_model = critic_model and ModelFiles(str(critic_model))
         return LearnerSpec(
-            ModelFiles(str(folder)), config, DEVICE, dtype, 0, reference, critic, critic_model, direct=direct
+            ModelFiles(str(folder)), config, DEVICE, dtype, 0, reference, critic, critic_model, transport=transport
         )
 
     def start(self, folder, **settings):
@@ -115,7 +117,7 @@ class Ranks:
         self.each(lambda rank, _: rank.save(folder))
         wait_for(lambda: all(self.each(lambda rank, _: rank.has_saved())))
 
-    def release(self, version):
+    def manifest(self, version):
         published = self.each(lambda rank, _: rank.publish())
         return WeightManifest(version, published[0][0], tuple(part for _, part in published))
 

@@ -13,7 +13,7 @@ from rl.engine.protocol import EngineSpec, Request, Sampling
 from rl.models.files import ModelFiles
 from tests.integration.engine.test_engine import gaps, prompt
 from tests.support import models
-from tests.support.helpers import release
+from tests.support.helpers import publish
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_stop_string_is_found_across_two_engines(engines):
 
 
 def test_an_engine_that_is_behind_serves_no_newer_group(engines, publisher, tiny):
-    engines["b"]._engine.update(release(publisher, models.load(tiny), 3))
+    engines["b"]._engine.update(publish(publisher, models.load(tiny), 3))
     assert set(generate(engines, Sampling(4), Route("a", min_version=3)).versions) == {3}
 
 
@@ -68,14 +68,14 @@ def test_half_loaded_weights_never_serve(engines, publisher, tiny):
     engine = engines["a"]._engine
     engine._backend._parameters.popitem()
     with pytest.raises(KeyError):
-        engine.update(release(publisher, models.perturb(models.load(tiny), 0), 1))
+        engine.update(publish(publisher, models.perturb(models.load(tiny), 0), 1))
     for use in (lambda: engine.check(60), lambda: engine.submit("client", [Request("r", prompt(3), Sampling(1), 0)])):
         with pytest.raises(RunError, match="The engine failed"):
             use()
 
 
 def test_a_fetch_from_a_dead_learner_can_be_abandoned(engines, publisher, tiny):
-    engine, version = engines["a"]._engine, release(publisher, models.load(tiny), 1)
+    engine, version = engines["a"]._engine, publish(publisher, models.load(tiny), 1)
     publisher.close()
     publisher._snapshots.clear()  # A dead process's memory goes with it.
     with ThreadPoolExecutor() as threads:

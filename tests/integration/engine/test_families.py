@@ -39,7 +39,7 @@ def test_engine_and_learner_agree_after_an_update(ranks, tmp_path, family, backe
         for version in (1, 2):
             (stale,) = client.generate([CONTEXT], Sampling(24, 0.7), [0])
             trained(ranks, 1, 3e-3, version)
-            engine.update(ranks.release(version))
+            engine.update(ranks.manifest(version))
             assert gaps(ranks, client.generate([CONTEXT], Sampling(24, 0.7), [0])[0]).max() < TOLERANCE
             assert gaps(ranks, stale).max() > 50 * TOLERANCE
 
@@ -53,12 +53,12 @@ def test_only_the_adapter_travels_also_in_flight_and_past_a_sleep(ranks, tiny, b
     spec = EngineSpec(ModelFiles(str(tiny)), backend, 1024, DEVICE, lora=lora, sleeps=True)
     with in_process(Engine, spec, SECRET) as engine:
         client = Client(engine, None)
-        engine.update(ranks.release(0))
+        engine.update(ranks.manifest(0))
         trained(ranks, 2, 1e-2)
-        release = ranks.release(1)
+        manifest = ranks.manifest(1)
         outputs = client.submit([CONTEXT] * 16, Sampling(300, 0.7), list(range(16)))
         client.wait(lambda: all(output.ids for output in outputs))
-        report = engine.update(release, True)
+        report = engine.update(manifest, True)
         engine.set_asleep(True)
         engine.set_asleep(False)
         client.wait(lambda: all(output.finish_reason for output in outputs))
@@ -80,7 +80,7 @@ def test_a_change_to_each_kind_of_tensor_on_the_ranks_reaches_the_engine(ranks, 
         for version, kind in enumerate(kinds, 1):
             ranks.perturb(f".{kind}.")
             assert gaps(ranks, output).max() > 10 * TOLERANCE, kind
-            engine.update(ranks.release(version))
+            engine.update(ranks.manifest(version))
             (output,) = client.generate([CONTEXT], Sampling(16, 0.7), [0])
             assert gaps(ranks, output).max() < TOLERANCE, kind
     assert len(kinds) == 11

@@ -177,10 +177,10 @@ def test_lora_leaves_a_bfloat16_base_bit_identical_after_100_updates(ranks, tiny
     sequences = weigh([Sequence.of_calls(calls) for calls in EPISODES[:2]])
     for update in range(100):
         ranks.update(sequences, Likelihood(), {"policy": 1e-3})
-        release = ranks.release(update)
+        manifest = ranks.manifest(update)
     ranks.export(tmp_path)
     assert ranks.frozen_bits() == base
-    assert all(".lora_" in slot.name for slot in release.layout.slots)
+    assert all(".lora_" in slot.name for slot in manifest.layout.slots)
     assert plain_logprobs(models.load(tmp_path), EPISODES[0]).mean() > -1
 
 

@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -13,17 +13,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl.core.errors import RunError, Superseded, TransferFault
+from rl.core.plugins import Plugin
 from rl.weights import changes, delta, snapshot
 from rl.weights import publisher as publishing
 from rl.weights import receiver as receiving
-from rl.weights.direct import Direct
+from rl.weights.direct import Direct, Sender
 from rl.weights.manifest import WeightManifest, relay_for
 from rl.weights.naming import layout_of
 from rl.weights.publisher import Publisher
 from rl.weights.snapshot import DeviceSnapshot, checksum
-from rl.weights.transports.collective import Asker
+from rl.weights.transports.base import Recipient
 from tests.support import models
-from tests.support.helpers import SECRET, release
+from tests.support.helpers import SECRET, publish
 
 # As on another node than the learner's.
 Receiver = functools.partial(receiving.Receiver, deltas="always")
@@ -54,14 +55,14 @@ def test_weights_arrive_bit_for_bit_from_several_ranks_in_bounded_chunks():
 
 def test_only_changed_chunks_travel(publisher):
     model, receiver = models.build(), Receiver(SECRET)
-    receiver.fetch(release(publisher, model, 0))
-    version = release(publisher, models.perturb(model, 0, "model.norm"), 1)
+    receiver.fetch(publish(publisher, model, 0))
+    version = publish(publisher, models.perturb(model, 0, "model.norm"), 1)
     assert 0 < receiver.fetch(version) <= 2 * 4096
     assert holds(receiver, version, model)
 
 
 def test_a_flipped_bit_is_caught(publisher):
-    version = release(publisher, models.build(), 0)
+    version = publish(publisher, models.build(), 0)
     publisher._snapshots[-1].buffer.tensor[5000] ^= 1
     with pytest.raises(RunError, match="failed their digest"):
         Receiver(SECRET).fetch(version)
@@ -69,12 +70,12 @@ def test_a_flipped_bit_is_caught(publisher):
 
 def test_a_receiver_without_the_secret_gets_nothing(publisher):
     with pytest.raises(RunError, match="No weights arrived"):
-        Receiver(bytes(32), timeout_s=0.3).fetch(release(publisher, models.build(), 0))
+        Receiver(bytes(32), timeout_s=0.3).fetch(publish(publisher, models.build(), 0))
     assert publisher.bytes_sent == 0
 
 
 def test_waiting_for_a_dead_publisher_has_a_deadline(publisher):
-    version = release(publisher, models.build(), 0)
+    version = publish(publisher, models.build(), 0)
     publisher.close()
     with pytest.raises(RunError, match=r"for 0\.3 s"):
         Receiver(SECRET, timeout_s=0.3).fetch(version)
@@ -82,7 +83,7 @@ def test_waiting_for_a_dead_publisher_has_a_deadline(publisher):
 
 def test_a_slow_receiver_is_told_to_skip_to_the_newest(publisher):
     model, receiver = models.build(), Receiver(SECRET)
-    versions = [release(publisher, models.perturb(model, n), n) for n in range(3)]
+    versions = [publish(publisher, models.perturb(model, n), n) for n in range(3)]
     with pytest.raises(Superseded):
         receiver.fetch(versions[0])
     receiver.fetch(versions[2])
@@ -131,7 +132,7 @@ def test_a_damaged_delta_writes_nothing_outside_its_chunk(position, flip):
 def nudged(publisher, masters, version):
     """A small update to float32 master weights, as the engines get it."""
     model = copy.deepcopy(models.perturb(masters, version, scale=1e-6)).bfloat16()
-    return release(publisher, model, version), model
+    return publish(publisher, model, version), model
 
 
 def test_small_updates_travel_as_deltas_and_the_rest_in_full(publisher):
@@ -142,7 +143,7 @@ def test_small_updates_travel_as_deltas_and_the_rest_in_full(publisher):
     nudged(publisher, masters, 2)
     version, model = nudged(publisher, masters, 3)
     assert receiver.fetch(version) > 0.9 * size and holds(receiver, version, model)  # It was behind.
-    version = release(publisher, models.perturb(model, 0), 4)
+    version = publish(publisher, models.perturb(model, 0), 4)
     assert receiver.fetch(version) == size and holds(receiver, version, model)  # Every element changed.
 
 
@@ -198,9 +199,9 @@ def test_deltas_are_asked_for_only_where_they_save_time(full_s, share):
 
 def test_on_the_learners_node_weights_are_copied_from_its_memory_and_elsewhere_sent(publisher):
     model, receiver = models.build(), receiving.Receiver(SECRET)
-    receiver.fetch(version := release(publisher, model, 0))
+    receiver.fetch(version := publish(publisher, model, 0))
     assert holds(receiver, version, model) and publisher.bytes_sent == 0
-    version = release(publisher, models.perturb(model, 0), 1)
+    version = publish(publisher, models.perturb(model, 0), 1)
     (part,) = version.parts
     somebody_elses = part.place._replace(name="weights-of-another-node")
     receiver.fetch(dataclasses.replace(version, parts=(dataclasses.replace(part, place=somebody_elses),)))
@@ -209,7 +210,7 @@ def test_on_the_learners_node_weights_are_copied_from_its_memory_and_elsewhere_s
 
 def test_memory_that_the_learner_has_overwritten_is_not_taken_for_the_old_version(publisher):
     model = models.build()
-    versions = [release(publisher, models.perturb(model, n), n) for n in range(3)]
+    versions = [publish(publisher, models.perturb(model, n), n) for n in range(3)]
     with pytest.raises(Superseded):
         receiving.Receiver(SECRET).fetch(versions[0])
 
@@ -222,14 +223,12 @@ def ranks():
         rank.close()
 
 
-def published(ranks, model, on_device=False):
-    layout = layout_of(model, torch.float32)
-    shares = [layout.share(index, len(ranks)) for index in range(len(ranks))]
-    snapshots = [DeviceSnapshot(share, "cpu", False) if on_device else None for share in shares]
-    parts = (
-        rank.publish(*mine)
-        for rank, *mine in zip(ranks, shares, [list(model.named_parameters())] * 2, snapshots, strict=True)
-    )
+def published(ranks, model, transport=None):
+    layout, parts = layout_of(model, torch.float32), []
+    for index, rank in enumerate(ranks):
+        share = layout.share(index, len(ranks))
+        sender = transport and Sender(transport, DeviceSnapshot(share, "cpu"))
+        parts.append(rank.publish(share, model.named_parameters(), sender))
     return WeightManifest(0, layout, tuple(parts))
 
 
@@ -267,18 +266,20 @@ def test_a_checksum_sees_every_flipped_bit_and_swapped_words():
     assert int(checksum(data)) not in {int(checksum(variant)) for variant in variants[1:]}
 
 
-def ask_for_broadcasts(version, name, workers=1, timeout_s=20):
-    asker, receiver = Asker(name, "process", workers, timeout_s), Receiver(SECRET)
-    answers = receiver.request_broadcasts(version, asker.encode())
-    receiver.close()
-    groups = tuple(asker.membership(answer, "cpu") for answer in answers)
-    return Direct(version.layout, tuple(part.share for part in version.parts), groups)
+def collective(timeout_s):
+    return Plugin("transport", "collective", {"timeout_s": timeout_s})
+
+
+def ask_for_broadcasts(version, name, workers=1):
+    engine, offers = Recipient(name, "process", workers, "cpu", "127.0.0.1"), [part.offer for part in version.parts]
+    with closing(Receiver(SECRET)) as receiver:
+        return Direct.request(version.layout, offers, engine, functools.partial(receiver.ask_transports, version))
 
 
 def test_broadcasts_come_from_all_ranks_at_once_to_every_worker_and_a_dead_engine_holds_up_nobody(ranks):
     model = models.build()
-    version = published(ranks, model, on_device=True)
-    ask_for_broadcasts(version, "dead", timeout_s=60)
+    version = published(ranks, model, collective(60))
+    ask_for_broadcasts(version, "dead")
     source, began = ask_for_broadcasts(version, "alive", workers=2), time.monotonic()
     with ThreadPoolExecutor(2) as pool:
         by_worker = list(pool.map(lambda worker: dict(source.tensors(worker)), range(2)))
@@ -292,10 +293,10 @@ def test_broadcasts_come_from_all_ranks_at_once_to_every_worker_and_a_dead_engin
 
 
 def test_a_broadcast_that_is_damaged_or_never_sent_is_a_fault(ranks):
-    version = published(ranks, models.build(), on_device=True)
-    ranks[1]._on_device.buffer[77] ^= 1
+    version = published(ranks, models.build(), collective(2))
+    ranks[1]._sender.snapshot.buffer[77] ^= 1
     with pytest.raises(TransferFault, match=r"1 of \d+ buckets") as damaged:
-        dict((source := ask_for_broadcasts(version, "engine", timeout_s=2)).tensors())
+        dict((source := ask_for_broadcasts(version, "engine")).tensors())
     with pytest.raises(TransferFault) as unsent:
         dict(source.tensors())
     assert (damaged.value.lasting, unsent.value.lasting) == (False, True)
