@@ -25,11 +25,15 @@ class EngineLink(Protocol):
 
 @dataclass
 class _Pending:
+    """A request's output so far, and the future that its caller awaits."""
+
     output: Output
     done: asyncio.Future[None]
 
 
 class EngineClient:
+    """Gathers its callers' requests into few calls to one engine, and hands each its output."""
+
     def __init__(self, link: EngineLink, owner: str = "") -> None:
         self._link = link
         self._name = owner + uuid.uuid4().hex[:12]

@@ -37,6 +37,8 @@ _SWAP_TIMEOUT_S = 900
 
 @dataclass
 class _Running:
+    """A request in the backend, with its client and its tokens so far."""
+
     request: Request
     client: str
     ids: list[int]
@@ -44,6 +46,8 @@ class _Running:
 
 @dataclass
 class _Outbox:
+    """The outputs that one client has not collected yet."""
+
     outputs: dict[str, Output]
     has_final: bool = False
 

@@ -33,6 +33,8 @@ _ANYWHERE = Route()
 
 
 class FailoverClient:
+    """A client of all engines in service, which moves a generation when its engine is lost."""
+
     def __init__(self, owner: str = "") -> None:
         self._owner = owner
         self._clients: dict[str, EngineClient] = {}

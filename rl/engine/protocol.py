@@ -24,6 +24,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a reply's tokens are drawn, and where it ends."""
+
     max_new_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
@@ -39,6 +41,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """One reply to generate, from a context of token ids."""
+
     id: str
     context: list[int]
     sampling: Sampling
@@ -65,12 +69,16 @@ class Output:
 
 
 class Token(NamedTuple):
+    """One sampled token, as a backend reports it."""
+
     request: str
     id: int
     logprob: float
 
 
 class UpdateReport(NamedTuple):
+    """What an update of the weights cost an engine, and what went wrong on the way."""
+
     version: int
     bytes: int
     transfer_s: float
@@ -86,6 +94,8 @@ class UpdateReport(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """All that is needed to start an engine, in any process."""
+
     model: ModelFiles
     backend: Literal["vllm", "transformers", "classifier"]
     max_seq_len: int

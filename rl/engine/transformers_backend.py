@@ -22,6 +22,8 @@ _MAX_TOKENS = 65536
 
 @dataclass
 class _Sequence:
+    """A request, with its random generator and its tokens so far."""
+
     request: Request
     random: torch.Generator
     ids: list[int] = field(default_factory=list)
@@ -46,6 +48,8 @@ class _Cohort:
 
 
 class TransformersBackend:
+    """The `Backend` that samples with plain transformers."""
+
     def __init__(self, spec: EngineSpec) -> None:
         self._device = torch.device(spec.device)
         model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))

@@ -105,6 +105,8 @@ def import_vllm(spec: EngineSpec) -> None:
 
 
 class VllmBackend:
+    """The `Backend` that samples with vLLM."""
+
     def __init__(self, spec: EngineSpec, stop_ids: list[int]) -> None:
         import_vllm(spec)
         with _explaining_failure(spec):

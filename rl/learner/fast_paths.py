@@ -21,6 +21,8 @@ _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.05}
 
 
 class FastPaths:
+    """Tries each fast path on a scorer, and turns on those that agree with plain torch."""
+
     def __init__(self, scorer: Scorer, device: torch.device) -> None:
         self._scorer, self._device, self._dtype = scorer, device, scorer.head.weight.dtype
         self.errors: dict[str, float] = {}

@@ -110,6 +110,8 @@ class Head(nn.Module):
 
 
 class _Chunk(NamedTuple):
+    """The rows whose logits are computed together, and the targets among them."""
+
     rows: slice
     pairs: slice
     pair_rows: Tensor

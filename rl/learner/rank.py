@@ -38,6 +38,8 @@ from rl.weights.snapshot import DeviceSnapshot
 
 @dataclass(frozen=True)
 class LearnerSpec:
+    """All that a rank needs to build its models."""
+
     model: ModelFiles
     config: LearnerConfig
     device: str = "cpu"
@@ -59,6 +61,8 @@ class LearnerSpec:
 
 
 class LearnerRank:
+    """Trains, scores, saves and publishes its share of the model."""
+
     def __init__(self, host: str, secret: bytes, has_spare_memory: Callable[[], bool] = lambda: True) -> None:
         self._host = host
         self._publisher = Publisher(host, secret)

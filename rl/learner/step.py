@@ -23,6 +23,8 @@ _IDLE = [Path(np.zeros(2, np.int32), np.ones(1, np.int32))]
 
 
 class Objective(Protocol):
+    """The loss that the training step minimises."""
+
     @property
     def temperature(self) -> float: ...
 
@@ -173,6 +175,8 @@ def _linearise(
 
 
 class _Linear:
+    """An objective with given slopes, to carry an episode's gradient through separate passes."""
+
     temperature, needs_entropy = 1.0, False
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:

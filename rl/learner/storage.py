@@ -84,6 +84,8 @@ def write_shards(
 
 
 class ShardReader:
+    """Reads saved tensors by name, whichever shard holds them."""
+
     def __init__(self, folder: Path, stem: str) -> None:
         self._files: dict[str, Path] = {}
         for path in folder.glob(f"{stem}-*.safetensors"):

@@ -18,6 +18,8 @@ _ALIGNMENT = 64
 
 
 class Slot(NamedTuple):
+    """One tensor's place in the buffer."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -40,6 +42,8 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The slots of all tensors that travel, and the buffer's size in bytes."""
+
     slots: tuple[Slot, ...]
     size: int
 

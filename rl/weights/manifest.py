@@ -13,6 +13,8 @@ CHUNK_BYTES = 4 << 20
 
 
 class Chunk(NamedTuple):
+    """A run of the buffer's bytes, which is fetched and verified as one."""
+
     offset: int
     size: int
     digest: bytes
@@ -32,6 +34,8 @@ class Part:
 
 @dataclass(frozen=True)
 class WeightManifest:
+    """All that an engine needs to fetch one version of the weights, and to verify it."""
+
     version: int
     layout: Layout
     parts: tuple[Part, ...]

@@ -27,6 +27,8 @@ def gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
 
 @dataclass
 class Probe:
+    """A fixed text that the learner and an engine both score, and how far apart they may be."""
+
     ids: list[int]
     least: float
     fixed: float | None = None

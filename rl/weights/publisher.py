@@ -24,11 +24,15 @@ _MAX_CAUSE_BYTES = 1000  # An engine drops a longer answer.
 
 @dataclass
 class _Snapshot:
+    """One version of a rank's share, and its chunks by digest."""
+
     buffer: SharedBuffer
     chunks: dict[bytes, memoryview]
 
 
 class Publisher(ChunkServer):
+    """Keeps the last versions of a rank's share, and answers engines that ask for them."""
+
     def __init__(self, host: str, secret: bytes) -> None:
         self._snapshots: list[_Snapshot] = []
         self._width, self._device = 1, "cpu"
