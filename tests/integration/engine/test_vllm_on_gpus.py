@@ -115,7 +115,7 @@ def test_an_engine_whose_samples_disagree_with_its_scores_fails_its_check(tiny):
 
 
 def test_an_engine_that_fails_with_the_gpu_defaults_is_started_again_without_them():
-    supervisor, asked = SimpleNamespace(gpu_defaults_work={}, activity=BackgroundTasks()), []
+    supervisor, asked = SimpleNamespace(gpu_defaults_work={}, background=BackgroundTasks()), []
 
     async def call(method, spec, timeout_s):
         if method == "start":
