@@ -1,4 +1,4 @@
-"""The description of one version of the weights. It travels over Ray; the bytes follow over ZeroMQ."""
+"""The description of one version of the weights. It travels over Ray; the bytes follow separately."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from rl.weights.direct import Share
+from rl.weights.direct import Offer
 from rl.weights.layout import Layout, Place
 
 CHUNK_BYTES = 4 << 20
 
 
 class Chunk(NamedTuple):
+    """A run of the buffer's bytes, which is fetched and verified as one."""
+
     offset: int
     size: int
     digest: bytes
@@ -26,12 +28,14 @@ class Part:
     chunks: tuple[Chunk, ...]
     place: Place | None = None
     """Where processes on its node find the same bytes."""
-    share: Share | None = None
-    """The same tensors on its device, if it keeps them there."""
+    offer: Offer | None = None
+    """How to get the same tensors by a transport, if it has one."""
 
 
 @dataclass(frozen=True)
 class WeightManifest:
+    """All that an engine needs to fetch one version of the weights, and to verify it."""
+
     version: int
     layout: Layout
     parts: tuple[Part, ...]
