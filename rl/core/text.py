@@ -1,7 +1,7 @@
 """Opening text files however an editor saved them."""
 
-import codecs
 import gzip
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,23 +11,13 @@ from typing import Any, TextIO
 from rl.core.errors import UserError
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Every kind of line ending reads as "\\n". A name ending in .gz is decompressed."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as raw:
-            encoding = _encoding(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))
         with opener(path, "rt", encoding=encoding) as file:
             yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
