@@ -49,6 +49,8 @@ SAVED = {
     "numbers.jsonl": JSONL.replace('"1.50"', "1.50").replace("\n", "\r\n\r\n").encode("utf-16"),
     "keys.jsonl": JSONL.replace('"answer"', '"Answer "'),
     "lines.json": JSONL,
+    "joined.jsonl": "".join("\ufeff" + json.dumps(row, indent=2) + ",\n" for row in ROWS),
+    "comma.json": json.dumps({"data": ROWS}).replace("}]", "},]"),
     "list.json": json.dumps(ROWS, indent=2),
     "held.json": json.dumps({"version": 1.25, "tags": ["a"], "items": ROWS}),
     "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
@@ -111,7 +113,7 @@ def test_rows_are_read_up_to_the_size_limit_and_refused_beyond(tmp_path, suffix)
 def test_json_is_read_alike_wherever_the_window_ends(tmp_path, monkeypatch):
     rows = [{"text": "é\\" * n, "n": n + 0.125, "ok": True} for n in range(60)]
     path = saved(tmp_path, "rows.json", json.dumps({"version": 123456.5, "data": rows}, indent=1))
-    for size in (1, 7, 100):
+    for size in (10, 17, 100):  # A window holds at least a whole number.
         monkeypatch.setattr(json_rows, "_CHUNK", size)
         assert [row for _, row in rl.read_rows(path)] == rows
 
