@@ -17,8 +17,9 @@ from rl.data.json_rows import DECODER
 from rl.data.limits import MAX_DEPTH, MAX_ROW_SIZE, require_shallow, too_deep, too_large
 
 _SAMPLE_ROWS = 40
+_TITLE_ROWS = 4
 _USUAL_NAMES = {"messages", "prompt", "question", "problem", "instruction", "input", "query", "text", "answer", "label"}
-_NAME = re.compile(r"\s*(?:[^\W\d][\w.-]*(?: [\w.-]+){0,2})?\s*")
+_PROSE = re.compile(r":( |$)|(\S+ +){3}\S")  # A label with its colon, or four words.
 _BRACKET = re.compile(r" *[\[{]")
 _PYTHON_LITERAL = re.compile(r" *\[?[\[{]'")  # What pandas writes for a nested value.
 
@@ -28,6 +29,8 @@ Record = tuple[int, list[str]]
 
 @dataclass
 class _Layout:
+    """One way to read a table, and how well it fits the first rows."""
+
     dialect: dict[str, Any]
     header: Record
     plausibility: tuple[bool, bool, float]
@@ -35,6 +38,8 @@ class _Layout:
 
 def csv_rows(path: Path, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    # csv.Sniffer and CleverCSV can miss the header of an all-text table, and CleverCSV splits a lone column at
+    # its punctuation. Neither finds a title, and pyarrow refuses one.
     layouts = [_layout(path, candidate) for candidate in dict.fromkeys(delimiter + ",;\t|")]
     if not (found := [layout for layout in layouts if layout]):
         return
@@ -91,7 +96,7 @@ def _layout(path: Path, delimiter: str) -> _Layout | None:
     body = [cells for start, cells in sample if start >= line]
     even = sum(len(cells) == len(names) for cells in body) / len(body)
     several = _filled(names) > 1
-    return _Layout(dialect, header, (_has_usual_name(names), several, even if several else 0))
+    return _Layout(dialect, header, (_usual_names(names) > 0, several, even if several else 0))
 
 
 def _quotes_pair_up(path: Path, dialect: dict[str, Any]) -> bool:
@@ -103,18 +108,44 @@ def _quotes_pair_up(path: Path, dialect: dict[str, Any]) -> bool:
 
 
 def _header(sample: list[Record]) -> Record:
-    """The first row that is as wide as the table, unless it reads like a title and another like column names."""
+    """The first row, unless all the rows above a later one are clearly a title."""
     width = Counter(_width(cells) for _, cells in sample).most_common(1)[0][0]
     several = [record for record in sample if _filled(record[1]) > 1]
-    wide = next((record for record in several if _width(record[1]) >= width), sample[0])
-    usual = next((record for record in [*several, *sample] if _has_usual_name(record[1])), None)
-    if usual is None:
-        return wide if width > 1 or _reads_like_names(wide[1]) else sample[0]
-    if usual[0] < wide[0] and (_filled(usual[1]) > 1 or width == 1):
-        return usual
-    # Rows of the table's width before it would be lost, so then it is a row of data that happens to hold such a word.
-    skipped = sum(line < usual[0] and _width(cells) >= width for line, cells in several)
-    return wide if (_reads_like_names(wide[1]) and _filled(wide[1]) > 1) or skipped > 1 else usual
+    named = [record for record in [*several, *sample] if _usual_names(record[1])]
+    wide = [record for record in several if _width(record[1]) >= width]
+    for candidate in named[:1] + wide[:1] + several[:1]:
+        index = sample.index(candidate)
+        above, below = sample[:index], sample[index + 1 :]
+        blank_above = bool(above) and candidate[0] - above[-1][0] > 1
+        blank_below = bool(below) and below[0][0] - candidate[0] > 1
+        set_apart = blank_above and not blank_below
+        if width == 1 == _filled(candidate[1]):
+            # One column has no shape to go by, but a lone word above sentences stands out.
+            sentences = sum(len("".join(cells).split()) > 2 for _, cells in below)
+            if index <= _TITLE_ROWS and (set_apart or sentences > len(below) / 2):
+                return candidate
+        elif all(_is_title(cells, sample[index:], width, set_apart) for _, cells in above):
+            return candidate
+    return sample[0]
+
+
+def _is_title(cells: list[str], table: list[Record], width: int, set_apart: bool) -> bool:
+    """Data can hold words such as "question", so those in the table's first row never settle it alone."""
+    header, *body = (row for _, row in table)
+    names = min(_usual_names(header), 2)
+    narrow = _width(cells) < width
+    lone = _filled(cells) == 1
+    if _usual_names(cells):
+        return lone and narrow + names >= 2
+    if lone:
+        heads_indexed_column = _width(cells) == 2 and header[0].isdigit()  # pandas leaves its index without a name.
+        return (width > 1 or names > 1) and not heads_indexed_column
+    prose = any(_PROSE.search(cell.strip()) for cell in cells)
+    comment_or_date = cells[0].startswith("# ") or (_has_number(cells) and not _has_number(header))
+    if narrow:
+        heads_numbers = any(map(_has_number, body)) and not _has_number(header)
+        return set_apart or prose or comment_or_date or heads_numbers or names > 1
+    return (comment_or_date and names > 0) or set_apart + prose + names >= 3
 
 
 def _width(cells: list[str]) -> int:
@@ -125,12 +156,12 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _has_usual_name(cells: list[str]) -> bool:
-    return any(cell.strip().casefold() in _USUAL_NAMES for cell in cells)
+def _usual_names(cells: list[str]) -> int:
+    return len(_USUAL_NAMES & {cell.strip().casefold() for cell in cells})
 
 
-def _reads_like_names(cells: list[str]) -> bool:
-    return all(len(cell) < 80 and _NAME.fullmatch(cell) for cell in cells)
+def _has_number(cells: list[str]) -> bool:
+    return any(cell.strip()[:1].isdigit() for cell in cells)
 
 
 def _names(place: str, header: list[str]) -> list[str]:

@@ -67,6 +67,7 @@ def test_however_it_is_saved_a_file_gives_the_same_tasks(tmp_path, name):
 
 REFUSED = {
     "commas.csv": (CSV + "Well, what?,3\n", "line 5: the header has 2 columns"),
+    "narrow.csv": ("Wort (en),Wort (de)\ntext,Text,a\ndog,Hund,b\n", "line 2: the header has 2 columns"),
     "footer.csv": (CSV + "2 rows\n", "line 5: the header has 2 columns"),
     "quote.csv": (CSV + '"Never closed,3\nNext,4\n', "line 5: the quotes in this row do not pair up"),
     "twice.csv": ("question,answer,answer\na,1,2\n", "two columns are named 'answer'"),
@@ -164,6 +165,47 @@ def test_csv_cells_hold_lists_and_messages(tmp_path):
 )
 def test_separators_and_quotes_in_text_are_text(tmp_path, name, text, prompts):
     assert [task.messages[0]["content"] for task in tasks(saved(tmp_path, name, text))] == prompts
+
+
+@pytest.mark.parametrize(
+    ("title", "header"),
+    [
+        ("", "Wort (en),Wort (de)"),
+        ("", "input,Eingabe"),
+        ("", "Wort (en)"),
+        ("", "Word in English,Übersetzung?"),
+        ("Vocabulary\n", "Wort (en),Wort (de)"),
+        ("Vocabulary,\n,\n", "input,Eingabe"),
+    ],
+)
+@pytest.mark.parametrize("first", ["question,Frage", "input,Input", "question,answer", "house,Haus", "text; word,Text"])
+@pytest.mark.parametrize("newline", ["\n", "\r\r\n"])
+def test_words_in_the_data_do_not_make_a_row_the_header(tmp_path, title, header, first, newline):
+    names = header.split(",")
+    rows = [line.split(",")[: len(names)] for line in (first, "answer,Antwort", "dog,Hund", "text,Text")]
+    text = title + "".join(",".join(cells) + newline for cells in [names, *rows])
+    found = [row for _, row in rl.read_rows(saved(tmp_path, "words.csv", text))]
+    assert found == [dict(zip(names, cells, strict=True)) for cells in rows]
+
+
+@pytest.mark.parametrize(
+    ("title", "table"),
+    [
+        ("Text\n", "prompt,level\nWhy?,1\nHow?,2\n"),
+        ("Exported,2026-05-01\n", "prompt,level\nWhy?,1\nHow?,2\n"),
+        ("Quiz for the fifth class, spring\n", "question,answer\nWhy?,1\nHow?,2\n"),
+        ("Author,Kim\n\n", "Frage,Antwort,Stufe\nWarum?,1,a\nWie?,2,b\n"),
+        ("Author,Kim\n", "id,prompt,level\n1,Why?,a\n2,How?,b\n"),
+        ("# Made by a tool, unedited\n", "prompt,level\nWhy?,a\nHow?,b\n"),
+        (",Quiz\n", ",prompt\n0,Why?\n1,How?\n"),
+        ("My questions\n", "question\nWhy is it?\nHow is it?\n"),
+        ("Animals\nFrom the zoo\n\n", "prompt\ncat\ndog\n"),
+        ("", ",Frage\n0,text\n1,Wie?\n"),
+    ],
+)
+def test_a_clear_title_is_skipped(tmp_path, title, table):
+    expected = [{name: cell for name, cell in row.items() if name} for row in csv.DictReader(table.splitlines())]
+    assert [row for _, row in rl.read_rows(saved(tmp_path, "titled.csv", title + table))] == expected
 
 
 @pytest.mark.parametrize(
