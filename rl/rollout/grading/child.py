@@ -1,9 +1,11 @@
 """A process that runs synchronous graders on its main thread, so that signals work and it can be killed.
 
-It reads pickled requests from its parent on standard input, and answers on standard output.
+It reads pickled requests from its parent on standard input, and answers on standard output. Its argument is the
+descriptor of a pipe that its parent holds open.
 """
 
 import ctypes
+import fcntl
 import os
 import pickle
 import signal
@@ -20,8 +22,7 @@ HEADER = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
 
 
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message)
+def frame(data: bytes) -> bytes:
     return HEADER.pack(len(data)) + data
 
 
@@ -30,16 +31,25 @@ def _read(pipe: BinaryIO) -> Any:
     return pickle.loads(pipe.read(HEADER.unpack(header)[0])) if header else None
 
 
-def main() -> None:
-    # A grader in the middle of a long computation would not notice that its pipe had closed.
+def _die_with_parent(lifeline: int) -> None:
+    """The kernel does the killing, because a grader in the middle of a long computation would notice nothing."""
+    # When the pipe closes, this process's whole group is killed, with the programs that graders started.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # A fork of the parent can keep the pipe open.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main() -> None:
+    _die_with_parent(int(sys.argv.pop()))
     # Keep the pipes private: graders print, and some read standard input.
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
     def answer(message: object) -> None:
-        answers.write(frame(message))
+        answers.write(frame(pickle.dumps(message)))
         answers.flush()
 
     sys.path[:], plugins, secrets = _read(requests)
@@ -48,7 +58,8 @@ def main() -> None:
     if "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = refuse_breakpoint
     try:
-        graders = {key: plugin.build() for key, plugin in plugins.items()}
+        # Unpickling imports the user's modules, so it waits until the path and the log are ready.
+        graders = {key: plugin.build() for key, plugin in pickle.loads(plugins).items()}
     except Exception as error:
         answer(describe(error))
         return
