@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import lock_descriptor
 
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError
@@ -75,14 +76,12 @@ class RunFolder:
                 f"run_dir: {self.path} cannot be written: {error.strerror}.\nChoose another, with run_dir=PATH."
             ) from error
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
+            if not lock_descriptor(lock.fileno(), blocking=False):
                 lock.seek(0)
                 raise UserError(
                     f"run_dir: another run ({lock.read()}) is writing {self.path}.\n"
                     "Stop it, or choose another folder with run_dir=PATH."
-                ) from error
+                )
             lock.truncate(0)
             lock.write(f"process {os.getpid()} on {socket.gethostname()}")
             lock.flush()
@@ -99,6 +98,7 @@ class RunFolder:
             return False
         with (self.path / ".lock").open() as lock:
             try:
+                # filelock's flock is always exclusive, so two readers at once would take each other for a run.
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
@@ -131,7 +131,7 @@ class RunFolder:
             raise UserError(f"run_dir: {self.path} belongs to `rl {own}`.\nChoose another folder, with run_dir=PATH.")
 
     def update_info(self, **changes: Any) -> None:
-        info = self.info() | {"format": FORMAT} | changes
+        info: dict[str, Any] = self.info() | {"format": FORMAT} | changes
         if info.get("error"):
             info["error"] = scrub(info["error"])
         write_atomically(self.path / "run.json", to_json(info, indent=2) + "\n")

@@ -1,12 +1,13 @@
 """A cap on concurrency across one user's processes on a machine. The kernel frees a dead holder's lock."""
 
-import fcntl
 import os
 import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from rl.core.errors import InfrastructureError
 
@@ -22,12 +23,9 @@ def slot(
     while time.monotonic() < deadline and not gave_up():
         for index in random.SystemRandom().sample(range(count), min(count, _TRIED)):
             with (folder / f"{name}-{index}").open("w") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    continue
-                yield
-                return
+                if lock_descriptor(lock.fileno(), blocking=False):
+                    yield
+                    return
         time.sleep(_RETRY_S * max(1, min(count, _TRIED) // 2))
     raise InfrastructureError(
         f"No sandbox came free in {timeout_s:g} s. Raise the sandbox's {option} ({count}) or queue_timeout_s."
