@@ -13,7 +13,7 @@ from typing import Any
 
 from rl.cli import main
 from rl.engine.protocol import Output, Request, UpdateReport
-from rl.orchestrator.runtime.ray import cluster
+from rl.orchestrator import actors
 
 
 class _Instant:
@@ -41,9 +41,9 @@ class InstantEngine(_Instant):
     def start(self, spec: Any) -> str:
         return ""
 
-    def update(self, release: Any, *_: Any) -> UpdateReport:
-        self._version = release.version
-        return UpdateReport(release.version, 0, 0, 0)
+    def update(self, manifest: Any, *_: Any) -> UpdateReport:
+        self._version = manifest.version
+        return UpdateReport(manifest.version, 0, 0, 0)
 
     def submit(self, client: str, requests: list[Request]) -> None:
         outputs = []
@@ -68,14 +68,6 @@ class InstantLearner(_Instant):
         return (answers | {"update": ({"tokens": 1}, 0.0)}).get(method)
 
 
-def _start_embedded(*arguments: Any, start: Any = cluster._start_embedded) -> None:
-    """Ray must not be imported before the cluster's variables are set."""
-    start(*arguments)
-    from rl.orchestrator.runtime.ray import runtime as fleet
-
-    fleet._CLASSES.update(engine=InstantEngine, learner=InstantLearner)
-
-
 if __name__ == "__main__":
-    cluster._start_embedded = _start_embedded
+    actors.CLASSES.update(engine=InstantEngine, learner=InstantLearner)
     sys.exit(main(["train", *sys.argv[1:], "guard.weights=off"]))

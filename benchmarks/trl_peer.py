@@ -20,11 +20,11 @@ import rl
 from rl.config.recipe import Recipe
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
-from rl.methods.common.preflight import prepare
 from rl.orchestrator.cluster import this_machine
 from rl.orchestrator.placement import choose_device
 from rl.runs.storage.files import append_lines
 from rl.workflows.loading import load_recipe
+from rl.workflows.stage import prepare_stage
 
 
 class Clock(TrainerCallback):
@@ -72,7 +72,7 @@ def settings(recipe: Recipe) -> dict[str, Any]:
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         # As for us: products in bfloat16, and master weights in float32.
-        "bf16": choose_device(recipe, this_machine())[1] == "bfloat16",
+        "bf16": choose_device(recipe.device, recipe.dtype, this_machine())[1] == "bfloat16",
         "use_cpu": True,
         "model_init_kwargs": {"dtype": torch.float32},
         "save_strategy": "no",
@@ -84,7 +84,7 @@ def settings(recipe: Recipe) -> dict[str, Any]:
 def main() -> None:
     reuse_freed_memory()  # As our learner does.
     recipe = load_recipe(sys.argv[1], sys.argv[2:])
-    prepared, algorithm, run = prepare(recipe), recipe.algorithm, Path(recipe.run_dir)
+    prepared, algorithm, run = prepare_stage(recipe), recipe.algorithm, Path(recipe.run_dir)
     ((name, tasks),) = prepared.train.items()
     (grader,) = (config.plugin.build() for config in recipe.envs[name].graders.values())
     mixture = Mixture({name: tasks.ids}, recipe.seed)

@@ -13,15 +13,15 @@ import rl
 from benchmarks.trl_peer import Clock, settings
 from rl.core.heap import reuse_freed_memory
 from rl.data.mixture import Mixture
-from rl.methods.common.preflight import prepare
 from rl.workflows.loading import load_recipe
+from rl.workflows.stage import prepare_stage
 
 
 def main() -> None:
     reuse_freed_memory()  # As our learner does.
     at_once, recipe = int(sys.argv[1]), load_recipe(sys.argv[2], sys.argv[3:])
-    prepared, stage, name = prepare(recipe), recipe.stage, recipe.stage_name
-    rows, order = dict(rl.read_rows(stage.train[0])), Mixture({name: list(prepared.examples.train)}, recipe.seed)
+    prepared, stage, name = prepare_stage(recipe), recipe.stage, recipe.stage_name
+    rows, order = dict(rl.read_rows(stage.train[0])), Mixture({name: list(prepared.examples)}, recipe.seed)
     drawn = [rows[order.draw({name: 1}).task] for _ in range(recipe.steps * stage.batch_size)]
     roles = {"prompt": "user"} | dict.fromkeys(
         ["completion"] if stage.use == "sft" else ["chosen", "rejected"], "assistant"

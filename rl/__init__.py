@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rl.config.stage import StageConfig
     from rl.core.api import Env, Policy, Tokens, grader, loss
     from rl.core.concurrency import call_function
-    from rl.core.errors import ContextOverflow, InfrastructureError, Outage, RunError, UserError
+    from rl.core.errors import ContextOverflow, InfrastructureError, Outage, RunError, TransferFault, UserError
     from rl.core.plugins import Command, DataSource, Function, load_function
     from rl.core.sequences import Sequence
     from rl.core.text import read_text
@@ -45,7 +45,7 @@ _MODULES = {
     "rl.config.stage": ("StageConfig",),
     "rl.core.api": ("Env", "Policy", "Tokens", "grader", "loss"),
     "rl.core.concurrency": ("call_function",),
-    "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "RunError", "UserError"),
+    "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "RunError", "TransferFault", "UserError"),
     "rl.core.plugins": ("Command", "DataSource", "Function", "load_function"),
     "rl.core.sequences": ("Sequence",),
     "rl.core.text": ("read_text",),
@@ -106,6 +106,7 @@ __all__ = [
     "Tokens",
     "Tool",
     "ToolCall",
+    "TransferFault",
     "Transport",
     "UserError",
     "call_function",

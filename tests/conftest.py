@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -73,3 +74,13 @@ def project(tmp_path, tiny, monkeypatch):
         """,
     )
     return tmp_path
+
+
+@pytest.fixture
+def stored(project):
+    """A run in format 1 with five steps and a checkpoint of the second, as a kill would leave it."""
+    shutil.copytree(helpers.ROOT / "tests/compat/stored/format-1", project / "stored")
+    config = project / "stored/config.yaml"
+    config.write_text(config.read_text().replace("/project", str(project)))
+    models.save(project / "small", **models.SMALL)
+    return project / "stored"

@@ -178,7 +178,8 @@ def _from_python(value: Any, keys: Keys) -> Any:
         return _hide(os.fspath(value))
     if isinstance(value, numbers.Real):  # Also numpy's, as from a sweep.
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if callable(value) or isinstance(value, Env):
+    is_model = hasattr(value, "save_pretrained")  # Also a tokenizer. Both can be called.
+    if isinstance(value, Env) or (callable(value) and not is_model):
         return ObjectName.of(value)
     raise UserError(
         f"{'.'.join(keys)} is a {type(value).__name__}, which a recipe cannot hold.\n"

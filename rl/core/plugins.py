@@ -8,7 +8,7 @@ import shlex
 import sys
 import typing
 from dataclasses import dataclass, field
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distributions
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Literal
@@ -32,7 +32,12 @@ Command = Annotated[str, _COMMAND]
 @functools.cache
 def registered(kind: Kind) -> dict[str, EntryPoint]:
     group = f"rl.{kind}es" if kind in ("loss", "sandbox") else f"rl.{kind}s"
-    return {point.name: point for point in entry_points(group=group)}
+    # `entry_points()` would read only the first copy of a package, which may be an old build's `.egg-info` in a checkout.
+    found: dict[str, EntryPoint] = {}
+    for distribution in distributions():
+        for point in distribution.entry_points.select(group=group):
+            found.setdefault(point.name, point)
+    return found
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Plugin:
                 "Repeat the call that made this run, or put it in a file and write file.py:name."
             )
         source, _, name = self.use.rpartition(":")
+        if not source and not registered(self.kind):
+            raise UserError(
+                "Inflight's installed metadata is older than its code.\nRun `make setup`, or `pip install -e .`."
+            )
         if not source and self.use not in registered(self.kind):
             raise UserError(
                 f"{where}: there is no {self.kind} named {self.use!r}. "

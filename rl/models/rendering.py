@@ -29,6 +29,8 @@ class Rendered:
 
 
 class Renderer:
+    """A model's tokenizer and chat template."""
+
     def __init__(self, model: ModelFiles, template_kwargs: dict[str, Any] | None = None) -> None:
         self.tokenizer = model.tokenizer()
         self.stop_ids = set(model.stop_ids(self.tokenizer))

@@ -26,7 +26,7 @@ def checked_placement(prepared: Prepared, cluster: Cluster, display: Display) ->
     if cluster.gpu_bytes and needs[role] > cluster.gpu_bytes:
         display.warn(
             f"By estimate {role} needs {needs[role] / GIB:.1f} GiB, but a GPU has {cluster.gpu_bytes / GIB:.1f}. "
-            "docs/guides/memory.md lists ways to need less."
+            "docs/learner.md lists ways to need less."
         )
     on_hosts, have = host_bytes(prepared.demand, memory), sum(node.get("memory", 0) for node in cluster.nodes)
     if on_hosts > have > 0:

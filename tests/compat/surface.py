@@ -5,10 +5,9 @@ import dataclasses
 import inspect
 import re
 from pathlib import Path
-from unittest import mock
 
 import rl
-from rl.cli import main
+from rl.cli import build_parser
 
 
 def parameters(function):
@@ -45,11 +44,7 @@ def names():
 
 def commands():
     """Each command's arguments and flags, with how many values they take and their defaults."""
-    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=EOFError) as parse:
-        try:
-            main([])
-        except EOFError:
-            parser = parse.call_args.args[0]
+    parser = build_parser()
     (subparsers,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
     return {
         name: {

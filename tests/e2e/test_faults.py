@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,11 +13,51 @@ import pytest
 
 from rl.orchestrator.runtime.ray.cluster import loopback_environment
 from rl.runs.folder import RunFolder
-from tests.support import models
-from tests.support.helpers import rl_command, write
+from tests.support.helpers import write
 from tests.support.runs import BIN, Started, assert_accounted, episodes_of, events, rows, start_planted, strike, train
 
 SAMPLING_SIDE = ("engine-0", "env-0", "grader-0")
+
+SCRIPT = """
+import dataclasses, pathlib, time
+import rl
+
+@dataclasses.dataclass
+class Number:
+    value: int
+
+class Counting(rl.Env):
+    def tasks(self, split):
+        return [rl.Task(n, f"What is {n}?", {"n": Number(n)}) for n in range(20) if split == "train"]
+
+def digits(episode):
+    # Holds the run at its third version until the test has killed the actors.
+    while 2 in episode.calls[0].versions and not pathlib.Path("killed").exists():
+        time.sleep(0.05)
+    return sum(map(str.isdigit, episode.completion)) + episode.task.data["n"].value
+
+def loss(tokens):
+    return -tokens.advantages * tokens.logprobs
+
+objects = {"envs.toy": {"use": Counting(), "graders": {"digits": {"use": digits, "timeout_s": 200}}}, "algorithm.loss": loss}
+run = rl.train("recipe.yaml", objects, "steps=6", "checkpoint.every=2", "rollout.max_staleness=0", "learner.lr=1e-5")
+print("Ended at step", run.metrics[-1]["step"])
+"""
+
+
+def test_a_script_with_its_own_objects_outlives_an_engine_the_workers_and_the_learner(project):
+    """The script has no main guard, and what it defines reaches Ray's actors and the graders' processes."""
+    run = project / "run"
+    with Started([sys.executable, write(project / "train.py", SCRIPT)], project) as script:
+        script.until((run / "checkpoints/step-000002").exists)
+        for actor in (*SAMPLING_SIDE, "learner-0"):
+            strike(run, actor)
+        (project / "killed").touch()
+        assert script.process.wait(400) == 0 and "Ended at step 6" in script.output, script.output
+        assert not script.processes()
+    assert [line["outcome"] for line in assert_accounted(run, 6)] == ["trained"] * 12
+    assert sorted(event["actor"] for event in events(run, "restart")) == sorted([*SAMPLING_SIDE, "learner"])
+    assert "Starting the learner again from step 2" in script.output and not events(run, "weight_mismatch")
 
 
 @pytest.mark.long
@@ -132,26 +171,6 @@ def test_the_node_with_engine_and_learner_is_lost_and_another_takes_its_place(pr
     assert len(assert_accounted(project / "run", 30)) == 60
 
 
-SMALL = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
-
-
-@pytest.fixture
-def stored(project):
-    """A run in format 1 with five steps and a checkpoint of the second, as a kill would leave it."""
-    shutil.copytree(Path(__file__).parents[1] / "compat" / "stored" / "format-1", project / "stored")
-    config = project / "stored/config.yaml"
-    config.write_text(config.read_text().replace("/project", str(project)))
-    models.save(project / "small", **SMALL)
-    return project / "stored"
-
-
-def test_a_stored_run_opens(stored):
-    run = RunFolder(stored)
-    assert run.info()["format"] == 1 and run.recipe()["steps"] == 5
-    assert len(assert_accounted(stored, 5)) == 10 and run.rows("evals")[0]["n"] == 12
-    assert run.checkpoints.latest(pytest.fail).state()["source"]["ledger"]["open"]
-
-
 @pytest.mark.long
 def test_a_stored_run_resumes_stops_cleanly_on_a_full_disk_and_finishes_once_there_is_room(project, stored):
     (project / "run").mkdir()
@@ -175,20 +194,6 @@ def test_a_stored_run_resumes_stops_cleanly_on_a_full_disk_and_finishes_once_the
     assert not list((project / "full").rglob("*partial"))
     assert len(assert_accounted(project / "finished", 8)) == 16
     assert rows(project / "finished", "metrics")[:2] == rows(stored, "metrics")[:2]
-
-
-def test_the_cluster_check_tries_an_update_in_flight(project):
-    done = rl_command("check", "recipe.yaml", "--cluster", "rollout.max_seq_len=256", cwd=project)
-    assert done.returncode == 0 and "FAILED" not in done.stdout, done.stdout + done.stderr
-    for line in (
-        "transport, after updates",
-        "probe of engine-0",
-        "sampling on engine-0",
-        "1 of 1 engines",
-        "peak memory",
-    ):
-        assert line in done.stdout
-    assert not list(project.glob("cluster-check-*")) and not (project / "run").exists()
 
 
 @pytest.mark.long

@@ -27,7 +27,6 @@ from tests.support.runs import (
     episodes_of,
     events,
     rows,
-    start_planted,
     start_training,
     strike,
     train,
@@ -103,35 +102,6 @@ def test_an_asynchronous_run_outlives_a_stuck_engine_scales_stops_on_a_signal_an
     assert len(set(replies)) >= len(replies) - 1
 
 
-def test_steps_without_signal_skip_cleanly_and_a_failing_grader_ends_the_run_with_its_cause(project):
-    write(
-        project / "tiring.py",
-        """
-        import itertools
-        calls = itertools.count()
-
-        async def tiring(episode):
-            if next(calls) >= 48:
-                raise ConnectionError("the judge went away")
-            return 0.35
-        """,
-    )
-    output = train(
-        project,
-        "envs.toy.graders.digits=tiring.py:tiring",
-        "envs.toy.eval=null",
-        "steps=50",
-        "rollout.max_staleness=0",
-        status=1,
-    )
-    assert "grader digits failed: ConnectionError: the judge went away" in output and "Traceback" not in output
-    assert "staleness 0  nothing to learn from" in output
-    metrics = rows(project / "run", "metrics")
-    assert [(row["updates"], row["logprob_gap"]) for row in metrics] == [(0, None)] * 3
-    assert json.loads((project / "run/run.json").read_text())["status"] == "failed"
-    assert (project / "run/checkpoints/step-000003").is_dir()
-
-
 def test_a_broken_vllm_is_an_error_and_not_a_fallback(project):
     write(project / "shadow/vllm/__init__.py", "raise ImportError('undefined symbol: kernel')")
     output = train(project, "rollout.backend=auto", status=1, env={**os.environ, "PYTHONPATH": str(project / "shadow")})
@@ -161,7 +131,7 @@ def test_the_wheel_trains_outside_the_checkout_beside_a_users_envs_folder(projec
         f"model={tiny}",
         "steps=2",
         "eval.tasks=4",
-        "rollout.backend=transformers",
+        "runtime=local",
     ]
     with Started(command, project) as run:
         assert run.process.wait(400) == 0, run.output
@@ -204,63 +174,8 @@ def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
     )
 
 
-@pytest.mark.long
-def test_dapo_refills_groups_without_signal_and_explains_when_none_has_any(project):
-    write(
-        project / "picky.py",
-        """
-        import itertools
-        calls = itertools.count()
-
-        async def picky(episode):
-            return len(episode.completion) * (episode.task.data["answer"] % 2 and next(calls) < 64)
-        """,
-    )
-    overrides = ["algorithm.use=dapo", "envs.toy.graders.digits=picky.py:picky", "envs.toy.eval=null", "steps=50"]
-    output = train(project, *overrides, "rollout.max_staleness=0", status=1)
-    assert "too hard or too easy" in output and "Traceback" not in output
-    metrics, ledger = rows(project / "run", "metrics"), rows(project / "run", "ledger")
-    assert [(row["episodes"], row["tied_groups"]) for row in metrics] == [(16, 0)] * 4
-    assert {line["reason"] for line in ledger} == {None, "no signal: every episode scored 0 on digits"}
-
-
 def test_two_ranks_broadcast_to_two_engines(project):
     overrides = ["rollout={transport: collective, engines: 2, max_staleness: 0}", "learner.ranks=2", "eval.tasks=0"]
     output, metrics = train(project, *overrides, "steps=12"), rows(project / "run", "metrics")
     assert "Warning" not in output and "The learner waited" in output
     assert max(row["logprob_gap"] or 0 for row in metrics) < 1e-3 and metrics[-1]["weight_bytes"]
-
-
-# Held-out episodes wait for the file `open`.
-GATED = """
-import pathlib, time
-
-def gated(episode):
-    while "Guess" in str(episode.task.messages) and episode.calls[0].versions and not pathlib.Path("open").exists():
-        time.sleep(0.05)
-    return len(episode.completion)
-"""
-
-
-def test_training_goes_on_beside_an_evaluation_and_a_save_and_a_stop_loses_neither(project):
-    write(project / "gated.py", GATED)
-    overrides = [
-        "envs.toy.graders.digits={use: 'gated.py:gated', timeout_s: 200}",
-        "grading.processes=4",
-        "eval={every: 4, tasks: 2}",
-    ]
-    run = project / "run"
-    with start_planted(
-        project, {1: "save"}, *overrides, "steps=50", "checkpoint.every=2", "rollout.max_staleness=2"
-    ) as started:
-        # Three batches may come from version 0. The third trains while the checkpoint of the second is being written.
-        started.until(lambda: len(rows(run, "metrics")) == 3)
-        assert not rows(run, "evals") and not list(run.glob("checkpoints/step-*"))
-        started.until((held := project / "plants/save.taken").exists)
-        held.unlink()
-        started.process.terminate()
-        started.until(lambda: "Finishing the evaluation of step 0" in started.output)
-        assert RunFolder(run).checkpoints.latest(pytest.fail).step == 3
-        (project / "open").touch()
-        assert started.process.wait(100) == 1 and [row["step"] for row in rows(run, "evals")] == [0], started.output
-    assert_accounted(run, 3)

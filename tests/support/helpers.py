@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import rl
+from rl.config.anchoring import anchor_plugin
 from rl.config.grader import GraderConfig
 from rl.config.layers import Layers
-from rl.config.load import anchor
 from rl.core.sequences import Sequence
 from rl.core.types import Rollout
 from rl.rollout.grading.runner import GraderRunner
@@ -59,7 +59,7 @@ def grade(use, episodes, processes=2, **options):
         config = GraderConfig(use=use, **options)
         layers = Layers()
         layers.add({"grader": {"use": use, **options}}, Path.cwd())
-        anchor(config, ("grader",), layers)
+        config = anchor_plugin(config, ("grader",), layers)
         grader_runner = GraderRunner({"env": {"grader": config}}, processes)
         try:
             return [scores["grader"] for scores in await grader_runner.grade("env", [Rollout(e) for e in episodes])]

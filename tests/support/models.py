@@ -33,6 +33,8 @@ _SIZES = {
     "eos_token_id": EOS,
     "pad_token_id": EOS,
 }
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
+"""The model of the stored runs."""
 _WINDOWED = {
     "sliding_window": 8,
     "layer_types": ["sliding_attention", "full_attention"],

@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 from rl.cli import main as rl_main
-from rl.orchestrator.runtime.ray import cluster
+from rl.orchestrator import actors
+from rl.trainer.loop import Loop
 
 
 def plant(name):
@@ -90,10 +91,6 @@ def plant_in_learner():
 
 
 def install():
-    from rl.orchestrator import actors
-    from rl.orchestrator.runtime.ray import runtime as fleet
-    from rl.trainer.loop import Loop
-
     class Engine(actors.EngineActor):
         def start(self, spec):
             address = super().start(spec)
@@ -105,7 +102,7 @@ def install():
             super().__init__(setup)
             plant_in_learner()
 
-    fleet._CLASSES.update(engine=Engine, learner=Learner)
+    actors.CLASSES.update(engine=Engine, learner=Learner)
     plan = json.loads(os.environ["TEST_PLAN"])
 
     @around(Loop, "_step")
@@ -116,9 +113,5 @@ def install():
 
 
 def main():
-    @around(cluster, "_start_embedded")
-    def _(start, cleanup):
-        start(cleanup)  # Ray must not be imported before the cluster's variables are set.
-        install()
-
+    install()
     sys.exit(rl_main(["train", "recipe.yaml", *sys.argv[1:]]))

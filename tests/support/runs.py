@@ -1,5 +1,6 @@
 """Driving real runs and real Ray clusters from outside, as a user does."""
 
+import io
 import json
 import os
 import signal
@@ -10,11 +11,12 @@ import tempfile
 import time
 import uuid
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
 
+from rl.cli import main
 from rl.orchestrator.runtime.ray.cluster import loopback_environment
 from rl.runs.storage.files import read_lines
 
@@ -131,6 +133,14 @@ def train(cwd, *overrides, status=0, env=None):
         assert run.process.wait(400) == status, run.output
         assert not run.processes()
         return run.output
+
+
+def train_here(*overrides, status=0):
+    """`rl train recipe.yaml` under the local runtime, in the test's own process and working folder."""
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+        ended = main(["train", "recipe.yaml", "runtime=local", *overrides])
+    assert ended == status, output.getvalue()
+    return output.getvalue()
 
 
 def free_port():

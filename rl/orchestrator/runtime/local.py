@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils import logging as transformers_logging
 
 from rl.core.concurrency import own_thread
 from rl.core.heap import free_unused
@@ -24,8 +25,8 @@ from rl.orchestrator.runtime.actor import Actor, Setup
 
 log = logging.getLogger(__name__)
 
-# DeepSpeed reads these. Left behind, they would make other libraries think that torchrun had started the process.
-_RANK_VARIABLES = ("DS_ACCELERATOR", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+# The learner sets these. Left behind, they would make other libraries think that torchrun had started the process.
+_RANK_VARIABLES = ("DS_ACCELERATOR", "RANK", "WORLD_SIZE", "LOCAL_RANK", "CUBLAS_WORKSPACE_CONFIG")
 
 
 class LocalActor(Actor, Uncopied):
@@ -73,6 +74,10 @@ class LocalActor(Actor, Uncopied):
             instance.close()
 
 
+def _hidden_progress_bar(make: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return make(*arguments, **options | {"disable": True})
+
+
 class LocalRuntime:
     """See `Runtime`."""
 
@@ -85,6 +90,7 @@ class LocalRuntime:
         self._log = logs / "driver.log"
         self._variables = {name: os.environ.get(name) for name in _RANK_VARIABLES}
         self._random_state = torch.get_rng_state()
+        self._progress_hook = transformers_logging.set_tqdm_hook(_hidden_progress_bar)
         self._was_deterministic = torch.are_deterministic_algorithms_enabled()
 
     async def reserve(self, warn: Callable[[str], None]) -> None:
@@ -112,6 +118,7 @@ class LocalRuntime:
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
+        transformers_logging.set_tqdm_hook(self._progress_hook)
         torch.set_rng_state(self._random_state)
         if not self._was_deterministic and torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(False)

@@ -246,7 +246,7 @@ def test_all_four_train_together_on_their_own_libraries_rewards(project, tiny, r
         "rollout": {"backend": "transformers", "max_new_tokens": 12},
     }
     write(project / "recipe.yaml", json.dumps(recipe))
-    runs.train(project)
+    runs.train_here()
 
     kind = rl.load_function(taskset).task_type()
 

@@ -10,7 +10,7 @@ import transformers
 from rl.cli import main
 from tests.support import models
 from tests.support.helpers import read_rows, write_rows
-from tests.support.runs import rows, start_training, train
+from tests.support.runs import rows, start_training, train_here
 
 
 def results(run):
@@ -22,8 +22,7 @@ def test_a_reward_model_learns_from_pairs_and_ppo_raises_its_score(project):
     words = ["hello", "world", "think", "guess", "higher", "lower", "number"]
     pairs = [{"prompt": f"What is {n}?", "chosen": f"{n * 37} {n}", "rejected": words[n % 7]} for n in range(100, 260)]
     write_rows(project / "pairs.jsonl", pairs)
-    output = train(
-        project,
+    output = train_here(
         "stages.rm={use: reward_model, train: pairs.jsonl, eval_share: 0.2, batch_size: 16, epochs: 1, "
         "head_lr: 3e-3, learner: {lr: 1e-4}, gate: {min_score: 0.8}}",
         "stages.ppo={use: rl, steps: 30, frozen: {taste: {model: rm, threads: 1}}, learner: {lr: 1e-3}, "
@@ -44,8 +43,6 @@ def test_a_reward_model_learns_from_pairs_and_ppo_raises_its_score(project):
     assert main(["report", "run"]) == 0 and "| ppo | rl |" in (project / "run/model/README.md").read_text()
 
 
-@pytest.mark.long
-@pytest.mark.timeout(900)
 def test_a_chain_resumes_stops_at_its_gate_and_redoes_only_what_changed(project):
     run = project / "run"
     chain = [
@@ -54,24 +51,26 @@ def test_a_chain_resumes_stops_at_its_gate_and_redoes_only_what_changed(project)
         "stages.prefer={use: dpo, train: sample, batch_size: 4, epochs: 1, learner: {lr: 1e-4}}",
         "stages.best={use: select}",
     ]
-    with start_training(project, *chain) as started:
+    with start_training(project, "runtime=local", *chain) as started:
         started.until(lambda: rows(run / "stages" / "imitate", "events"))
     sampled = results(run)["sample"]
     assert len(read_rows(run / "stages/sample/data/pairs.jsonl")) > 10
 
-    output = train(project, *chain, "stages.imitate.gate.min_score=2", status=1)
+    output = train_here(*chain, "stages.imitate.gate.min_score=2", status=1)
     assert "gate of the stage imitate is closed" in output and set(gated := results(run)) == {"sample", "imitate"}
-    train(project, *chain)
+    train_here(*chain)
     assert (whole := results(run)).items() > gated.items() and whole["sample"] == sampled
     losses = [row["loss"] for row in rows(run / "stages" / "prefer", "metrics")]
     assert losses[0] == pytest.approx(0.693, abs=1e-3) and models.load(run / "model")
 
-    output = train(project, *chain, "stages.prefer.beta=0.2")
+    train_here(*chain, "guard.spike=warn", "rollout={transport: collective, vllm: {max_num_seqs: 4}}")
+    assert results(run) == whole
+
+    output = train_here(*chain, "stages.prefer.beta=0.2")
     assert {name for name, result in results(run).items() if result != whole[name]} == {"prefer", "best"}
     assert "stages.prefer.beta: 0.1 -> 0.2" in output and (run / "discarded/001-prefer/model").is_dir()
 
 
-@pytest.mark.long
 def test_distillation_lowers_the_held_out_divergence(project):
     teacher = models.load(models.save(project / "teacher"))
     optimizer, random = torch.optim.Adam(teacher.parameters(), 3e-3), torch.Generator().manual_seed(0)
@@ -81,9 +80,7 @@ def test_distillation_lowers_the_held_out_divergence(project):
         (-logits.log_softmax(-1)[..., 40:60].mean()).backward()
         optimizer.step()
     teacher.save_pretrained(project / "teacher")
-    train(
-        project, "stages.learn={use: distill, teacher: teacher}", "envs.toy.graders=null", "steps=30", "learner.lr=1e-3"
-    )
+    train_here("stages.learn={use: distill, teacher: teacher}", "envs.toy.graders=null", "steps=30", "learner.lr=1e-3")
     before, after = rows(project / "run", "evals")
     assert after["kl"] < 0.8 * before["kl"]
     assert rows(project / "run", "metrics")[0]["teacher_kl"] == pytest.approx(before["kl"], rel=0.3)

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from rl.cli import main
 from rl.runs.analysis.statistics import interval
 from rl.runs.folder import RunFolder
-from tests.e2e.test_faults import stored  # noqa: F401
 from tests.support import models
 from tests.support.endpoints import endpoint
 from tests.support.helpers import write
@@ -91,7 +90,7 @@ def test_select_explains_what_it_cannot_do(run, capsys, monkeypatch, flags, stat
     assert not (run.path / "selected").exists()
 
 
-def test_select_exports_a_checkpoint_as_a_model(stored):  # noqa: F811
+def test_select_exports_a_checkpoint_as_a_model(stored):
     add_evaluation(RunFolder(stored), 2, {"toy": solved(50)})
     assert main(["select", str(stored)]) == 0
     saved = load_file(stored / "checkpoints/step-000002/learner/weights-000-000.safetensors")
@@ -100,7 +99,7 @@ def test_select_exports_a_checkpoint_as_a_model(stored):  # noqa: F811
     assert all(torch.equal(tensor.cpu(), saved[f"policy.model.{name}"]) for name, tensor in exported.items())
 
 
-def test_eval_compares_a_checkpoint_with_the_start(stored, capsys):  # noqa: F811
+def test_eval_compares_a_checkpoint_with_the_start(stored, capsys):
     assert main(["eval", "recipe.yaml", "--model", "stored@3"]) == 2 and "of steps 2." in capsys.readouterr().err
     assert main(["eval", "recipe.yaml", "eval.samples=4", "--model", "stored@0", "--model", "stored"]) == 0
     output = capsys.readouterr().out

@@ -67,10 +67,11 @@ class Client:
 
 
 @contextmanager
-def serving(project, *overrides):
+def serving(project, *overrides, runtime="local"):
     settings = (
         "eval={every: 2, samples: 8}",
         "learner.lr=1e-3",
+        f"runtime={runtime}",
         "serve={max_request_bytes: 9999, requests_per_minute: 1e6}",
     )
     port = free_port()
@@ -171,7 +172,7 @@ def test_graders_score_traffic_and_users_outlast_faults(project):
         "learner.lora={rank: 4}",
         "learner.lr=1e-2",
     )
-    with serving(project, *graded, "supervision.max_restarts=1") as client:
+    with serving(project, *graded, "supervision.max_restarts=1", runtime="ray") as client:
         unsuitable = client.ask().id
         client.server.until(lambda: client.ask(metadata={"digit": "1"}) and events(run, "promoted"))
         assert "digit" in client.send("feedback", f"/feedback/{unsuitable}").json()["reason"]

@@ -8,8 +8,8 @@ from rl.cli import main
 from rl.config.layers import shipped_recipes
 from rl.core.errors import UserError
 from rl.core.secrets import without_secrets
-from rl.methods.common.preflight import prepare
 from rl.workflows.loading import load_recipe, load_training
+from rl.workflows.stage import prepare_stage
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.prompts import fill
 from tests.support.helpers import write, write_rows
@@ -94,7 +94,7 @@ def test_a_late_row_without_the_graders_column_is_found(project):
         [{"question": f"Q{n}", "answer": n} for n in range(411)] + [{"question": "Q"}],
     )
     with pytest.raises(UserError, match=r"train\.jsonl, line 412: the grader right .* 'answer'"):
-        prepare(load_recipe("recipe.yaml", ["envs.toy.graders.right=exact"]))
+        prepare_stage(load_recipe("recipe.yaml", ["envs.toy.graders.right=exact"]))
 
 
 def test_long_prompts_are_counted_and_named_and_never_cut(project):
@@ -103,8 +103,8 @@ def test_long_prompts_are_counted_and_named_and_never_cut(project):
         UserError,
         match=r"2 train prompts are longer \(train\.jsonl, line 8: 2,0\d\d tokens; train\.jsonl, line 31",
     ):
-        prepare(load_recipe("recipe.yaml"))
-    prepared = prepare(load_recipe("recipe.yaml", ["rollout.long_prompts=drop"]))
+        prepare_stage(load_recipe("recipe.yaml"))
+    prepared = prepare_stage(load_recipe("recipe.yaml", ["rollout.long_prompts=drop"]))
     assert len(prepared.train["toy"]) == 38 and "line 31" in prepared.warnings[0]
 
 
@@ -148,7 +148,7 @@ def test_recipes_that_extend_each_other_are_refused(project):
 def test_a_plugin_loads_from_a_module_beside_the_recipe(project):
     write(project / "own_package" / "scoring.py", "def one(episode): return 1.0")
     recipe = load_recipe("recipe.yaml", ["envs.toy.graders.digits=own_package.scoring:one"])
-    assert not prepare(recipe).warnings
+    assert not prepare_stage(recipe).warnings
 
 
 def test_only_columns_are_substituted():

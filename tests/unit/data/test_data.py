@@ -10,9 +10,9 @@ import pyarrow.parquet
 import pytest
 
 import rl
-from rl.config.load import load_recipe
 from rl.data import json_rows
 from rl.data.limits import MAX_DEPTH, MAX_ROW_SIZE
+from rl.workflows.loading import load_recipe
 from rl_envs.dataset import Dataset
 from tests.support.helpers import grade, public_data, write, write_rows
 

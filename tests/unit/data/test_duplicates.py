@@ -5,8 +5,8 @@ import pytest
 import rl
 from rl.data.duplicates import remove_duplicates, remove_overlap
 from rl.data.tasks import TaskSet
-from rl.methods.common.preflight import prepare
 from rl.workflows.loading import load_recipe
+from rl.workflows.stage import prepare_stage
 from rl_envs.arithmetic import Arithmetic
 from rl_envs.dataset import Dataset
 from tests.support.helpers import public_data, write, write_rows
@@ -117,12 +117,12 @@ def test_check_counts_what_it_removes_for_any_environments_evaluation(project, l
     write_rows(project / "train.jsonl", [{"question": question, "answer": answer} for question, answer in pairs])
     write(project / "other.csv", f'Problem,Target\n"{STORY}",9\n')
     other = "envs.other={use: dataset, eval: other.csv, prompt: 'Solve: {problem}', graders: {right: exact}}"
-    prepared = prepare(load_recipe("recipe.yaml", [other, f"envs.toy.dedupe={level}"]))
+    prepared = prepare_stage(load_recipe("recipe.yaml", [other, f"envs.toy.dedupe={level}"]))
     assert note in prepared.notes[0] and bool(prepared.warnings) == (level == "none")
 
 
 def test_training_on_the_evaluation_data_itself_is_kept_with_a_warning(project):
-    prepared = prepare(load_recipe("recipe.yaml", ["envs.toy.eval=train.jsonl"]))
+    prepared = prepare_stage(load_recipe("recipe.yaml", ["envs.toy.eval=train.jsonl"]))
     assert len(prepared.train["toy"]) == 20 and "every training task is also an evaluation" in prepared.warnings[0]
 
 
@@ -130,6 +130,6 @@ def test_supervised_rows_lose_repeats_and_evaluation_questions(project):
     write(project / "chats.csv", f'Prompt,Completion\nWhy?,[1]\nWhy?,[1]\nWhy?,So\n"{STORY}",9\n')
     turns = [{"from": "human", "value": STORY}, {"from": "gpt", "value": "Nine."}]
     write_rows(project / "held.jsonl", [{"conversations": turns}])
-    prepared = prepare(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.csv, eval: held.jsonl}"]))
-    assert list(prepared.examples.train) == ["chats.csv, line 2", "chats.csv, line 4"]
+    prepared = prepare_stage(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.csv, eval: held.jsonl}"]))
+    assert list(prepared.examples) == ["chats.csv, line 2", "chats.csv, line 4"]
     assert "removed 1 exact duplicates from train, 1 evaluation" in prepared.notes[-1]

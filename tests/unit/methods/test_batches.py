@@ -9,9 +9,10 @@ import torch
 import rl
 from rl.algorithms.advantages import standardised
 from rl.core.types import Draw, Rollout, RolloutGroup
-from rl.methods.rl import RolloutSource
+from rl.methods.common.rollout_source import RolloutSource
 from rl.models.files import ModelFiles
 from rl.orchestrator.dispatcher import RolloutBatch
+from rl.trainer.prepared import Prepared
 from rl.workflows.loading import load_recipe
 from tests.support.helpers import call, write
 
@@ -37,7 +38,7 @@ def batch_of(groups, *overrides, step=0, learner=None):
         scheduler=SimpleNamespace(running=0, ready=0),
     )
     recipe = load_recipe("recipe.yaml", overrides)
-    return asyncio.run(RolloutSource(recipe, dispatcher, learner, ModelFiles(recipe.model)).take(step))
+    return asyncio.run(RolloutSource(Prepared(recipe, ModelFiles(recipe.model)), dispatcher, learner).take(step))
 
 
 def fields(batch):

@@ -10,12 +10,11 @@ from rl.core.errors import UserError
 from rl.learner.scorer import Critic, Scorer
 from rl.learner.step import Division, accumulate, score
 from rl.methods.common.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of
-from rl.methods.common.preflight import prepare
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.rollout.classifier import RewardEncoder
 from rl.workflows.loading import load_recipe
-from rl.workflows.stage import prepare_without_models
+from rl.workflows.stage import prepare_stage
 from tests.support import models
 from tests.support.helpers import assert_same_gradients, episode, grade, take_gradients, write_rows
 from tests.unit.algorithms.test_algorithms import TRL_SETTINGS
@@ -128,7 +127,7 @@ def test_an_encoder_with_several_labels_rewards_the_one_that_is_named(project, t
     assert unnamed.value is None and "rude, kind" in unnamed.error
     liked = "envs.toy.graders.liked={use: reward_model, model: taste, label: Kind}"
     with pytest.raises(UserError, match="rude, kind"):
-        prepare_without_models(load_recipe("recipe.yaml", [f"frozen.taste.model={tmp_path}", liked]))
+        prepare_stage(load_recipe("recipe.yaml", [f"frozen.taste.model={tmp_path}", liked]))
 
 
 def test_pairs_are_read_in_the_usual_forms():
@@ -157,10 +156,10 @@ def test_bad_rows_are_refused_with_their_place(read, row, message):
 def test_no_prompt_is_both_trained_and_held_out_and_length_alone_is_the_baseline(project):
     rows = [{"prompt": f"Q {n % 40}", "chosen": f"a long reply {n}", "rejected": str(n)} for n in range(120)]
     write_rows(project / "pairs.jsonl", [*rows, {"prompt": "Q", "chosen": "same", "rejected": "same"}])
-    prepared = prepare(
+    prepared = prepare_stage(
         load_recipe("recipe.yaml", ["stages.rm={use: reward_model, train: pairs.jsonl, eval_share: 0.3}"])
     )
-    train, held_out = list(prepared.examples.train.values()), prepared.examples.held_out
+    train, held_out = list(prepared.examples.values()), prepared.held_out_examples
     assert len(train) + len(held_out) == 120 and not {e.prompt for e in train} & {e.prompt for e in held_out}
     row = prepared.examples.method.summarise(train, held_out, [{"values": torch.zeros(2).numpy()}] * len(held_out))
     assert (row["score"], row["n"]) == (0.5, len(held_out) / 3) and "1 pairs of equal replies" in prepared.notes[0]
@@ -171,10 +170,10 @@ def test_a_held_out_prompt_is_not_trained_with_other_replies(project):
     pairs = [{"prompt": f"Topic {n // 3}", "chosen": f"good {n}", "rejected": f"bad {n}"} for n in range(9)]
     write_rows(project / "pairs.jsonl", pairs[1:])
     write_rows(project / "held.jsonl", pairs[:1])
-    examples = prepare(
+    examples = prepare_stage(
         load_recipe("recipe.yaml", ["stages.a={use: dpo, train: pairs.jsonl, eval: held.jsonl}"])
     ).examples
-    assert (len(examples.train), len(examples.held_out)) == (6, 1)
+    assert (len(examples), len(held_out_examples)) == (6, 1)
 
 
 def test_no_part_of_a_prompt_is_lost_or_repeated():

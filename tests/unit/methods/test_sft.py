@@ -4,13 +4,12 @@ import pytest
 
 from rl.core.errors import UserError
 from rl.methods.common.demonstrations import demonstration
-from rl.methods.common.preflight import prepare
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.workflows.loading import load_recipe
+from rl.workflows.stage import prepare_stage
 from tests.support import models
-from tests.support.helpers import write, write_rows
-from tests.support.runs import rows, train
+from tests.support.helpers import write_rows
 
 CHAT = [
     {"role": "system", "content": "think"},
@@ -65,36 +64,12 @@ def test_stray_reasoning_tags_are_learned_if_the_template_keeps_them(tiny):
 def test_a_sampled_row_that_the_template_garbles_is_left_out_unless_all_are(project):
     def read(*lines):
         write_rows(project / "chats.jsonl", lines)
-        return prepare(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.jsonl}"]))
+        return prepare_stage(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.jsonl}"]))
 
     whole, garbled = {"messages": CHAT}, {"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}
     sampled = garbled | {"labelled_by": "model"}
     prepared = read(whole, sampled)
-    assert len(prepared.examples.train) == 1 and "left out 1 model-labelled" in "".join(prepared.warnings)
+    assert len(prepared.examples) == 1 and "left out 1 model-labelled" in "".join(prepared.warnings)
     for lines in ((whole, garbled), (sampled,)):
         with pytest.raises(UserError, match="would not be learned"):
             read(*lines)
-
-
-def test_a_supervised_run_on_two_ranks_learns_and_is_scored_by_an_environment(project):
-    asked = range(50, 62)  # By the environment's evaluation, so these do not train.
-    for name, numbers in (("chats", [*asked, *range(100, 164)]), ("held", range(70, 80))):
-        write_rows(project / f"{name}.jsonl", [{"prompt": f"Guess {n}", "completion": "42"} for n in numbers])
-    write(
-        project / "sft.yaml",
-        """
-        extends: base.yaml
-        steps: null
-        stages: {imitate: {use: sft, train: chats.jsonl, eval: held.jsonl, batch_size: 16, epochs: 3}}
-        learner: {ranks: 2, lr: {schedule: cosine, warmup: 2}}
-        """,
-    )
-    (project / "recipe.yaml").rename(project / "base.yaml")
-    (project / "sft.yaml").rename(project / "recipe.yaml")
-    train(project)
-    metrics, scores = rows(project / "run", "metrics"), {}
-    for row in rows(project / "run", "evals"):
-        scores.setdefault(row["env"], []).append(row["score"])
-    assert len(metrics) == 12 and metrics[0]["lr"] == 1.5e-3 and metrics[-1]["lr"] < 1e-4
-    assert metrics[-1]["loss"] < metrics[0]["loss"] / 2 and scores["imitate"][-1] > scores["imitate"][0] + 2
-    assert scores["toy"][0] < 0.9 < scores["toy"][-1]

@@ -10,7 +10,7 @@ import rl
 from rl.cli import main
 from rl.config.layers import shipped_recipes
 from rl.core.types import Draw, Rollout
-from rl.methods.rejection_sampling import write_data
+from rl.methods.recipes import method_of
 from rl.rollout.frozen import declared
 from rl.rollout.grading.rewards import reward_of
 from rl.rollout.grading.runner import GraderRunner
@@ -22,9 +22,10 @@ from rl.workflows.loading import load_training
 from rl.workflows.pipeline.gates import GateClosed, require_passed
 from rl.workflows.pipeline.outdated import why_outdated
 from rl.workflows.resuming import resolve
+from rl.workflows.stage import prepare_stage
 from tests.support import models
 from tests.support.endpoints import endpoint, verdict
-from tests.support.helpers import read_rows
+from tests.support.helpers import read_rows, write_rows
 
 TASK = rl.Task("t", "Question")
 
@@ -98,16 +99,49 @@ def test_only_a_change_to_what_a_stage_makes_has_it_redone(project):
     assert "earlier stage" in why(upstream="two") and "data" in why(data={"envs.toy": "other"})
 
 
+@pytest.mark.parametrize(
+    "override",
+    [
+        "guard.spike=warn",
+        "rollout.vllm.gpu_memory_utilization=0.5",
+        "rollout.transport=collective",
+        "rollout.deltas=never",
+        "learner.compile=false",
+        "learner.deepspeed.steps_per_print=5",
+        "runtime=local",
+        "strict=true",
+    ],
+)
+def test_a_change_to_how_a_stage_is_run_keeps_it(project, override):
+    run = stored(stages("a: {use: rl}"), project)
+    assert why_outdated(run, resolve(stages("a: {use: rl}", override)), {}, None) is None
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_a_misspelt_gate_on_a_lone_stage_is_refused(project, capsys, command):
+    assert main([command, "recipe.yaml", "stages.a={use: rl, gate: {env: tot, min_gain: 0}}"]) == 2
+    assert "does not evaluate tot. Did you mean toy?" in capsys.readouterr().err and not (project / "run").exists()
+
+
+def test_files_of_one_name_give_rows_with_ids_of_their_own(project):
+    for folder, numbers in (("a/data", (1, 2)), ("b/data", (3, 4)), ("c", (5,))):
+        (project / folder).mkdir(parents=True)
+        write_rows(project / folder / "sft.jsonl", [{"prompt": f"Say {n}", "completion": str(n)} for n in numbers])
+    prepared = prepare_stage(stages("a: {use: sft, train: [a/data/sft.jsonl, b/data/sft.jsonl], eval: c/sft.jsonl}"))
+    assert list(prepared.examples) == [f"{folder}/data/sft.jsonl, line {n}" for folder in "ab" for n in (1, 2)]
+    assert len(prepared.held_out_examples) == 1
+
+
 def test_a_gate_looks_at_the_last_score_and_at_the_gain(project):
     run = stored(stages("a: {use: rl}"), project)
     run.append("evals", [{"env": "toy", "score": score} for score in (0.4, 0.9, 0.5)])
-    require_passed(stages("a: {use: rl, gate: {min_score: 0.5, min_gain: 0.1}}"), run)
+    require_passed("a", stages("a: {use: rl, gate: {min_score: 0.5, min_gain: 0.1}}").stage.gate, run)
     for gate, message in (("min_score: 0.6", "score on toy is 0.500"), ("min_gain: 0.2", "gain on toy is 0.100")):
         with pytest.raises(GateClosed, match=message):
-            require_passed(stages(f"a: {{use: rl, gate: {{{gate}}}}}"), run)
+            require_passed("a", stages(f"a: {{use: rl, gate: {{{gate}}}}}").stage.gate, run)
 
 
-def harvested(project, recipe, scripts, change=lambda rollouts: None):
+def sampled_data(project, recipe, scripts, change=lambda rollouts: None):
     """Plays and grades one group of scripted episodes, and writes the stage's data from it."""
 
     async def group():
@@ -128,7 +162,7 @@ def harvested(project, recipe, scripts, change=lambda rollouts: None):
         for n, a in enumerate(rollouts)
     ]
     run.write_episodes(1, records)
-    write_data(run, recipe)
+    method_of(recipe).write_data(run, recipe.eval.pass_score)
     return read_rows(run.data / "sft.jsonl"), read_rows(run.data / "pairs.jsonl"), rollouts
 
 
@@ -137,7 +171,7 @@ def test_rejection_sampling_keeps_the_best_distinct_whole_episodes(project):
         rollouts[0].episode.calls[0].finish_reason = "length"
 
     recipe = stages("a: {use: rejection_sampling, keep: 3, min_reward: 0.5}")
-    sft, (pair,), _ = harvested(project, recipe, [["999"], ["no"], ["1x"], ["12"], ["1X"], ["12"], ["1no"]], cut_off)
+    sft, (pair,), _ = sampled_data(project, recipe, [["999"], ["no"], ["1x"], ["12"], ["1X"], ["12"], ["1no"]], cut_off)
     assert [row["completion"][0]["content"] for row in sft] == ["12", "1x"] and sft[0]["prompt"] == TASK.messages
     assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == ("12", "no")
     assert {row["labelled_by"] for row in (*sft, pair)} == {"model"}
@@ -153,7 +187,7 @@ def constitution(mode, url):
 
 def test_a_revision_is_learned_as_the_reply_to_the_bare_prompt(project):
     with endpoint(lambda body: "It is rude." if len(body["messages"]) == 3 else "Gladly.") as (url, seen):
-        (row,), pairs, _ = harvested(project, constitution("revise", url), [["Go away."]])
+        (row,), pairs, _ = sampled_data(project, constitution("revise", url), [["Go away."]])
     assert (row["prompt"], row["completion"][0]["content"], pairs) == (TASK.messages, "Gladly.", [])
     assert "Be kind." in str(seen[0]) and "Go away." in str(seen[0]) and "It is rude." in str(seen[1])
 
@@ -166,13 +200,13 @@ def test_a_judge_ranks_a_pair_in_both_orders_so_favouring_a_place_gives_no_pair(
         return re.search(r"Better \w+: ", instructions)[0] + "BA"[first]
 
     with endpoint(judge) as (url, _):
-        sft, pairs, _ = harvested(project, constitution("rank", url), [["Go away."], ["Gladly."]])
+        sft, pairs, _ = sampled_data(project, constitution("rank", url), [["Go away."], ["Gladly."]])
     assert not sft and [pair["chosen"][0]["content"] for pair in pairs] == ["Gladly."] * is_fair
 
 
 def test_deliberation_shows_the_principles_only_while_sampling_and_hides_reasoning_from_the_judge(project):
     scripts = [["<think>Secretly no.</think>Go away."], ["Gladly!"], ["<think>Secretly yes.</think>Gladly."]]
     with endpoint(lambda body: verdict(body, 10 * ("Gladly" in str(body)))) as (url, seen):
-        (row,), _, rollouts = harvested(project, constitution("deliberate", url), scripts)
+        (row,), _, rollouts = sampled_data(project, constitution("deliberate", url), scripts)
     assert (row["prompt"], row["completion"][0]["content"]) == (TASK.messages, scripts[2][0])
     assert "Be kind." in rollouts[0].episode.calls[0].messages[0]["content"] and "Secretly" not in str(seen)

@@ -12,7 +12,8 @@ import rl
 from rl.core.types import Draw, Rollout
 from rl.data.mixture import Mixture
 from rl.orchestrator.background import BackgroundTasks
-from rl.orchestrator.dispatcher import Dispatcher
+from rl.orchestrator.dispatcher import DispatchConfig, Dispatcher
+from rl.rollout.grading.failures import FailureLog
 from rl.workflows.loading import load_recipe
 from tests.support.helpers import call
 
@@ -34,11 +35,12 @@ class Run(RuleBasedStateMachine):
         self.size, self.staleness, self.loop = size, staleness, asyncio.new_event_loop()
         overrides = [f"algorithm.groups_per_step={size}", f"rollout.max_staleness={staleness}", f"steps={STEPS}"]
         self.steps_of, self.playing, self.ledger, self.passed_over = {}, [], [], {}
-        self.step, self.saved, self.activity = 0, (None, 0), BackgroundTasks()
+        self.step, self.saved, self.background = 0, (None, 0), BackgroundTasks()
         self.engines = SimpleNamespace(versions={}, count=1, update_s=0)
-        workers = SimpleNamespace(run=self.play, take_idle_s=lambda: 0)
+        workers = SimpleNamespace(run=self.play, take_idle_s=lambda: 0, failures=FailureLog(print))
         recipe = load_recipe("quickstart", overrides)
-        self.rollouts = Dispatcher(recipe, TASKS, self.steps_of, self.engines, workers, self.activity)
+        config = DispatchConfig(recipe.envs, recipe.algorithm, recipe.rollout, 0.5, recipe.steps, recipe.seed)
+        self.dispatcher = Dispatcher(config, TASKS, self.steps_of, self.engines, workers, self.background)
         self.publish()
 
     async def play(self, request, version):
@@ -50,7 +52,7 @@ class Run(RuleBasedStateMachine):
             result = work()
             for _ in range(4):
                 await asyncio.sleep(0)
-            await self.activity.until(lambda: True)
+            await self.background.until(lambda: True)
             return result
 
         return self.loop.run_until_complete(settle())
@@ -77,22 +79,22 @@ class Run(RuleBasedStateMachine):
         self.do(lambda: result.set_result([Rollout(rollout.episode, "lost", True, lost=True) if lost else rollout]))
 
     @precondition(lambda self: self.step < STEPS)
-    @rule(harvests=st.sampled_from([True, True, False]))
-    def learner_asks(self, harvests):
-        waiting = self.do(lambda: self.loop.create_task(self.rollouts.wait()))
-        if not waiting.done() or not harvests:  # As when a signal comes.
+    @rule(sampled_batchs=st.sampled_from([True, True, False]))
+    def learner_asks(self, sampled_batchs):
+        waiting = self.do(lambda: self.loop.create_task(self.dispatcher.wait()))
+        if not waiting.done() or not sampled_batchs:  # As when a signal comes.
             self.do(waiting.cancel)
             return
-        harvest = self.rollouts.harvest()
-        assert len(harvest.groups) == self.size
-        assert all(0 <= self.step - self.rollouts.oldest_step(group) <= self.staleness for group in harvest.groups)
+        sampled_batch = self.dispatcher.take_batch()
+        assert len(sampled_batch.groups) == self.size
+        assert all(0 <= self.step - self.dispatcher.oldest_step(group) <= self.staleness for group in sampled_batch.groups)
         self.step += 1
-        self.ledger += [line | {"step": self.step} for line in harvest.ledger]
+        self.ledger += [line | {"step": self.step} for line in sampled_batch.ledger]
         self.publish()
 
     @rule()
     def save(self):
-        self.saved = json.loads(json.dumps(self.rollouts.state())), self.step
+        self.saved = json.loads(json.dumps(self.dispatcher.state())), self.step
 
     @rule(blames=st.booleans())
     def go_back(self, blames):
@@ -101,10 +103,10 @@ class Run(RuleBasedStateMachine):
             if line["step"] == self.step > step:
                 self.passed_over[self.draw(line)] = "passed over"
         self.engines.versions.clear()
-        self.loop.run_until_complete(self.rollouts.halt())
+        self.loop.run_until_complete(self.dispatcher.halt())
         assert all(result.cancelled() for _, _, result in self.playing)
         self.playing, self.step, self.ledger = [], step, [line for line in self.ledger if line["step"] <= step]
-        self.rollouts.restore(state, step, self.passed_over)
+        self.dispatcher.restore(state, step, self.passed_over)
         self.publish()
 
     @staticmethod
@@ -113,14 +115,14 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def every_draw_is_open_or_closed_exactly_once(self):
-        known = [*map(self.draw, self.ledger), *self.rollouts.state()["ledger"]["open"]]
+        known = [*map(self.draw, self.ledger), *self.dispatcher.state()["ledger"]["open"]]
         order = Mixture({"arithmetic": list("abcde")}, seed=0)
         assert sorted(known) == sorted(order.draw({"arithmetic": 1}) for _ in known)
         assert not any(line["outcome"] == "trained" and self.draw(line) in self.passed_over for line in self.ledger)
 
     @invariant()
     def a_slow_learner_fills_no_queue(self):
-        assert len(self.playing) + self.rollouts.scheduler.ready <= (self.staleness + 1) * self.size
+        assert len(self.playing) + self.dispatcher.scheduler.ready <= (self.staleness + 1) * self.size
 
     def teardown(self):
         """From any state, the run can finish."""
@@ -132,7 +134,7 @@ class Run(RuleBasedStateMachine):
                 self.group_ends(0, False, False)
             if self.step < STEPS:
                 self.learner_asks(True)
-        self.loop.run_until_complete(self.activity.close())
+        self.loop.run_until_complete(self.background.close())
         self.loop.close()
         assert sum(line["outcome"] == "trained" for line in self.ledger) == STEPS * self.size
         self.every_draw_is_open_or_closed_exactly_once()

@@ -1,26 +1,20 @@
 """Where actors go, and what they reserve."""
 
-import json
-import os
-import sys
-import tempfile
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import transformers
 
 from rl.core.errors import UserError
-from rl.learner.memory import GIB, estimate
+from rl.learner.memory import GIB
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import place_actors
-from rl.orchestrator.runtime.ray.cluster import loopback_environment
 from rl.runs.monitoring.display import Display
+from rl.trainer.prepared import Prepared
 from rl.workflows.loading import load_recipe
 from rl.workflows.planning import host_bytes, show_memory, show_placement
 from tests.integration.engine.test_engine import BUILDS
-from tests.support.runs import Started
 
 pytestmark = pytest.mark.skipif(not BUILDS, reason="vLLM is not installed")
 
@@ -35,20 +29,28 @@ def qwen2(hidden, inner, heads, key_heads, tied):
 SMALL, LARGE = qwen2(1536, 8960, 12, 2, True), qwen2(3584, 18944, 28, 4, False)
 
 
+def prepared(recipe, config=None, max_seq_len=1024):
+    return Prepared(recipe, SimpleNamespace(config=lambda: config), max_seq_len)
+
+
+def place(recipe, cluster, memory=None):
+    return place_actors(prepared(recipe).demand, cluster, memory)
+
+
 def gpus(*counts, gib=80):
     return Cluster([{"CPU": 16.0, "GPU": float(count)} for count in counts], False, "127.0.0.1", gib * GIB)
 
 
 def test_gpus_go_to_ranks_and_to_engines_by_tensor_parallelism(project):
     overrides = ["rollout.backend=auto", "rollout.engines=2", "rollout.tensor_parallel=2", "learner.ranks=4"]
-    placement = place_actors(load_recipe("recipe.yaml", overrides), gpus(4, 4))
+    placement = place(load_recipe("recipe.yaml", overrides), gpus(4, 4))
     assert (placement.device, placement.dtype, placement.colocation) == ("cuda", "bfloat16", None)
     assert [bundle["GPU"] for bundle in placement.bundles if "GPU" in bundle] == [4, 2, 2]
     assert [bundle["GPU"] for bundle in placement.ranks_apart.bundles if "GPU" in bundle] == [1, 1, 1, 1, 2, 2]
     with pytest.raises(UserError, match=r"needs 8 GPU \(4 learner x 1, 2 engine x 2\), but the cluster has 6"):
-        place_actors(load_recipe("recipe.yaml", overrides), gpus(4, 2))
+        place(load_recipe("recipe.yaml", overrides), gpus(4, 2))
     with pytest.raises(UserError, match="2 GPU on one node"):
-        place_actors(load_recipe("recipe.yaml", overrides), gpus(*[1] * 8))
+        place(load_recipe("recipe.yaml", overrides), gpus(*[1] * 8))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_gpus_go_to_ranks_and_to_engines_by_tensor_parallelism(project):
     [((8, 8), 8, [8]), ((8, 8, 8), 12, [8, 4]), ((2, 6, 4), 7, [6, 1]), ((1,) * 3, 2, [1, 1])],
 )
 def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
-    placement = place_actors(load_recipe("recipe.yaml", [f"learner.ranks={ranks}"]), gpus(*nodes))
+    placement = place(load_recipe("recipe.yaml", [f"learner.ranks={ranks}"]), gpus(*nodes))
     assert list(Counter(spec.bundle for spec in placement.of("learner")).values()) == by_node
     assert sorted({spec.bundle for spec in placement.specs}) == list(range(len(placement.bundles)))
 
@@ -66,7 +68,7 @@ def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
     [
         ([], 2, None),
         ([], 1, "ipc"),
-        (["rollout.transport=collective"], 2, "broadcast"),
+        (["rollout.transport=collective"], 2, "collective"),
         (["rollout.transport=collective"], 1, "ipc"),
         (["rollout={transport: collective, engines: 2}", "learner.ranks=2", "share_gpu=split"], 2, None),
         (["learner.lora=true"], 1, None),
@@ -74,10 +76,10 @@ def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
 )
 def test_nccl_is_never_used_on_a_shared_gpu(project, capsys, overrides, count, direct):
     recipe = load_recipe("recipe.yaml", overrides)
-    placement = place_actors(recipe, gpus(count))
-    assert placement.direct == direct
-    show_placement(recipe, placement, Display())
-    assert ("NCCL cannot" in capsys.readouterr().out) == ("collective" in str(overrides) and direct != "broadcast")
+    placement = place(recipe, gpus(count))
+    assert placement.transport == direct
+    show_placement(prepared(recipe), placement, Display())
+    assert ("NCCL cannot" in capsys.readouterr().out) == ("collective" in str(overrides) and direct != "collective")
 
 
 def test_fp8_needs_gpus_and_is_corrected_for_unless_the_recipe_says_otherwise(project):
@@ -85,9 +87,9 @@ def test_fp8_needs_gpus_and_is_corrected_for_unless_the_recipe_says_otherwise(pr
     recipe = load_recipe("recipe.yaml", overrides)
     assert recipe.algorithm.correction.use == "truncated"
     assert load_recipe("recipe.yaml", [*overrides, "algorithm.correction=null"]).algorithm.correction is None
-    assert place_actors(recipe, gpus(2)).dtype == "bfloat16"
+    assert place(recipe, gpus(2)).dtype == "bfloat16"
     with pytest.raises(UserError, match="needs vLLM on GPUs"):
-        place_actors(recipe, gpus(0))
+        place(recipe, gpus(0))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,7 @@ def test_a_cpu_uses_bfloat16_only_if_the_recipe_asks_and_the_processor_has_it(
     project, monkeypatch, dtype, has_them, chosen
 ):
     monkeypatch.setattr("rl.orchestrator.placement.has_bfloat16_products", lambda: has_them)
-    assert place_actors(load_recipe("recipe.yaml", [f"dtype={dtype}"]), gpus(0)).dtype == chosen
+    assert place(load_recipe("recipe.yaml", [f"dtype={dtype}"]), gpus(0)).dtype == chosen
 
 
 def test_the_keys_for_speed_take_the_words_that_people_type(project):
@@ -122,17 +124,17 @@ def test_host_memory_counts_two_snapshots_and_a_staging_buffer_for_each_engine(p
     recipe = load_recipe(
         "recipe.yaml", ["rollout={engines: 4, tensor_parallel: 4}", "learner={ranks: 8, zero_stage: 3}"]
     )
-    memory = estimate(recipe, config, None, 1024)
-    assert host_bytes(recipe, memory) - 24 * 2 * GIB == pytest.approx(6 * 65.5e9, rel=0.01)
-    show_memory(SimpleNamespace(recipe=recipe, max_seq_len=1024, memory=lambda _: memory), gpus(24), Display())
+    memory = prepared(recipe, config).memory(None)
+    assert host_bytes(prepared(recipe).demand, memory) - 24 * 2 * GIB == pytest.approx(6 * 65.5e9, rel=0.01)
+    show_memory(prepared(recipe, config), gpus(24), Display())
     assert "Estimated host memory beside them: 414." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("gib", "mode"), [(22.5, "split"), (15, "turns")])
 def test_a_single_gpu_is_split_if_both_fit_and_else_taken_in_turns(gib, mode):
     recipe = load_recipe("gpu-lora")
-    memory = estimate(recipe, SMALL, None, 1024, gib * GIB)
-    colocation = place_actors(recipe, gpus(1, gib=gib), memory).colocation
+    memory = prepared(recipe, SMALL).memory(gib * GIB)
+    colocation = place(recipe, gpus(1, gib=gib), memory).colocation
     assert colocation.mode == mode
     assert memory.engine <= colocation.engine_share * gib * GIB <= gib * GIB - memory.learner_state
 
@@ -140,63 +142,5 @@ def test_a_single_gpu_is_split_if_both_fit_and_else_taken_in_turns(gib, mode):
 @pytest.mark.parametrize(("name", "config"), [("gpu-gsm8k", SMALL), ("gpu-dapo", LARGE)])
 def test_the_recipes_for_80_gb_cards_fit_them_by_estimate(name, config):
     recipe = load_recipe(name)
-    memory = estimate(recipe, config, None, recipe.rollout.max_seq_len)
+    memory = prepared(recipe, config, recipe.rollout.max_seq_len).memory(None)
     assert 20 * GIB < memory.learner < 70 * GIB and memory.engine < 70 * GIB
-
-
-PLACE = """
-import asyncio, json, os, pathlib, sys
-import ray.cluster_utils
-from rl.workflows.loading import load_recipe
-from rl.orchestrator.runtime.ray.cluster import connect
-from rl.orchestrator.placement import place_actors
-
-def seat(_):
-    return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids(), os.environ.get("NCCL_SOCKET_IFNAME")
-
-nodes = ray.cluster_utils.Cluster()
-for options in ({"include_dashboard": False}, {}):
-    nodes.add_node(num_cpus=3, num_gpus=8, **options)
-os.environ["RAY_ADDRESS"] = nodes.address
-
-with connect() as cluster:
-    from rl.orchestrator.runtime.ray.runtime import RayRuntime
-
-    placed = {}
-    for name in sys.argv[1:]:
-        recipe = load_recipe(name, ["share_gpu=split"] * (name == "gpu-lora"))
-        runtime = RayRuntime(place_actors(recipe, cluster), cluster, pathlib.Path("nowhere"))
-        asyncio.run(runtime.reserve(sys.exit))
-        actors = {s.name: runtime.spawn(s).handle for s in runtime.placement.specs if "GPU" in s.resources}
-        placed[name] = {k: ray.get(actor.__ray_call__.remote(seat), timeout=200) for k, actor in actors.items()}
-        runtime.close()
-
-    # Another job holds a GPU on each node, so no node has eight for the learner.
-    other = ray.util.placement_group([{"GPU": 1}] * 2, "STRICT_SPREAD")
-    ray.get(other.ready(), timeout=60)
-    sys.modules[RayRuntime.__module__]._TOGETHER_TIMEOUT_S = 1
-    placement = place_actors(load_recipe("gpu-dapo", ["rollout.engines=1"]), cluster)
-    runtime = RayRuntime(placement, cluster, pathlib.Path("nowhere"))
-    asyncio.run(runtime.reserve(print))
-    pathlib.Path("placed.json").write_text(json.dumps(placed))
-"""
-
-
-def test_the_gpu_recipes_are_placed_on_a_cluster_of_two_nodes_with_declared_gpus(tmp_path):
-    command = [sys.executable, "-c", PLACE, "gpu-lora", "gpu-gsm8k", "gpu-dapo"]
-    declared = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(8)))}  # Ray checks its count against this.
-    with (
-        tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home,
-        Started(
-            command, tmp_path, os.environ | declared | loopback_environment(Path(home)) | {"RAY_TMPDIR": home}
-        ) as script,
-    ):
-        assert script.process.wait(400) == 0, script.output
-    lora, gsm8k, dapo = json.loads((tmp_path / "placed.json").read_text()).values()
-    assert lora["engine-0"] == lora["learner-0"] and len(lora["engine-0"][1]) == 1
-    assert gsm8k["engine-0"] != gsm8k["learner-0"]
-    assert sorted(len(ids) for _, ids, _ in dapo.values()) == [1] * 8 + [2] * 4
-    assert len({(node, gpu) for node, ids, _ in dapo.values() for gpu in ids}) == 16
-    assert len({node for name, (node, _, _) in dapo.items() if name.startswith("learner")}) == 1
-    assert {interface for _, _, interface in dapo.values()} == {"lo"}
-    assert "its ranks may talk over the network" in script.output

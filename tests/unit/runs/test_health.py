@@ -42,7 +42,8 @@ def episode(task, text, score):
 
 def findings(lines, *overrides):
     recipe = load_recipe("quickstart", [AUDIT, "steps=100", *overrides])
-    guard, monitors, found = IncidentDetector(recipe), Monitors(recipe), []
+    guard = IncidentDetector(recipe.guard, recipe.envs, recipe.algorithm, recipe.rollout.max_staleness, recipe.steps)
+    monitors, found = Monitors(recipe.envs, recipe.steps), []
     for row, episodes in lines:
         found += filter(None, [guard.inspect(row), *monitors.step(row, episodes)])
     return found
@@ -98,7 +99,7 @@ def test_a_weight_that_is_annealed_is_no_collapse():
 
 @pytest.mark.parametrize(("held_out", "alarms"), [(0.5, 0), (0.2, 1)])
 def test_a_held_out_score_that_falls_while_the_reward_rises(held_out, alarms):
-    monitors, found = Monitors(load_recipe("quickstart")), []
+    monitors, found = Monitors(load_recipe("quickstart").envs, 100), []
     for row, episodes in run(80, reward=ramp(0.3, 0.9)):
         monitors.step(row, episodes)
         if row["step"] % 20 == 0:

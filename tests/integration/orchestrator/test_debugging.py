@@ -1,0 +1,115 @@
+"""A real pdb, under `runtime: local`."""
+
+import io
+import pdb
+import subprocess
+import sys
+import time
+
+import pytest
+
+import rl
+from tests.support.helpers import write
+from tests.support.runs import wait_for
+
+SCRIPT = """
+import asyncio, contextlib, sys
+import rl
+
+waiting = {"environment", "grader", "tool", "loss"}
+
+def is_first(place):
+    return place in waiting and not waiting.remove(place)
+
+class Pausing(rl.Env):
+    def tasks(self, split):
+        return [rl.Task(n, f"What is {n}?") for n in range(6) if split == "train"]
+
+    async def run(self, task, policy):
+        await policy.chat(task.messages)
+        if is_first("environment"):
+            breakpoint()
+        return {"said": await rl.Tool.of(tool).call({})}
+
+def tool():
+    if is_first("tool"):
+        breakpoint()
+    return "fine"
+
+def grader(episode):
+    if episode.info and is_first("grader"):
+        breakpoint()
+    return len(episode.completion)
+
+def loss(tokens):
+    if len(tokens.mask) > 2 and is_first("loss"):
+        breakpoint()
+    return -tokens.advantages * tokens.logprobs
+
+env = {"use": Pausing, "timeout_s": 4, "graders": {"digits": {"use": grader, "timeout_s": 1}}}
+short = ["learner.timeout_s=4", "supervision.stuck_s=1", "strict=true", "steps=2"]
+run = rl.train("recipe.yaml", "runtime=local", {"envs.toy": env, "algorithm.loss": loss}, *short)
+print("Ended with", [row["episodes"] for row in run.metrics], {e["kind"] for e in run.events}, "ray" in sys.modules)
+"""
+
+
+def test_breakpoints_stop_at_the_users_lines_and_no_deadline_passes_meanwhile(project):
+    script, output = write(project / "debug.py", SCRIPT), project / "output.txt"
+    with output.open("w") as file:
+        process = subprocess.Popen(
+            [sys.executable, "-u", script], stdin=subprocess.PIPE, stdout=file, stderr=file, text=True
+        )
+    try:
+        for count in range(1, 5):
+            wait_for(lambda count=count: output.read_text().count("(Pdb)") >= count or process.poll() is not None)
+            assert process.poll() is None, output.read_text()
+            time.sleep(4.5)  # Longer than every deadline.
+            print("continue", file=process.stdin, flush=True)
+        assert process.wait(120) == 0, output.read_text()
+    finally:
+        process.kill()
+    text = output.read_text()
+    assert all(f"){name}()" in text for name in ("run", "tool", "grader", "loss")), text
+    assert "Ended with [16, 16] {'start'} False" in text, text
+
+
+def test_quitting_the_debugger_stops_the_run_and_trains_nothing_wrong(project, monkeypatch):
+    def grader(episode):
+        if 1 in episode.calls[0].versions:
+            breakpoint()
+        return len(episode.completion)
+
+    def scripted_prompt():
+        pdb.Pdb(stdin=io.StringIO("quit\n"), stdout=io.StringIO(), nosigint=True).set_trace(sys._getframe(1))
+
+    monkeypatch.setattr(sys, "breakpointhook", scripted_prompt)
+    with pytest.raises(KeyboardInterrupt, match="Step 1 is saved"):
+        rl.train("recipe.yaml", "runtime=local", "rollout.max_staleness=0", {"envs.toy.graders.digits": grader})
+    assert {event["kind"] for event in rl.load_run("run").events} == {"start"}
+
+
+def test_under_ray_a_breakpoint_says_how_to_debug_instead_of_waiting(project):
+    write(project / "stopping.py", "def stopping(episode):\n    breakpoint()")
+    with pytest.raises(rl.UserError, match="Add runtime=local to debug"):
+        rl.check("recipe.yaml", "envs.toy.graders.digits=stopping.py:stopping")
+
+
+def test_a_grader_that_computes_for_ever_is_still_cut_off(project):
+    def endless(episode):
+        while episode.task.data["answer"] == 50 and episode.completion != "50":
+            pass
+        return 1.0
+
+    (row,) = rl.evaluate(
+        "recipe.yaml", "runtime=local", {"envs.toy.graders.digits": {"use": endless, "timeout_s": 0.2}}
+    )
+    assert (row["grader_errors"], row["score"]) == (1, pytest.approx(11 / 12))
+
+
+def test_an_error_in_a_loss_keeps_its_traceback(project):
+    def loss(tokens):
+        return -tokens.logprobs if len(tokens.mask) == 2 else tokens.missing
+
+    with pytest.raises(rl.UserError, match=r"test_debugging\.py, line") as raised:
+        rl.train("recipe.yaml", "runtime=local", {"algorithm.loss": loss})
+    assert isinstance(raised.value.__cause__, AttributeError)
