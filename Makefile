@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup quickstart test test-long test-gpu lint
+.PHONY: setup quickstart test test-long test-unit test-gpu lint docs
 
 setup: $(READY)
 
@@ -20,6 +20,9 @@ test: .venv/.foreign
 	@$(BIN)/python -m compileall -q rl envs graders tests
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not long" $(ARGS)
 
+test-unit: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/unit $(ARGS)
+
 test-long: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m long $(ARGS)
 
@@ -32,3 +35,6 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict

@@ -42,8 +42,6 @@ def anchor_recipe(recipe: Recipe, layers: Layers) -> Recipe:
     if recipe.tune.proposer and recipe.tune.proposer.command:
         keys = ("tune", "proposer", "command")
         values[keys] = _anchor_value(recipe.tune.proposer.command, layers.folders[keys], "command")
-    folder = layers.folders.get(("rollout", "transport"), Path.cwd())
-    values["rollout", "transport"] = anchor_use(recipe.rollout.transport, folder)
 
     # An environment comes before its graders, which then replace those inside it.
     values |= {keys: anchor_plugin(use, keys, layers) for keys, use in recipe.uses().items()}

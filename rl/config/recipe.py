@@ -18,11 +18,11 @@ from rl.config.grader import GraderConfig
 from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
-from rl.config.section import BadKey, NonNegativeSchedule, PluginName, Schedule, Section, Strings, Switch, Use
+from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
 from rl.config.serving import LIVE, ServeConfig, TuneConfig
 from rl.config.stage import StageConfig
 from rl.core.errors import nearest
-from rl.core.plugins import RESERVED
+from rl.core.plugins import RESERVED, registered
 
 _OFFLOAD_STAGES = {"none": 0, "optimizer": 1, "all": 3}
 
@@ -51,6 +51,10 @@ class LossConfig(Use):
 
 class CorrectionConfig(Use):
     kind = "correction"
+
+
+class TransportConfig(Use):
+    kind = "transport"
 
 
 RESERVED.update({config.kind: tuple(config.model_fields) for config in (GraderConfig, EnvConfig)})
@@ -130,13 +134,24 @@ class RolloutConfig(Placed):
     stop: Strings = []
     chat_template_kwargs: dict[str, Any] = {}
     max_staleness: NonNegativeInt = 2
-    transport: PluginName = "zeromq"
+    transport: Literal["zeromq", "collective"] | TransportConfig = "zeromq"
     deltas: Literal["auto", "always", "never"] = "auto"
     quantization: Literal["fp8"] | None = None
     kv_cache: Literal["keep", "recompute"] = "keep"
     vllm: dict[str, Any] = {}
 
     _check_vllm = field_validator("vllm")(check_vllm)
+
+    @field_validator("transport", mode="before")
+    @classmethod
+    def _shipped_or_plugin(cls, value: Any) -> Any:
+        use = value.get("use") if isinstance(value, dict) else value
+        if use in ("zeromq", "collective") and value in (use, {"use": use}):
+            return use
+        is_plugin = isinstance(use, str) and (":" in use or use.startswith("<") or use in registered("transport"))
+        if not is_plugin or use in ("collective", "ipc"):  # Placement decides where those two can work.
+            raise ValueError("Use zeromq or collective, or file.py:name for a transport of your own")
+        return value
 
     @field_validator("deltas", mode="before")
     @classmethod
@@ -329,6 +344,8 @@ class Recipe(Section):
         found: dict[tuple[str, ...], Use] = {
             ("algorithm", name): value for name, value in self.algorithm if isinstance(value, Use)
         }
+        if isinstance(self.rollout.transport, Use):
+            found["rollout", "transport"] = self.rollout.transport
         for name, env in self.envs.items():
             found["envs", name] = env
             found |= {("envs", name, "graders", key): grader for key, grader in env.graders.items()}

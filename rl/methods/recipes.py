@@ -54,7 +54,6 @@ def build_recipe(layers: Layers) -> Recipe:
     _require_envs(recipe, method_of(recipe))
     recipe = anchor_recipe(recipe, layers)
     _require_matching_critic(recipe)
-    _require_transport(recipe.rollout.transport)
     if not recipe.is_local:
         require_sendable(layers.values)
 
@@ -80,11 +79,3 @@ def _require_matching_critic(recipe: Recipe) -> None:
             "algorithm.critic goes with an advantage that takes `values`, such as gae, and with no other.\n"
             "Set both or neither, or choose algorithm.use=ppo."
         )
-
-
-def _require_transport(name: str) -> None:
-    if name in ("zeromq", "collective"):
-        return
-    if ":" not in name and not name.startswith("<"):
-        raise UserError(f"rollout.transport is {name!r}.\nUse zeromq or collective, or file.py:name for your own.")
-    Plugin("transport", name, key="rollout.transport").load()

@@ -24,6 +24,8 @@ class Demand:
     @property
     def may_snapshot_on_gpu(self) -> bool:
         """Whether ranks may keep a copy of their share on the GPU, for engines to take from there."""
+        if not isinstance(self.rollout.transport, str):  # A user's is always offered one.
+            return True
         if self.learner.lora:  # An adapter is small, and vLLM reads it from a file.
             return False
         could_share = self.share_gpu != "never" and self.learner.ranks == self.rollout.engines == 1

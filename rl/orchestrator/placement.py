@@ -8,6 +8,7 @@ from typing import Literal
 
 from rl.config.recipe import Placed, RolloutConfig
 from rl.core.errors import UserError
+from rl.core.plugins import Plugin
 from rl.learner.memory import Estimate
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.colocation import Colocation, choose_colocation
@@ -17,7 +18,6 @@ Resources = dict[str, float]
 Role = Literal["engine", "learner", "env", "grader", "frozen", "server"]
 
 _WORKER_CPUS = 0.05  # They mostly wait, and a fraction lets a whole run fit on two cores.
-_SHIPPED_TRANSPORTS = ("zeromq", "collective")
 _COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
 
 
@@ -47,7 +47,7 @@ class Placement:
     colocation: Colocation | None = None
     alternating: bool = False
     """Whether only one process computes at a time."""
-    transport: str | None = None
+    transport: Plugin | None = None
     """The plugin through which engines take weights, if ZeroMQ is only the fallback."""
     ranks_apart: "Placement | None" = None
     """For a cluster that is too busy to give the learner whole nodes: the same, with a bundle for each rank."""
@@ -154,20 +154,24 @@ def _place_in_one_process(demand: Demand, cluster: Cluster, memory: Estimate | N
     if (base.device, base.backend) == ("cuda", "vllm"):
         colocation = choose_colocation(replace(demand, share_gpu="split"), 1, cluster.gpu_bytes, memory)
     # NCCL and CUDA IPC each need two processes.
-    transport = demand.rollout.transport if demand.rollout.transport not in _SHIPPED_TRANSPORTS else None
-    return replace(base, specs=specs, colocation=colocation, transport=transport)
+    return replace(base, specs=specs, colocation=colocation, transport=_users_transport(demand))
 
 
-def _transport(demand: Demand, colocation: Colocation | None) -> str | None:
-    if not (demand.has_engines and demand.has_learner):
+def _users_transport(demand: Demand) -> Plugin | None:
+    transport = demand.rollout.transport
+    if isinstance(transport, str) or not (demand.has_engines and demand.has_learner):
         return None
-    if demand.rollout.transport not in _SHIPPED_TRANSPORTS:
-        return demand.rollout.transport
-    if not demand.may_snapshot_on_gpu:
+    return transport.plugin
+
+
+def _transport(demand: Demand, colocation: Colocation | None) -> Plugin | None:
+    if not isinstance(demand.rollout.transport, str):
+        return _users_transport(demand)
+    if not (demand.has_engines and demand.has_learner and demand.may_snapshot_on_gpu):
         return None
     if colocation:  # NCCL cannot join two processes on one GPU, and an engine can map only its own GPU's memory.
-        return "ipc" if demand.learner.ranks == 1 else None
-    return "collective" if demand.rollout.transport == "collective" else None
+        return Plugin("transport", "ipc") if demand.learner.ranks == 1 else None
+    return Plugin("transport", "collective") if demand.rollout.transport == "collective" else None
 
 
 def _with_ranks_together(placement: Placement, cluster: Cluster) -> Placement:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rl.core.concurrency import together
 from rl.core.events import Report
-from rl.core.plugins import Plugin, registered
+from rl.core.plugins import registered
 from rl.engine.protocol import EngineSpec
 from rl.learner.rank import LearnerSpec
 from rl.orchestrator.background import BackgroundTasks
@@ -126,7 +126,7 @@ def _learner_spec(prepared: Prepared, placement: Placement) -> LearnerSpec:
         teacher=prepared.teacher,
         reward_kind=prepared.reward_kind,
         float32_logits=recipe.float32_logits,
-        transport=Plugin("transport", placement.transport) if placement.transport else None,
+        transport=placement.transport,
         method=recipe.stage.plugin if is_users_method else None,
     )
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from rl.weights.transports.base import Transport
+import rl
 
 
-class FolderTransport(Transport):
+class FolderTransport(rl.Transport):
     def __init__(self, folder: Path):
         self.folder = folder
 

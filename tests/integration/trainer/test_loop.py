@@ -6,7 +6,7 @@ import pytest
 
 import rl
 from rl.runs.folder import RunFolder
-from tests.support.helpers import write
+from tests.support.helpers import ROOT, write
 from tests.support.runs import assert_accounted, rows, start_planted, train_here
 
 
@@ -105,3 +105,14 @@ def test_the_cluster_check_tries_an_update_in_flight(project, capsys):
     ):
         assert line in output
     assert not list(project.glob("cluster-check-*")) and not (project / "run").exists()
+
+
+def test_a_recipe_names_a_transport_of_its_own_with_its_options(project):
+    (project / "through").mkdir()
+    transport = (
+        f"rollout.transport={{use: '{ROOT}/tests/support/folder_transport.py:FolderTransport', folder: through}}"
+    )
+    output = train_here(transport, "rollout.max_staleness=0")
+    assert "Warning" not in output and list(project.glob("through/share-*.pt"))
+    assert max(row["logprob_gap"] for row in rows(project / "run", "metrics")) < 1e-3
+    assert "Use zeromq or collective" in train_here("rollout.transport=zmq", status=2)

@@ -170,10 +170,9 @@ def test_a_held_out_prompt_is_not_trained_with_other_replies(project):
     pairs = [{"prompt": f"Topic {n // 3}", "chosen": f"good {n}", "rejected": f"bad {n}"} for n in range(9)]
     write_rows(project / "pairs.jsonl", pairs[1:])
     write_rows(project / "held.jsonl", pairs[:1])
-    examples = prepare_stage(
-        load_recipe("recipe.yaml", ["stages.a={use: dpo, train: pairs.jsonl, eval: held.jsonl}"])
-    ).examples
-    assert (len(examples), len(held_out_examples)) == (6, 1)
+    stage = "stages.a={use: dpo, train: pairs.jsonl, eval: held.jsonl}"
+    prepared = prepare_stage(load_recipe("recipe.yaml", [stage]))
+    assert (len(prepared.examples), len(prepared.held_out_examples)) == (6, 1)
 
 
 def test_no_part_of_a_prompt_is_lost_or_repeated():

@@ -87,7 +87,9 @@ class Run(RuleBasedStateMachine):
             return
         sampled_batch = self.dispatcher.take_batch()
         assert len(sampled_batch.groups) == self.size
-        assert all(0 <= self.step - self.dispatcher.oldest_step(group) <= self.staleness for group in sampled_batch.groups)
+        assert all(
+            0 <= self.step - self.dispatcher.oldest_step(group) <= self.staleness for group in sampled_batch.groups
+        )
         self.step += 1
         self.ledger += [line | {"step": self.step} for line in sampled_batch.ledger]
         self.publish()

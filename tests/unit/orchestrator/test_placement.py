@@ -77,7 +77,7 @@ def test_ranks_take_as_few_nodes_as_they_can(project, nodes, ranks, by_node):
 def test_nccl_is_never_used_on_a_shared_gpu(project, capsys, overrides, count, direct):
     recipe = load_recipe("recipe.yaml", overrides)
     placement = place(recipe, gpus(count))
-    assert placement.transport == direct
+    assert (placement.transport and placement.transport.use) == direct
     show_placement(prepared(recipe), placement, Display())
     assert ("NCCL cannot" in capsys.readouterr().out) == ("collective" in str(overrides) and direct != "collective")
 

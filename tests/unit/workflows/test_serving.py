@@ -14,11 +14,11 @@ from rl.config.serving import ServeConfig
 from rl.core.errors import UserError
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import place_actors
-from rl.trainer.prepared import Prepared
 from rl.rollout.gateway.chat_completions import Refusal
 from rl.rollout.gateway.server import digest
 from rl.runs.folder import RunFolder
 from rl.runs.storage.lineage import Lineage, Version
+from rl.trainer.prepared import Prepared
 from rl.workflows.loading import load_serving
 from rl.workflows.serving.access import Access, settle_keys
 from rl.workflows.serving.source import _patiently
@@ -178,7 +178,9 @@ def test_a_recipe_that_cannot_serve_is_refused_early(project, capsys, override, 
 
 
 def test_users_get_a_gpu_of_their_own(project):
-    plan = place_actors(Prepared(load_serving("recipe.yaml"), None).demand, Cluster([{"CPU": 8, "GPU": 2}], False, "head"))
+    plan = place_actors(
+        Prepared(load_serving("recipe.yaml"), None).demand, Cluster([{"CPU": 8, "GPU": 2}], False, "head")
+    )
     assert [spec.resources["GPU"] for role in ("learner", "engine", "server") for spec in plan.of(role)] == [
         0.5,
         0.5,
