@@ -24,7 +24,7 @@ class Objective:
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """Takes `logprobs`, `entropy`, `mask`, `weight` and the sequences' own fields, each [sequences, tokens].
 
-        Returns these sequences' share of the batch's loss, and metrics of the same shape, which are averaged over tokens.
+        Returns these sequences' share of the batch's loss, and per-token metrics, which are averaged.
         """
         raise NotImplementedError
 

@@ -32,7 +32,7 @@ Command = Annotated[str, _COMMAND]
 @functools.cache
 def registered(kind: Kind) -> dict[str, EntryPoint]:
     group = f"rl.{kind}es" if kind in ("loss", "sandbox") else f"rl.{kind}s"
-    # `entry_points()` would read only the first copy of a package, which may be an old build's `.egg-info` in a checkout.
+    # `entry_points()` reads only a package's first copy, which may be an old build's `.egg-info` in a checkout.
     found: dict[str, EntryPoint] = {}
     for distribution in distributions():
         for point in distribution.entry_points.select(group=group):

@@ -95,7 +95,7 @@ class RejectionSampling(Method[C]):
         return {"rows": self.write_data(run, prepared.recipe.eval.pass_score)}
 
     def write_data(self, run: RunFolder, pass_score: float) -> dict[str, int]:
-        """Returns how many tasks there were, and rows of each kind. It needs only `episodes/`, so it can be repeated."""
+        """Returns the counts of tasks, and of rows of each kind. It needs only `episodes/`, so it can be repeated."""
         partial, counts = run.path / ".data.partial", Counter(dict.fromkeys(("tasks", *DATA_FILES), 0))
         remove_folder(partial)
         partial.mkdir()

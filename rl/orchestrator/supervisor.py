@@ -29,7 +29,7 @@ Duty = Callable[[Actor], Awaitable[None]]
 
 
 class Supervisor:
-    """The pools ask it to `keep` their actors running. The learner's ranks restart together, so it only counts those."""
+    """The pools ask it to `keep` their actors running. Of the learner's restarts it only keeps count."""
 
     def __init__(
         self, runtime: Runtime, config: SupervisionConfig, background: BackgroundTasks, report: Report

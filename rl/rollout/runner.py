@@ -74,7 +74,7 @@ class EnvRunner:
 
 
 class _WithoutSecrets:
-    """Hides keys from the policy, as where a tool quotes one. They would otherwise be stored as tokens, and trained on."""
+    """Hides keys from the policy, as where a tool quotes one. They would otherwise be stored as its context's tokens."""
 
     def __init__(self, policy: Policy, secrets: list[str]) -> None:
         self._policy, self._secrets = policy, secrets

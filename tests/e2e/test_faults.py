@@ -39,7 +39,8 @@ def digits(episode):
 def loss(tokens):
     return -tokens.advantages * tokens.logprobs
 
-objects = {"envs.toy": {"use": Counting(), "graders": {"digits": {"use": digits, "timeout_s": 200}}}, "algorithm.loss": loss}
+env = {"use": Counting(), "graders": {"digits": {"use": digits, "timeout_s": 200}}}
+objects = {"envs.toy": env, "algorithm.loss": loss}
 run = rl.train("recipe.yaml", objects, "steps=6", "checkpoint.every=2", "rollout.max_staleness=0", "learner.lr=1e-5")
 print("Ended at step", run.metrics[-1]["step"])
 """

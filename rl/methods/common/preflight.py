@@ -53,7 +53,8 @@ def preflight(recipe: Recipe) -> Preflight:
         may_use_vllm = recipe.rollout.backend == "vllm" or (recipe.rollout.backend == "auto" and not recipe.is_local)
         if recipe.envs and may_use_vllm and not family_of(model.config()).vllm_has_lora:
             raise UserError(
-                f"learner.lora: vLLM has no adapters for {model.config().model_type}.\nSet rollout.backend=transformers."
+                f"learner.lora: vLLM has no adapters for {model.config().model_type}.\n"
+                "Set rollout.backend=transformers."
             )
 
     prepared, renderer = Prepared(recipe, model, max_seq_len), Renderer(model, recipe.rollout.chat_template_kwargs)
@@ -78,7 +79,7 @@ def require_training_tasks(prepared: Prepared) -> None:
         if not any(weight.at(step, recipe.steps) for weight in weights.values()):
             keys = " and ".join(f"envs.{name}.weight" for name in weights)
             raise UserError(
-                f"{keys}: every weight is 0 after {step} of the run's {recipe.steps} steps, so no task could be drawn.\n"
+                f"{keys}: every weight is 0 after {step} of the run's {recipe.steps} steps, so no task can be drawn.\n"
                 "Weights are shares of the mixture. Keep one above 0, such as with `final` in its schedule."
             )
 
@@ -125,7 +126,7 @@ def _max_seq_len(model: ModelFiles, given: int | None, reply: int) -> int:
 
 
 async def _try_graders(envs: dict[str, EnvConfig], samples: dict[str, list[Task]], in_process: bool) -> list[str]:
-    """Calls each grader once for each set of columns, to find a column that it needs and a row lacks. Gives warnings."""
+    """Calls each grader once for each set of columns, to find one that it needs and a row lacks. Gives warnings."""
     runner = GraderRunner({name: env.graders for name, env in envs.items()}, 1, Path("/dev/null"), in_process)
     warnings = []
     try:
