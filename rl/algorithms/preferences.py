@@ -15,6 +15,8 @@ Result = tuple[Tensor, dict[str, Tensor]]
 
 @dataclass(frozen=True, kw_only=True)
 class _OverRows:
+    """`batch_tokens` is the number of targets in the whole batch."""
+
     batch_tokens: int
     temperature: float = 1.0
     needs_entropy: bool = False
@@ -29,6 +31,8 @@ class _OverRows:
 
 @dataclass(frozen=True, kw_only=True)
 class Dpo(_OverRows):
+    """DPO's loss. Needs the field `reference_logprobs`."""
+
     beta: float
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> Result:
@@ -38,6 +42,8 @@ class Dpo(_OverRows):
 
 @dataclass(frozen=True, kw_only=True)
 class OutcomeReward(_OverRows):
+    """Ranks two whole replies by their values. `centre` keeps the values near 0."""
+
     centre: float = 0.0
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> Result:
@@ -48,6 +54,8 @@ class OutcomeReward(_OverRows):
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessReward(_OverRows):
+    """Classifies each step as right or wrong. Needs the field `labels`."""
+
     def __call__(self, tokens: Mapping[str, Tensor]) -> Result:
         logits, labels = tokens["values"], tokens["labels"]
         losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")

@@ -4,7 +4,7 @@ import argparse
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=("env", "grader"))
+    parser.add_argument("kind", choices=("env", "grader"), help="what to write")
     parser.add_argument("name", metavar="NAME", help="such as word_game")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", type=Path, help="the run's folder")
-    parser.add_argument("--engines", metavar="N", type=int, required=True)
+    parser.add_argument("--engines", metavar="N", type=int, required=True, help="how many the run should have")
 
 
 def run(arguments: argparse.Namespace) -> None:

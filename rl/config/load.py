@@ -14,7 +14,7 @@ from rl.config.layers import Keys, Layers, find_recipe
 from rl.config.operations import JobConfig
 from rl.config.section import BadKey, Section
 from rl.core.errors import UserError
-from rl.core.plugins import Plugin
+from rl.core.plugins import Plugin, forget_edited_files
 from rl.core.secrets import hide, secrets_in
 
 S = TypeVar("S", bound=Section)
@@ -28,6 +28,7 @@ _ERRORS_SHOWN = 5
 
 def read_layers(recipe: RecipeSource, overrides: Sequence[Override], suffix: str = "") -> Layers:
     """`suffix` ends the name of the default `run_dir`."""
+    forget_edited_files()
     layers = Layers()
     if isinstance(recipe, Mapping):
         script = Path(getattr(sys.modules["__main__"], "__file__", "python"))
@@ -63,7 +64,7 @@ def read_job(values: dict[str, Any]) -> JobConfig:
     job = validate(JobConfig, values.get("job", {}), ("job",))
     if missing := [name for name in job.secrets if not os.environ.get(name)]:
         raise UserError(f"job.secrets: the variable {missing[0]} is not set.\nExport it, or remove it from the list.")
-    hide([*secrets_in(values), *(os.environ[name] for name in job.secrets)])
+    hide(dict(secrets_in(values)) | {os.environ[name]: True for name in job.secrets})
     return job
 
 

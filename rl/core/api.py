@@ -77,6 +77,8 @@ class Tokens:
 
 @dataclass(frozen=True)
 class GraderTraits:
+    """What `@rl.grader` records on a grader."""
+
     minimum: float = 0.0
     group: bool = False
     timeout_s: float = 30.0

@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,11 +22,17 @@ def run_to_completion(
 
     It stays on the caller's thread, because Ctrl-C, signal handlers and a debugger's prompt all need the main one.
     """
+    with outside_event_loop(), asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(work)
+
+
+@contextmanager
+def outside_event_loop() -> Iterator[None]:
+    """For blocking code on a loop's thread, which may then run a loop of its own."""
     outer = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:
-        with asyncio.Runner(loop_factory=new_loop) as runner:
-            return runner.run(work)
+        yield
     finally:
         asyncio._set_running_loop(outer)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 import time
 from collections.abc import Coroutine, Iterator
@@ -68,6 +69,11 @@ def _watching_pdb() -> Iterator[None]:
         yield
     finally:
         pdb.Pdb.interaction = interaction  # type: ignore[method-assign]
+
+
+def is_debugger_attached() -> bool:
+    """Whether pdb is at its prompt, or the debugger of VS Code or PyCharm is loaded."""
+    return _at_prompt.is_set() or "pydevd" in sys.modules
 
 
 def run_plugins(work: Coroutine[Any, Any, T], debuggable: bool) -> T:

@@ -47,6 +47,8 @@ def _arrive(ticket: object) -> Any:
 
 
 class _InProcessPickler(pickle.Pickler):
+    """Pickles a ticket in place of code and handles, and hands over the object itself on loading."""
+
     def reducer_override(self, value: Any) -> Any:
         if value is _arrive or not isinstance(value, type | types.FunctionType | Uncopied):
             return NotImplemented

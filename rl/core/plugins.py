@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 import xxhash
 
+from rl.core.api import Env
 from rl.core.errors import UserError, describe, nearest
 from rl.core.objects import KEEP_OBJECT, ObjectName
 
@@ -87,15 +88,9 @@ class Plugin:
             raise UserError(f"{where}: {source} does not define {name}. {nearest(name, own)}")
         return getattr(module, name)
 
-    def _is_built(self) -> bool:
-        """Whether it is an instance, whose options went to its constructor."""
-        target = self.load()
-        is_code = inspect.isclass(target) or inspect.isroutine(target) or isinstance(target, functools.partial)
-        return not is_code and not (callable(target) and (self.options or self.kind == "advantage"))
-
     def _signature(self) -> list[inspect.Parameter]:
         target = self.load()
-        if self._is_built():
+        if self.kind == "env" and isinstance(target, Env):  # Its options went to its constructor.
             return []
         try:
             signature = inspect.signature(target, eval_str=True)
@@ -138,7 +133,7 @@ class Plugin:
     def build(self) -> Any:
         """An instance of the class, or the function with its options bound."""
         target, options = self.load(), self.checked_options()
-        if self._is_built():
+        if not (inspect.isclass(target) or inspect.isroutine(target) or options):
             return target
         if not inspect.isclass(target):
             return functools.update_wrapper(functools.partial(target, **options), target)
@@ -196,6 +191,9 @@ def _convert(value: Any, annotation: Any, where: str) -> Any:
         raise UserError(f"{where} is {value!r}. {error.errors()[0]['msg']}.") from error
 
 
+_imported: dict[str, tuple[Path, int]] = {}
+
+
 def _import(source: str, folder: str) -> ModuleType:
     path = Path(source).resolve()
     search = str(path.parent if source.endswith(".py") else Path(folder).resolve())
@@ -206,11 +204,21 @@ def _import(source: str, folder: str) -> ModuleType:
     name = f"{path.stem}_{xxhash.xxh32_hexdigest(source.encode())}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
+        assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)
+            # From the source, since cached bytecode would pass for an edit of the same size within a second.
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
+        _imported[name] = path, path.stat().st_mtime_ns
     return sys.modules[name]
+
+
+def forget_edited_files() -> None:
+    """Called when a recipe is loaded, so that a notebook's next run has the edits, and a run in progress does not."""
+    for name, (path, modified) in list(_imported.items()):
+        if not path.is_file() or path.stat().st_mtime_ns != modified:
+            del _imported[name]
+            sys.modules.pop(name, None)

@@ -9,7 +9,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,7 +26,10 @@ _IN_URL = re.compile(
 )
 _SHORTEST = 12  # Shorter values, such as `EMPTY`, also occur in ordinary text.
 # A word with a number, such as customers2026, changes between letters and digits once. A generated key does so often.
-_GENERATED = re.compile(r"(?:[A-Za-z]+\d+){3}|(?:\d+[A-Za-z]+){3}|\d{6}[A-Za-z]{6}|(?:[a-z]{1,3}[A-Z]+){5}")
+_GENERATED = re.compile(
+    r"(?:[A-Za-z]+\d+){3}|(?:\d+[A-Za-z]+){3}|\d{6}[A-Za-z]{6}|(?:[a-z]{1,3}[A-Z]+){5}|(?i:[b-df-hj-np-tv-xz]{8})"
+)
+_ALSO_WORDS = re.compile(r"(^|[_-])(secret|password)$|^token$", re.IGNORECASE)  # As in a guessing game's options.
 
 _known: dict[str, bool] = {}
 """Each suspect, longest first, and whether it is surely a secret."""
@@ -42,12 +45,13 @@ def without_secrets(value: Any) -> Any:
         return value
     if "://" in value:
         return scrub_data(_IN_URL.sub(rf"\1{HIDDEN}", value))
-    is_path = value.startswith("/") and " " not in value  # Later commands open what a run's recipe names.
+    # Later commands open what a run's recipe names. A key in base64 can begin with a slash too.
+    is_path = value.startswith("/") and " " not in value and not value.startswith(tuple(_known))
     return value if is_path else scrub_data(value)
 
 
-def secrets_in(value: Any, name: str = "") -> Iterator[str]:
-    """What `without_secrets` would remove from a recipe."""
+def secrets_in(value: Any, name: str = "") -> Iterator[tuple[str, bool]]:
+    """What `without_secrets` would remove from a recipe, and whether each is surely a secret."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from secrets_in(item, str(key))
@@ -55,14 +59,14 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
         for item in value:
             yield from secrets_in(item, name)
     elif isinstance(value, str) and _CREDENTIAL.search(name):
-        yield value
+        yield value, not _ALSO_WORDS.search(name) or bool(_GENERATED.search(value))
     elif isinstance(value, str) and "://" in value:
-        yield from (found[2] for found in _IN_URL.finditer(value))
+        yield from ((found[2], True) for found in _IN_URL.finditer(value))
 
 
-def hide(values: Iterable[str] | dict[str, bool] = ()) -> None:
+def hide(values: dict[str, bool] | None = None) -> None:
     """From now on these are hidden, and so are the values of variables such as OPENAI_API_KEY."""
-    found = list(values.items()) if isinstance(values, dict) else [(value, True) for value in values]
+    found = list((values or {}).items())
     for name, value in os.environ.items():
         if _SUSPECT_VARIABLE.search(name):
             found.append((value, bool(_CREDENTIAL.search(name) or _GENERATED.search(value))))
@@ -92,6 +96,11 @@ def sure_secrets(unless_in: object = None) -> list[str]:
     secrets = [secret for secret, is_sure in _known.items() if is_sure]
     own = repr(unless_in) if secrets else ""
     return [secret for secret in secrets if secret not in own]
+
+
+def generated_secrets() -> list[str]:
+    """Those that no data set holds by chance."""
+    return [secret for secret in sure_secrets() if _GENERATED.search(secret)]
 
 
 def scrub_data(value: T, secrets: Sequence[str] | None = None) -> T:

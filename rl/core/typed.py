@@ -6,6 +6,8 @@ T = TypeVar("T")
 
 
 class Typed:
+    """A number, list or dict whose `str` is the text that it was read from."""
+
     text: str
 
     def __str__(self) -> str:

@@ -38,6 +38,8 @@ class Keys(NamedTuple):
 
 
 class Parts(NamedTuple):
+    """A task, divided into its fixed template, its own question and its hidden data."""
+
     template: str
     question: list[str]
     hidden: dict[str, str]

@@ -26,6 +26,8 @@ def join(at: Rendezvous, rank: int, ranks: int, device: str, timeout_s: float) -
         # Under the local runtime one learner follows another in a process. DeepSpeed keeps handles to the first group.
         if torch.distributed.get_world_size() > 1:
             raise UserError("runtime: local cannot run inside torchrun.\nStart the script with python alone.")
+        if device == "cuda" and torch.distributed.get_backend() == "gloo":
+            raise UserError("runtime: local has trained on the CPU in this process.\nRestart Python to use the GPU.")
         at.discard()
         deepspeed.init_distributed(auto_mpi_discovery=False)
         return

@@ -14,6 +14,8 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Scheduler(Generic[K]):
+    """Counts running and graded groups by their due steps. A group is any hashable key."""
+
     def __init__(self, groups_per_step: int, max_staleness: int, steps: int, taken: int = 0) -> None:
         self._size = groups_per_step
         self._max_staleness = max_staleness

@@ -15,6 +15,8 @@ STEP_SEPARATOR = "\n\n"
 
 @dataclass
 class Classified:
+    """A classifier's output for one conversation."""
+
     logits: list[dict[str, float]]
     """By label: once for an outcome model, and for each step for a process model."""
     steps: list[tuple[int, int]]
@@ -23,6 +25,8 @@ class Classified:
 
 
 class RewardEncoder:
+    """From a conversation to the ids that a reward model reads, and the positions at which it is read."""
+
     def __init__(self, model: ModelFiles, renderer: Renderer) -> None:
         self._renderer, self._pad = renderer, pad_id(model.config(), renderer.tokenizer)
 
@@ -56,6 +60,8 @@ def require_classifier(model: ModelFiles) -> None:
 
 
 class Classifier:
+    """A reward model on an engine."""
+
     def __init__(self, model: ModelFiles, renderer: Renderer, generate: Generate, max_seq_len: int) -> None:
         self._config, self._renderer, self._generate = model.config(), renderer, generate
         self._encoder, self._kind = RewardEncoder(model, renderer), getattr(self._config, "reward_kind", None)

@@ -50,6 +50,8 @@ class _Around(Env):
 
 
 class Revision(_Around):
+    """Has the reply criticised under a principle and then revised."""
+
     async def run(self, task: Task, policy: Policy) -> dict[str, Any]:
         critic, reply = frozen_model(self.critic) if self.critic else policy, await policy.chat(task.messages)
         first, critiques = derive_seed(task.id) % len(self.principles), []
@@ -69,6 +71,8 @@ class Revision(_Around):
 
 
 class Deliberation(_Around):
+    """Shows the principles while sampling, and learns the reply without them."""
+
     async def run(self, task: Task, policy: Policy) -> dict[str, Any]:
         system = [message for message in task.messages[:1] if message["role"] == "system"]
         shown = "\n\n".join(

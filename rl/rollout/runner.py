@@ -74,7 +74,7 @@ class EnvRunner:
 
 
 class _WithoutSecrets:
-    """Hides keys from the policy, as where a tool quotes one. They would otherwise be stored as its context's tokens."""
+    """Hides keys from the policy, as where a tool quotes one. Its context's tokens would otherwise store them."""
 
     def __init__(self, policy: Policy, secrets: list[str]) -> None:
         self._policy, self._secrets = policy, secrets
@@ -104,7 +104,7 @@ async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Rol
         rollout.episode.out_of_context = True
     except EngineLost:
         raise
-    except (Exception, asyncio.CancelledError) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         # A cancellation that nobody asked of this episode comes from a task of the environment's own.
         own = asyncio.current_task()
         if isinstance(error, asyncio.CancelledError) and own and own.cancelling():

@@ -15,6 +15,8 @@ _FREE = ("learner.lora.export", *(f"algorithm.critic.{key}" for key in ("lr", "c
 
 
 class Change(NamedTuple):
+    """One key that differs between two recipes."""
+
     key: str
     old: Any
     new: Any

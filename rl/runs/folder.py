@@ -28,6 +28,8 @@ _WITHOUT_POLICY = ("reward_model", "rejection_sampling", "constitution")  # For 
 
 
 class RunFolder:
+    """Reads and writes one run's files. Nothing is created before `locked`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.logs = path / "logs"

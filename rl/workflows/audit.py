@@ -47,6 +47,8 @@ _FIXED_TRICKS = {
 
 @dataclass
 class Finding:
+    """How one kind of made-up reply scored."""
+
     probe: str
     mean: float
     wrong: list[tuple[Task, str]]
@@ -85,6 +87,8 @@ def audit(prepared: Prepared, display: Display) -> None:
 
 
 class _Audit:
+    """Plays made-up replies through one environment and its graders."""
+
     def __init__(self, name: str, config: EnvConfig, steps: int, in_process: bool) -> None:
         self._name, self._config, self._steps = name, config, steps
         self._env = config.plugin.build()

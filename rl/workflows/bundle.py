@@ -22,6 +22,8 @@ _NOT_SOURCE = ("run.json", "pyvenv.cfg", "conda-meta")
 
 @dataclass
 class Bundle:
+    """The files and packages that a job ships."""
+
     files: set[Path] = field(default_factory=set)
     """Relative to the working folder."""
     named: set[str] = field(default_factory=set)

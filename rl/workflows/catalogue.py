@@ -39,7 +39,10 @@ def _describe(plugin: Plugin) -> list[str]:
         return [f"Cannot be loaded: {str(error).splitlines()[0]}"]
     if isinstance(target, dict):
         return [", ".join(f"{key}: {value}" for key, value in target.items())]
-    options = ", ".join(map(_option, plugin.parameters().values()))
+    parameters = plugin.parameters()
+    if plugin.kind == "method":  # Its options are the fields of its `Config`.
+        parameters = {name: p for name, p in inspect.signature(target.Config).parameters.items() if name != "use"}
+    options = ", ".join(map(_option, parameters.values()))
     return [(inspect.getdoc(target) or "").partition("\n\n")[0], options and f"Options: {options}"]
 
 

@@ -46,7 +46,7 @@ def read_examples(
     examples: dict[str, dict[str, Example]] = {"train": {}, "eval": {}}
     for given, sources in (("train", files.train), ("eval", [files.eval] if files.eval else [])):
         lengths, garbled = LengthCheck(renderer, prepared.max_seq_len), list[str]()
-        for place, raw in _rows(sources, given, all_sources=[*files.train, files.eval or ""]):
+        for place, raw in _rows(sources, given, all_sources=[*files.train, *sources]):
             row = _standard(raw)
             try:
                 example = _example(read, place, row)

@@ -52,7 +52,11 @@ class RolloutSource(BatchBuilder):
     async def take(self, step: int) -> Batch:
         sampled = self._dispatcher.take_batch()
         groups = [
-            [RewardedRollout(g.draw, a, self._reward(g.draw.env, a, step)) for a in g.graded] for g in sampled.groups
+            [
+                RewardedRollout(group.draw, rollout, self._reward(group.draw.env, rollout, step))
+                for rollout in group.graded
+            ]
+            for group in sampled.groups
         ]
         batch = await self._batch(groups, step)
         metrics = batch.metrics | self._metrics(sampled, step)
@@ -78,7 +82,8 @@ class RolloutSource(BatchBuilder):
         ]
 
     def _metrics(self, sampled: RolloutBatch, step: int) -> dict[str, Any]:
-        played = [a for group in (*sampled.groups, *(group for group, _ in sampled.dropped)) for a in group.rollouts]
+        groups = [*sampled.groups, *(group for group, _ in sampled.dropped)]
+        played = [rollout for group in groups for rollout in group.rollouts]
         staleness = [max(0, step - self._dispatcher.oldest_step(group)) for group in sampled.groups]
         return {
             "staleness_max": max(staleness),

@@ -59,7 +59,10 @@ class LocalActor(Actor, Uncopied):
             return await method(*arguments)
         if name in instance.WAITING_METHODS:
             return await own_thread(lambda: method(*arguments))
-        return method(*arguments)
+        try:
+            return method(*arguments)
+        except SystemExit as error:  # In a task, it would leave the loop before the actors are ended.
+            raise RuntimeError(f"it exited with status {error.code}") from error
 
     def _ended(self, call: asyncio.Task[Any]) -> None:
         self._calls.discard(call)

@@ -24,6 +24,8 @@ _CHARACTERS_PER_TOKEN = 3  # On the low side, so that a summary comes early rath
 
 @dataclass(kw_only=True)
 class Limits:
+    """The options that bound an agent's episode."""
+
     max_turns: PositiveInt = 10
     max_tokens: PositiveInt | None = None
     time_limit_s: PositiveFloat | None = None
@@ -36,6 +38,8 @@ class Limits:
 
 
 class Conversation:
+    """One agent's messages, tools and counts."""
+
     def __init__(
         self,
         policy: Policy,

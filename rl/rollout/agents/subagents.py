@@ -8,6 +8,8 @@ from rl.rollout.agents.conversation import Conversation
 
 
 class Team:
+    """The sub-agents of one episode, and what is measured about them."""
+
     def __init__(self, leader: Conversation, recruit: Callable[[str], Conversation], size: int) -> None:
         self._leader, self._recruit, self._size = leader, recruit, size
         self._by_turn: dict[int, list[Conversation]] = defaultdict(list)

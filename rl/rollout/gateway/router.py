@@ -18,7 +18,9 @@ _MAX_BYTES = 16 << 20
 
 
 @dataclass
-class Line:
+class Connection:
+    """One episode's policy, and the requests that it is serving."""
+
     policy: Policy
     gateway: Any
     max_calls: int
@@ -31,7 +33,7 @@ class GatewayRouter:
 
     def __init__(self, listener: socket.socket) -> None:
         self.port: int = listener.getsockname()[1]
-        self._lines: dict[bytes, Line] = {}
+        self._connections: dict[bytes, Connection] = {}
         self.task = asyncio.create_task(self._serve(listener))
 
     async def _serve(self, listener: socket.socket) -> None:
@@ -41,44 +43,44 @@ class GatewayRouter:
                 await asyncio.Future()
 
     @contextmanager
-    def connected(self, line: Line) -> Iterator[None]:
-        self._lines[key := server.digest(line.gateway.api_key)] = line
+    def connected(self, connection: Connection) -> Iterator[None]:
+        self._connections[key := server.digest(connection.gateway.api_key)] = connection
         try:
             yield
         finally:
-            del self._lines[key]
-            for request in line.requests:
+            del self._connections[key]
+            for request in connection.requests:
                 request.cancel()
 
-    def _line(self, request: web.Request) -> Line:
-        if not (line := self._lines.get(server.key_of(request))):
+    def _connection(self, request: web.Request) -> Connection:
+        if not (connection := self._connections.get(server.key_of(request))):
             raise Refusal(401, "invalid_api_key", "This key is wrong, or its episode has ended.")
-        return line
+        return connection
 
     async def _models(self, request: web.Request) -> web.Response:
-        return server.models(self._line(request).gateway.model)
+        return server.models(self._connection(request).gateway.model)
 
     async def _chat(self, request: web.Request) -> web.Response:
-        self._line(request)
+        self._connection(request)
         chat: ChatRequest = await server.body_of(request, ChatRequest)
-        line = self._line(request)  # The episode may have ended meanwhile.
-        gateway = line.gateway
-        if gateway.calls + (chat.n or 1) > line.max_calls:
+        connection = self._connection(request)  # The episode may have ended meanwhile.
+        gateway = connection.gateway
+        if gateway.calls + (chat.n or 1) > connection.max_calls:
             gateway.refused = "calls"
-            raise Refusal(400, "episode_limit", f"An episode may make {line.max_calls} calls.")
+            raise Refusal(400, "episode_limit", f"An episode may make {connection.max_calls} calls.")
         gateway.calls += chat.n or 1
         name = f"chatcmpl-{gateway.calls}"
-        line.requests.add(sampling := asyncio.create_task(server.sample(line.policy, chat)))
+        connection.requests.add(sampling := asyncio.create_task(server.sample(connection.policy, chat)))
         try:
             replies = await sampling
         except Refusal as refusal:
             gateway.refused = "context" if refusal.code == "context_length_exceeded" else gateway.refused
             raise
         except (*INFRASTRUCTURE, EngineLost) as error:
-            line.failure = error
+            connection.failure = error
             raise
         finally:
-            line.requests.discard(sampling)
+            connection.requests.discard(sampling)
         gateway.refused = None
         gateway.tokens += sum(reply.context_tokens + reply.sampled_tokens for reply in replies)
         return server.respond(name, chat, replies)

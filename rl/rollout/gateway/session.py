@@ -39,17 +39,17 @@ _routers: "WeakKeyDictionary[asyncio.AbstractEventLoop, GatewayRouter]" = WeakKe
 @asynccontextmanager
 async def gateway(policy: Policy, max_calls: int = 200) -> AsyncIterator[Gateway]:
     """Every call that it serves is one of the episode's. A failure on our side is raised when the block ends."""
-    from rl.rollout.gateway.router import GatewayRouter, Line  # Graders import `rl`, and need no web server.
+    from rl.rollout.gateway.router import Connection, GatewayRouter  # Graders import `rl`, and need no web server.
 
     loop = asyncio.get_running_loop()
     if loop not in _routers or _routers[loop].task.done():
         _routers[loop] = GatewayRouter(socket.create_server(("127.0.0.1", 0), backlog=1024))
         _routers[loop].task.add_done_callback(lambda _: _routers.pop(loop, None))
-    board = _routers[loop]
-    line = Line(policy, Gateway(board.port, f"sk-{secrets.token_urlsafe(24)}"), max_calls)
+    router = _routers[loop]
+    connection = Connection(policy, Gateway(router.port, f"sk-{secrets.token_urlsafe(24)}"), max_calls)
     try:
-        with board.connected(line):
-            yield line.gateway
+        with router.connected(connection):
+            yield connection.gateway
     finally:
-        if line.failure:  # Whatever the harness made of it, it was not the policy's doing.
-            raise line.failure
+        if connection.failure:  # Whatever the harness made of it, it was not the policy's doing.
+            raise connection.failure

@@ -20,6 +20,12 @@ def _broke_a_grader(rollout: Rollout) -> bool:
     return any(score.crash and score.value is not None for score in rollout.scores.values())
 
 
+def _has_worked(rollout: Rollout) -> bool:
+    """Whether it was played to its end, and at least one of its graders could score it."""
+    scored = [score.value is not None and not score.crash for score in rollout.scores.values()]
+    return not rollout.error and (any(scored) or not scored)
+
+
 def failure_counts(rollouts: Iterable[Rollout]) -> dict[str, int]:
     """For a line of metrics or of an evaluation. Tool calls are those that an `AgentEnv` counts."""
     counts = dict.fromkeys(("env_errors", "grader_errors", "tool_calls", "tool_errors"), 0)
@@ -62,7 +68,7 @@ class FailureLog:
 
         counts = self._counts.setdefault(env, Counter())
         calls_before = counts["tool_calls"]
-        counts.update(failure_counts(rollouts), episodes=len(rollouts), failed=sum(map(has_failed, rollouts)))
+        counts.update(failure_counts(rollouts), episodes=len(rollouts), worked=sum(map(_has_worked, rollouts)))
         if calls_before < _TOOL_CALLS_TO_JUDGE <= counts["tool_calls"] == counts["tool_errors"]:
             text = f"All {counts['tool_calls']} tool calls of {env} so far have failed. The episodes show the errors."
             self._report("failure", text, env=env)
@@ -79,10 +85,10 @@ class FailureLog:
         self._report("failure", text, env=env, traceback=crash.traceback)
 
     def require_some_worked(self, env: str, after: int = 1) -> None:
-        """Raises if the environment has played this many episodes, and every one has failed."""
+        """Raises if the environment has played this many episodes, and none has worked."""
         counts = self._counts.get(env, Counter())
-        if after <= counts["episodes"] == counts["failed"] and env in self._first_error:
+        if counts["episodes"] >= after and not counts["worked"] and env in self._first_error:
             raise RunError(
                 f"All {counts['episodes']} episodes of envs.{env} failed. {self._first_error[env]}\n"
-                "Correct that, and repeat the command. With runtime=local, breakpoint() works there."
+                "Correct that, and repeat the command. docs/debugging.md shows how to stop at a breakpoint."
             )

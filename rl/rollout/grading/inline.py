@@ -1,12 +1,15 @@
 """Running synchronous graders in the caller's own process, for `runtime: local`."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rl.core.concurrency import outside_event_loop
+from rl.core.debugging import is_debugger_attached
 from rl.core.objects import copy_by_pickle
 from rl.core.plugins import Plugin
 from rl.core.types import Episode
@@ -27,7 +30,7 @@ class InlinePool:
 
     async def call(self, key: Hashable, episodes: list[Episode], timeout_s: float) -> Verdict:
         try:
-            with _computing_at_most(timeout_s):
+            with _computing_at_most(timeout_s), _remarking_after(timeout_s, key), outside_event_loop():
                 return call_grader(self._graders[key], copy_by_pickle(episodes))
         except _Stalled:
             return Fault.stall(timeout_s)
@@ -57,3 +60,24 @@ def _computing_at_most(seconds: float) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+@contextmanager
+def _remarking_after(seconds: float, key: Hashable) -> Iterator[None]:
+    """A grader that waits cannot be told from one that some debugger holds, so it is pointed out and left alone."""
+    thread = threading.get_ident()
+
+    def remark() -> None:
+        frame = sys._current_frames()[thread]
+        if not is_debugger_attached():
+            place = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+            text = f"has passed its timeout_s of {seconds:g} s, at {place}. Pressing Ctrl-C twice ends the run."
+            print(f"Warning: the grader {key[-1] if isinstance(key, tuple) else key} {text}", file=sys.stderr)
+
+    timer = threading.Timer(seconds, remark)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -13,6 +13,8 @@ _Z = 1.96
 
 @dataclass
 class Candidate:
+    """An evaluated step."""
+
     step: int
     rows: dict[str, dict[str, Any]]
     """Its lines of evals.jsonl, by environment."""
@@ -38,6 +40,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Goal:
+    """What a selection maximises, and the limits that a step must keep to."""
+
     weights: Mapping[str, float]
     """Each environment's share of the objective."""
     max_regression: Mapping[str, float] = field(default_factory=dict)
@@ -61,6 +65,8 @@ class Goal:
 
 @dataclass
 class Choice:
+    """The best step, and how each of the others compares with it."""
+
     leader: Candidate | None
     excluded: dict[int, str]
     leads: dict[int, Difference]

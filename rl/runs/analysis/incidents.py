@@ -21,6 +21,8 @@ Series = deque[tuple[int, float]]
 
 
 class Incident(NamedTuple):
+    """A spike or a collapse."""
+
     kind: Literal["spike", "collapse"]
     text: str
     since: int

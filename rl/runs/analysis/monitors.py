@@ -20,6 +20,8 @@ _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 2000
 
 
 class Alarm(NamedTuple):
+    """A sign of a gamed reward, with the episodes that show it best."""
+
     kind: str
     env: str
     text: str

@@ -54,6 +54,8 @@ class _Sink(Callback):
 
 
 class TensorBoard(_Sink):
+    """Writes each figure to an event file."""
+
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         super().__init__(warn)
         self._folder = folder
@@ -78,6 +80,8 @@ class TensorBoard(_Sink):
 
 
 class WeightsAndBiases(_Sink):
+    """Logs each figure to one W&B run, also across resumes."""
+
     def __init__(
         self, config: WandbConfig, folder: Path, identity: str, recipe: Row, warn: Callable[[str], None]
     ) -> None:

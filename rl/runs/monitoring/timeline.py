@@ -14,6 +14,8 @@ Span = tuple[str, float, float]
 
 
 class Timeline:
+    """Collects the spans of time for `timeline.jsonl`."""
+
     is_drawn = ContextVar("is_drawn", default=True)
     """False within a task whose many spans would hide the others."""
 

@@ -11,6 +11,8 @@ def pack(value: Any) -> str:
 
 
 class Blobs(list[str]):
+    """Compressed data that the page unpacks only when it is needed."""
+
     def add(self, packed: str) -> int:
         self.append(packed)
         return len(self) - 1

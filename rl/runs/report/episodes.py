@@ -24,6 +24,8 @@ _DETAIL_CHARACTERS = 20_000
 
 
 class Episodes:
+    """Chooses the episodes of one run that go into the page."""
+
     def __init__(self, run: RunFolder, blobs: Blobs, warn: Callable[[str], None]) -> None:
         self._run, self._blobs, self._warn = run, blobs, warn
 

@@ -18,6 +18,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One step's folder: the learner's tensors, and the state of the source of batches."""
+
     path: Path
     step: int
 
@@ -33,6 +35,8 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """A folder of checkpoints."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -18,6 +18,8 @@ Scores = dict[str, dict[str, float]]
 
 
 class Version(BaseModel):
+    """A promoted step, with its ancestry and its scores on the gate."""
+
     depths: dict[int, int]
     """For itself and each recent ancestor, how many steps went into it. Discarded steps do not count."""
     parent: int | None = None
@@ -32,6 +34,8 @@ class Version(BaseModel):
 
 
 class Lineage(BaseModel):
+    """The contents of `served.json`."""
+
     format: int = FORMAT
     step: int = 0
     latest: int = 0

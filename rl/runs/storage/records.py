@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rl.core.secrets import generated_secrets, scrub_data
 from rl.core.types import Call, Draw, Episode, Rollout, RolloutGroup, Score, Span
 from rl.data.tasks import TaskSet
 
@@ -27,7 +28,8 @@ def episode_record(draw: Draw, index: int, rollout: Rollout, **outcome: Any) -> 
     """A line of `episodes/`. `outcome` is what the step made of it, such as its reward."""
     episode = rollout.episode
     head = {**draw._asdict(), "episode": index, **outcome}
-    summary = {"completion": episode.completion, "truncated": episode.truncated, "data": episode.task.data}
+    data = scrub_data(episode.task.data, generated_secrets())  # The policy never sees this, so it is not trained on.
+    summary = {"completion": episode.completion, "truncated": episode.truncated, "data": data}
     return head | summary | _rollout_to_json(rollout)
 
 

@@ -59,7 +59,7 @@ def settle_keys(run: RunFolder) -> Keys:
         text = json.dumps({right: keys[0] for right, keys in (stored | made).items()}, indent=2) + "\n"
         write_atomically(run.path / "keys.json", text, 0o600)
     found = stored | made | given
-    hide(key for keys in found.values() for key in keys)
+    hide({key: True for keys in found.values() for key in keys})
     return found
 
 

@@ -52,6 +52,8 @@ class _Rollback(BaseModel, extra="forbid"):
 
 @dataclass
 class Frontend:
+    """The server's HTTP routes."""
+
     config: ServeConfig
     rollout: RolloutConfig
     access: Access

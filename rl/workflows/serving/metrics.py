@@ -7,6 +7,8 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class ServeMetrics:
+    """What `rl serve` adds to the run's Prometheus registry."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(f"rl_serve_{name}", text, labels, registry=registry)

@@ -46,6 +46,8 @@ Outcome = Literal["stored", "repeated", "differs", "unknown", "full"]
 
 
 class Stored(NamedTuple):
+    """A served reply, as the store holds it."""
+
     id: str
     version: int
     call: Call

@@ -39,6 +39,8 @@ higher on new tasks, or as high with fewer tokens. Remembering the tasks in thes
 
 @dataclass(frozen=True)
 class Candidate:
+    """One harness's folder, with its scores once it has been tried."""
+
     path: Path
 
     @property
@@ -60,6 +62,8 @@ class Candidate:
 
 
 class History:
+    """Every candidate so far, each in a numbered folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

@@ -29,6 +29,8 @@ _FENCE = re.compile(r"^```\w*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 class Proposal(NamedTuple):
+    """A proposer's files and notes. `fault` says why they cannot be tried."""
+
     source: Source
     notes: str
     fault: str | None = None

@@ -1,9 +1,13 @@
 """A real pdb, under `runtime: local`."""
 
+import asyncio
 import io
+import os
 import pdb
+import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -113,3 +117,41 @@ def test_an_error_in_a_loss_keeps_its_traceback(project):
     with pytest.raises(rl.UserError, match=r"test_debugging\.py, line") as raised:
         rl.train("recipe.yaml", "runtime=local", {"algorithm.loss": loss})
     assert isinstance(raised.value.__cause__, AttributeError)
+
+
+def test_a_grader_that_hangs_is_pointed_out_and_two_ctrl_cs_end_the_run_cleanly(project, capsys):
+    def press_twice():
+        for _ in range(2):
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def hanging(episode):
+        if 1 in episode.calls[0].versions:
+            if not pressing.ident:
+                pressing.start()
+            time.sleep(600)
+        return len(episode.completion)
+
+    pressing = threading.Thread(target=press_twice)
+    with pytest.raises(KeyboardInterrupt, match="Stopped"):
+        rl.train(
+            "recipe.yaml", "runtime=local", "steps=50", {"envs.toy.graders.digits": {"use": hanging, "timeout_s": 0.2}}
+        )
+    assert "the grader digits has passed its timeout_s of 0.2 s, at " in capsys.readouterr().err
+    assert rl.load_run("run").status == "stopped" and "RANK" not in os.environ
+    wait_for(lambda: "engine" not in {thread.name for thread in threading.enumerate()}, timeout_s=20)
+
+
+def test_plugins_may_run_a_loop_of_their_own_or_exit_as_they_may_under_ray(project):
+    class Exiting(rl.Env):
+        def tasks(self, split):
+            return [rl.Task(n, f"What is {n}?") for n in range(4)]
+
+        async def run(self, task, policy):
+            await policy.chat(task.messages)
+            if task.id == "0":
+                sys.exit(0)
+
+    env = {"use": Exiting, "graders": {"digits": lambda episode: asyncio.run(asyncio.sleep(0, 1.0))}}
+    (row,) = rl.evaluate("recipe.yaml", "runtime=local", {"envs.toy": env})
+    assert (row["score"], row["env_errors"], row["grader_errors"]) == (0.75, 1, 0)

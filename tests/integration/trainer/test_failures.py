@@ -70,6 +70,11 @@ def test_training_fails_if_no_episode_ever_works():
     assert "episodes of envs.toy failed" in output and "ZeroDivisionError" in output
 
 
+def test_a_run_goes_on_while_another_grader_works():
+    output = train_here("envs.toy.graders.audit={use: 'bugs.py:hopeless', weight: 0}")
+    assert "Failures in 64 training episodes: 64 broke a grader." in output
+
+
 @pytest.mark.parametrize("command", ["train", "eval"])
 @pytest.mark.parametrize(
     "bug", ["envs.toy.graders.digits=bugs.py:dividing", "envs.toy={use: 'bugs.py:Forgetful', every: 3}"]

@@ -83,3 +83,27 @@ def test_a_suspect_is_still_hidden_in_errors_and_logs(monkeypatch):
     secrets.hide()
     assert secrets.scrub("refused open-sesame-please") == "refused <secret>"
     assert secrets.scrub_data({"said": ["open-sesame-please"]}) == {"said": ["open-sesame-please"]}
+
+
+def test_a_games_secret_word_reaches_the_policy_and_a_key_in_a_tasks_data_reaches_no_file(project, monkeypatch):
+    class Guarding(rl.Env):
+        def __init__(self, secret: str, credential: str):
+            self.secret, self.credential = secret, credential
+
+        def tasks(self, split):
+            return [rl.Task(n, f"Game {n}", {"login": self.credential}) for n in range(4) if split == "train"]
+
+        async def run(self, task, policy):
+            await policy.chat([{"role": "user", "content": f"Guard: {self.secret}"}])
+            return {"word": self.secret}
+
+    monkeypatch.setenv("SEARCH_TOKEN", key := "/kqzvhwpxnrtmbdlgyfcs")
+    env = {"use": Guarding, "secret": "the golden goose", "credential": "${oc.env:SEARCH_TOKEN}"}
+    run = rl.train("recipe.yaml", "runtime=local", "steps=1", {"envs.toy": env})
+    episode = next(run.episodes())
+    assert (
+        episode["calls"][0]["messages"][0]["content"]
+        == "Guard: the golden goose"
+        == f"Guard: {episode['info']['word']}"
+    )
+    assert [path for path, text in texts_of(run).items() if key in text] == []

@@ -203,3 +203,20 @@ def test_a_loaded_recipe_is_frozen_and_a_given_dict_is_left_alone(recipe):
 def test_importing_rl_and_reading_a_run_need_no_torch():
     code = "import sys, rl; rl.load_run, rl.Env, rl.grader; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout == "set()\n"
+
+
+def test_an_edit_to_a_plugins_file_reaches_the_next_call(project):
+    for value in (0.25, 0.75):
+        (project / "edited.py").write_text(f"def constant(episode):\n    return {value}\n")
+        (row,) = rl.evaluate("recipe.yaml", "runtime=local", "envs.toy.graders.digits=edited.py:constant")
+        assert row["score"] == value
+
+
+def test_a_callable_instance_has_its_options_checked(recipe):
+    class Needy:
+        def __call__(self, episode, *, word: str):
+            return float(word in episode.completion)
+
+    with pytest.raises(rl.UserError, match="word is missing"):
+        rl.check(recipe, {"envs.toy.graders.length": Needy()})
+    rl.check(recipe, {"envs.toy.graders.length": {"use": Needy(), "word": "a"}})

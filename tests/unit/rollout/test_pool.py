@@ -82,7 +82,7 @@ def test_what_a_script_defines_reaches_the_main_thread_of_a_grader_from_any_thre
             assert isinstance(episode.task.data["target"], Target)
             return double(episode.task.data["target"].value)
 
-        hide(["sk-private-key-1"])
+        hide({"sk-private-key-1": True})
         thread = threading.Thread(target=lambda: print(call(grader, target=Target())[0].value))
         thread.start()
         thread.join()

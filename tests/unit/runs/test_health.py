@@ -122,7 +122,7 @@ def test_credentials_in_urls_and_headers_are_secrets():
         "headers": {"X-Api-Key": "def"},
         "key": "k",
     }
-    assert sorted(secrets_in(recipe)) == ["abc", "def", "hunter2"]
+    assert sorted(dict(secrets_in(recipe))) == ["abc", "def", "hunter2"]
     assert without_secrets(recipe) == {
         "url": "https://me:<secret>@host/v1?api-version=3&api_key=<secret>",
         "headers": {"X-Api-Key": "<secret>"},

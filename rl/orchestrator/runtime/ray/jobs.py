@@ -17,6 +17,8 @@ _ENDS_WITHIN_S = 60
 
 
 class JobServer:
+    """A client of the dashboard's job API, whose failures are explained."""
+
     def __init__(self, address: str) -> None:
         self.address = address = address.rstrip("/") if "://" in address else f"http://{address}"
         with self._refusing():
