@@ -9,9 +9,14 @@ from rl.config.section import BadKey, Section, Strings, Switch
 
 
 class JobConfig(Section):
+    """What `rl submit` sends to the cluster, besides the files that the recipe names. See docs/cluster.md."""
+
     pip: Strings = []
+    """Packages, requirements files or wheels to install for the job."""
     files: Strings = []
+    """Files and folders that plugins open by themselves."""
     secrets: Strings = []
+    """The names of environment variables whose values every actor gets. They are kept out of logs."""
 
     @model_validator(mode="after")
     def _names_only(self) -> Self:
@@ -21,12 +26,24 @@ class JobConfig(Section):
 
 
 class WandbConfig(Section):
+    """Logging to Weights & Biases, which needs the package wandb."""
+
     project: str = "inflight"
+    """The project's name."""
     entity: str | None = None
+    """The team or user. By default, wandb chooses."""
 
 
 class MetricsConfig(Section):
+    """Where metrics go, besides `metrics.jsonl`. See docs/monitoring.md."""
+
     port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """The port of the Prometheus endpoint. 0 takes a free one."""
     targets: str | None = None
+    """The folder in which the run announces that endpoint to Prometheus. By default, `.targets` beside
+    the run folder.
+    """
     tensorboard: bool = False
+    """Writes TensorBoard's files to the run's `tensorboard/`. It needs the package tensorboard."""
     wandb: Annotated[WandbConfig | None, Switch] = None
+    """Logs to Weights & Biases."""

@@ -108,6 +108,7 @@ class Use(Section):
     kind: ClassVar[Kind]
 
     use: PluginName
+    """The plugin: a registered name, `package.module:name` or `file.py:name`. Its options go beside this key."""
     _key: str = PrivateAttr("")
     _folder: str = PrivateAttr(".")
 
@@ -125,11 +126,17 @@ class Schedule(Section):
     """A number that changes with the step. A plain number is a constant one."""
 
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    """The shape after the warm-up. `wsd` holds `value`, and then falls linearly."""
     value: float
+    """The value after the warm-up."""
     final: float = 0.0
+    """The value at the end."""
     warmup: NonNegativeInt = 0
+    """The number of steps in which it rises linearly to `value`."""
     steps: PositiveInt | None = None
+    """The step at which it reaches `final`. By default, the run's last step."""
     decay: PositiveInt | None = None
+    """For `wsd`, the number of steps in which it falls. By default, a tenth of `steps`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,9 +9,16 @@ from rl.core.plugins import Plugin
 
 
 class GateConfig(Section):
+    """A held-out score that a stage must reach, or else the command stops with status 1."""
+
     env: str | None = None
+    """The environment whose score counts. By default every environment, or if there is none, the stage's
+    held-out rows.
+    """
     min_score: float | None = None
+    """The least that the stage's last held-out score may be."""
     min_gain: float | None = None
+    """The least by which the stage's last held-out score must exceed its first."""
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
@@ -24,7 +31,11 @@ class StageConfig(Section):
     """A method's options, as a pydantic model. A key that is no field is refused, with the nearest name."""
 
     use: PluginName
+    """The training method: a registered name, `package.module:name` or `file.py:name`. Its options go
+    beside this key.
+    """
     gate: GateConfig | None = None
+    """A held-out score that the stage must reach."""
     _folder: str = PrivateAttr(".")
 
     @property

@@ -23,10 +23,13 @@ Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction", 
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
 DataSource = Annotated[str, _DATA_SOURCE]
+"""Annotates a plugin's option that names a data file, relative to the recipe, or a data set on the hub."""
 _FUNCTION = "file.py:name, relative to the recipe, or package.module:name"
 Function = Annotated[str, _FUNCTION, KEEP_OBJECT]
+"""Annotates a plugin's option that names a function, as `file.py:name` or `package.module:name`."""
 _COMMAND = "a command line, in which files are relative to the recipe"
 Command = Annotated[str, _COMMAND]
+"""Annotates a plugin's option that is a command line, in which files are relative to the recipe."""
 
 
 @functools.cache

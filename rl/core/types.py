@@ -9,6 +9,7 @@ from rl.core.errors import Crash, MissingColumn
 from rl.core.tool_calls import ToolCall, parse
 
 Message = dict[str, Any]
+"""A chat message in OpenAI's form, such as `{"role": "user", "content": "Hello"}`."""
 FinishReason = Literal["stop", "length"]
 
 THINK, END_THINK = "<think>", "</think>"

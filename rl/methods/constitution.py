@@ -20,11 +20,22 @@ _WRAPPERS = {"revise": "rl.rollout.constitution:Revision", "deliberate": "rl.rol
 
 
 class ConstitutionConfig(SamplingConfig):
+    """The options of `constitution`."""
+
     principles: Strings = Field(min_length=1)
+    """The principles that replies should follow."""
     mode: Literal["revise", "rank", "deliberate"] = "revise"
+    """Whether replies are rewritten (`revise`), compared (`rank`) or reasoned out (`deliberate`). `samples` then
+    defaults to 1, 2 or 4.
+    """
     judge: str | None = None
+    """An entry of `frozen`, local or remote. `rank` and `deliberate` need one. In `revise`, it critiques and rewrites
+    in the model's place.
+    """
     rounds: PositiveInt = 1
+    """For `revise`, how many times a reply is critiqued and rewritten."""
     min_judge_score: float = 0.7
+    """For `deliberate`, the lowest score from the judge that is kept."""
 
     @model_validator(mode="before")
     @classmethod

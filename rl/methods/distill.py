@@ -32,9 +32,16 @@ from rl.trainer.prepared import Prepared
 
 
 class DistillConfig(StageConfig):
+    """The options of `distill`."""
+
     teacher: str = Field(min_length=1)
+    """A hub name, a folder, an earlier stage, or a local entry of `frozen`."""
     mode: Literal["on_policy", "traces"] = "on_policy"
+    """With `on_policy`, the teacher scores the student's samples. With `traces`, the student imitates the teacher's
+    samples, and the stage also takes the options of `rejection_sampling` and `sft`.
+    """
     reward_weight: NonNegativeFloat = 0.0
+    """For `on_policy`, how much of the graders' advantage is added."""
 
 
 class Distillation(Method[DistillConfig]):

@@ -13,8 +13,14 @@ from rl.orchestrator.learner_pool import LearnerPool
 
 
 class DpoConfig(RowConfig):
+    """The options of `dpo`."""
+
     chat_template: bool = True
+    """With `false`, a reply follows its prompt as plain text."""
     beta: PositiveFloat = 0.1
+    """The scale of the implicit reward. A higher value keeps the policy nearer to the model that the
+    stage starts from.
+    """
 
 
 class DirectPreference(PairMethod[DpoConfig]):

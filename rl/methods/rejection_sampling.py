@@ -36,11 +36,20 @@ _CARD = """# Data from the stage {name}
 
 
 class SamplingConfig(StageConfig):
+    """The options of `rejection_sampling`, and of other stages that sample their data."""
+
     tasks: PositiveInt | None = None
+    """How many training tasks are played, rounded up to whole steps. By default, all. With a number, environments share
+    it by `weight`.
+    """
     samples: PositiveInt = 8
+    """Episodes of each task."""
     keep: PositiveInt = 1
+    """How many of each task's best distinct episodes are kept. A truncated episode never is."""
     min_reward: float | None = None
+    """The lowest reward that is kept. By default, `eval.pass_score`. Without graders, every episode passes."""
     tasks_per_step: PositiveInt = 64
+    """Tasks in a step. Progress is saved after each step."""
 
 
 C = TypeVar("C", bound=SamplingConfig)

@@ -21,9 +21,14 @@ from rl.trainer.prepared import Example, Prepared
 
 
 class RewardModelConfig(RowConfig):
+    """The options of `reward_model`."""
+
     kind: Literal["outcome", "process"] = "outcome"
+    """An `outcome` model learns from pairs, by the Bradley-Terry loss. A `process` model learns from labelled steps."""
     head_lr: NonNegativeSchedule = Schedule(value=3e-4)
+    """The learning rate of the new head."""
     centre: NonNegativeFloat = 0.0
+    """The weight of a penalty that keeps outcome scores near zero."""
 
 
 class RewardModelling(PairMethod[RewardModelConfig]):

@@ -25,10 +25,18 @@ Places = dict[int, tuple[RunFolder, int]]
 
 
 class SelectConfig(StageConfig):
+    """The options of `select`."""
+
     among: Strings = []
+    """The stages to choose from. By default, all earlier ones that gave a policy. Outside a pipeline it names run
+    folders.
+    """
     objective: dict[str, NonNegativeFloat] = {}
+    """Weights by environment, for the mean held-out score that is maximised. By default, all count equally."""
     max_regression: NonNegativeFloat | dict[str, NonNegativeFloat] = {}
+    """Leaves out steps whose score is further than this below step 0's: one number, or one for each environment."""
     max_tokens: PositiveFloat | None = None
+    """Leaves out steps whose held-out episodes take more tokens than this, in the mean over environments."""
 
 
 class Selection(Method[SelectConfig]):

@@ -13,7 +13,10 @@ from rl.trainer.prepared import Example
 
 
 class SftConfig(RowConfig):
+    """The options of `sft`."""
+
     chat_template: bool = True
+    """With `false`, a reply follows its prompt as plain text."""
 
 
 class Supervised(RowMethod[SftConfig]):

@@ -37,11 +37,19 @@ class RowConfig(StageConfig):
     """The options of every method that trains on rows. Extend it to add more."""
 
     train: Sources = Field(min_length=1)
+    """The training rows: a file, a data set on the hub or an earlier stage, or a list of them."""
     eval: DataSource | None = None
+    """Held-out rows. A mapping here is the recipe's section `eval` instead."""
     eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Holds out this share of the prompts of `train`, each with all its rows."""
     batch_size: PositiveInt = 32
+    """Rows in a step, over all ranks."""
     epochs: PositiveFloat = 1.0
+    """Passes over the rows. It sets `steps`, unless the recipe does. In a pipeline, giving it overrides the `steps`
+    that the stages share.
+    """
     dedupe: bool = True
+    """Removes repeated rows, and rows whose prompts evaluation asks."""
 
 
 C = TypeVar("C", bound=RowConfig)
