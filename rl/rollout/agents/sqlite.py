@@ -7,6 +7,7 @@ one that opened it, although the library does its own locking. That check can be
 
 import functools
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,41 @@ _SERIALISED = 3  # The `threadsafety` at which threads may share a connection.
 _in_setup = ContextVar("in_setup", default=False)
 
 
+class _SharedCursor(sqlite3.Cursor):
+    """Python asks whether a transaction is open and then begins one. Another thread must not come between the two."""
+
+    connection: "_SharedConnection"
+
+    def execute(self, *arguments: Any) -> Any:
+        with self.connection.lock:
+            return super().execute(*arguments)
+
+    def executemany(self, *arguments: Any) -> Any:
+        with self.connection.lock:
+            return super().executemany(*arguments)
+
+
+class _SharedConnection(sqlite3.Connection):
+    """One whose statements take turns."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.lock = threading.RLock()
+
+    def cursor(self, factory: Any = _SharedCursor) -> Any:
+        return super().cursor(factory)
+
+    def execute(self, *arguments: Any) -> Any:
+        return self.cursor().execute(*arguments)
+
+    def executemany(self, *arguments: Any) -> Any:
+        return self.cursor().executemany(*arguments)
+
+    def commit(self) -> None:
+        with self.lock:
+            super().commit()
+
+
 @functools.cache
 def _install() -> None:
     connect = sqlite3.connect
@@ -30,6 +66,7 @@ def _install() -> None:
     def connect_for_tools(*arguments: Any, **options: Any) -> sqlite3.Connection:
         if _in_setup.get() and len(arguments) <= _CHECK_POSITION:
             options.setdefault("check_same_thread", False)
+            options.setdefault("factory", _SharedConnection)
             options.setdefault("cached_statements", 0)  # Two threads must not be handed the same statement.
         return connect(*arguments, **options)
 

@@ -10,6 +10,7 @@ from rl.core.errors import UserError
 from rl.learner.scorer import Critic, Scorer
 from rl.learner.step import Division, accumulate, score
 from rl.methods.common.comparisons import labelled_steps, outcome_pair, pair_of, preference, steps_of
+from rl.methods.recipes import method_of
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.rollout.classifier import RewardEncoder
@@ -161,7 +162,7 @@ def test_no_prompt_is_both_trained_and_held_out_and_length_alone_is_the_baseline
     )
     train, held_out = list(prepared.examples.values()), prepared.held_out_examples
     assert len(train) + len(held_out) == 120 and not {e.prompt for e in train} & {e.prompt for e in held_out}
-    row = prepared.examples.method.summarise(train, held_out, [{"values": torch.zeros(2).numpy()}] * len(held_out))
+    row = method_of(prepared.recipe).summarise(train, held_out, [{"values": torch.zeros(2).numpy()}] * len(held_out))
     assert (row["score"], row["n"]) == (0.5, len(held_out) / 3) and "1 pairs of equal replies" in prepared.notes[0]
     assert (row["baseline"]["name"], row["baseline"]["score"]) == ("length only", 1)
 

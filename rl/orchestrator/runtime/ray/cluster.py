@@ -5,8 +5,10 @@ Ray reads some of its variables on import, so nothing imports it before `connect
 
 import functools
 import logging
+import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -167,4 +169,7 @@ def _reap(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+    for process in processes:  # A daemon leads a group, which has what it started after the list was made.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
     psutil.wait_procs(processes, timeout=3)
