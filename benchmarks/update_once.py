@@ -8,14 +8,22 @@ import multiprocessing
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 
+import rl.weights
 from rl.weights.layout import Layout
-from rl.weights.manifest import Part, WeightManifest
 from rl.weights.publisher import Publisher
 from rl.weights.receiver import Receiver
+
+# The baseline may be from before the manifest got its name. Its path is checked, since an import would fall through.
+if (Path(rl.weights.__file__).parent / "manifest.py").exists():
+    from rl.weights.manifest import Part, WeightManifest
+else:
+    from rl.weights.release import Part
+    from rl.weights.release import Release as WeightManifest
 
 _SECRET = bytes(32)
 _LAYOUT = Layout.of([(f"tensor-{index}", (3125, 2500)) for index in range(64)], torch.bfloat16)
