@@ -2,6 +2,7 @@
 
 import re
 
+from rl.core.plugins import registered
 from tests.support.helpers import ROOT
 
 SEE_THE_RECIPE = {"config", "methods", "trainer", "workflows"}
@@ -17,7 +18,7 @@ def test_the_lower_layers_take_sections_and_never_the_whole_recipe():
 
 
 def test_nothing_imports_a_kind_of_stage_but_the_methods():
-    kinds = "rl|sft|dpo|reward_model|rejection_sampling|constitution|distill|select"
+    kinds = "|".join(registered("method"))
     importing = [path for path, text in sources().items() if re.search(rf"rl\.methods\.({kinds})\b", text)]
     assert importing and {path.parts[0] for path in importing} == {"methods"}
 
