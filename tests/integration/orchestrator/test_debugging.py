@@ -79,7 +79,7 @@ def test_breakpoints_stop_at_the_users_lines_and_no_deadline_passes_meanwhile(pr
 
 def test_quitting_the_debugger_stops_the_run_and_trains_nothing_wrong(project, monkeypatch):
     def grader(episode):
-        if 1 in episode.calls[0].versions:
+        if max(episode.calls[0].versions) >= 1:  # The engine may skip any one version.
             breakpoint()
         return len(episode.completion)
 
@@ -126,7 +126,7 @@ def test_a_grader_that_hangs_is_pointed_out_and_two_ctrl_cs_end_the_run_cleanly(
             os.kill(os.getpid(), signal.SIGINT)
 
     def hanging(episode):
-        if 1 in episode.calls[0].versions:
+        if max(episode.calls[0].versions) >= 1:  # The engine may skip any one version.
             if not pressing.ident:
                 pressing.start()
             time.sleep(600)
