@@ -32,7 +32,8 @@ class Dataset(rl.Env):
         if not source:
             return
         place = None
-        for place, row in (pair for pair in rl.read_rows(source, split) if not all(map(is_blank, pair[1].values()))):
+        rows = rl.read_rows(source, split, text_only=True)
+        for place, row in (pair for pair in rows if not all(map(is_blank, pair[1].values()))):
             yield self._task(place, row)
         if place is None:
             raise rl.UserError(f"{source} has no rows.\nExport it again, or remove envs.*.{split}.")

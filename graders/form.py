@@ -12,6 +12,8 @@ import rl
 
 from .text import references
 
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
 
 def _whole_reply(episode: rl.Episode) -> rl.Call:
     calls = [call for call in episode.calls if call.train] or episode.calls
@@ -79,12 +81,23 @@ def _validator(schema: Any) -> Any:
     return kind(schema, registry=Registry())  # An empty registry, so that no `$ref` is ever fetched.
 
 
+def _reasons_once(call: rl.Call) -> bool:
+    """Whether the reply begins with reasoning, and marks it only once, in whichever markers the model uses."""
+    before, _, after = call.text.partition(call.reasoning) if call.reasoning else ("", "", "")
+    # Where the reasoning is not in one piece, or holds its opening marker again, there were several blocks.
+    if not after or not (call.opened_reasoning or before.strip()):
+        return False
+    markers = [*_MARKER.findall(before), *_MARKER.findall(after)[:1]]
+    if call.opened_reasoning and markers:
+        markers.append(markers[-1].replace("/", ""))
+    return not any(marker in call.reasoning for marker in markers)
+
+
 @rl.grader
 def reasoning_format(episode: rl.Episode, *, answer_tag: str | None = None) -> float:
-    """1 for one `<think>` block with something in it, and then an answer, inside `answer_tag` if that is set."""
+    """1 for one block of reasoning with something in it, and then an answer, inside `answer_tag` if that is set."""
     call = _whole_reply(episode)
-    text = ("<think>" * call.opened_reasoning + call.text).strip()
-    if not text.startswith("<think>") or (text.count("<think>"), text.count("</think>")) != (1, 1):
+    if not _reasons_once(call):
         return 0.0
     answer = call.completion.strip()
     if answer_tag:

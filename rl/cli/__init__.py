@@ -15,6 +15,7 @@ from rl.core.secrets import scrub
 _COMMANDS = (
     "train",
     "check",
+    "preview",
     "submit",
     "scale",
     "report",

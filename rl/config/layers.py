@@ -149,7 +149,7 @@ def _names_plugin(keys: Keys) -> bool:
     match keys[2:] if keys[:1] == ("stages",) else keys:
         case ("algorithm",) | ("algorithm", "advantage" | "loss" | "correction") | ("envs", _, "graders", _):
             return True
-        case ("serve", "graders", _) | ("rollout", "transport"):
+        case ("serve", "graders", _) | ("rollout", "transport" | "parser") | ("frozen", _, "parser"):
             return True
     return False
 

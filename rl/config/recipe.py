@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from rl.config.chat import ChatConfig
 from rl.config.grader import GraderConfig
 from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
@@ -180,7 +181,7 @@ class Placed(Section):
     """Custom Ray resources, such as `{big_node: 1}`, that steer where each actor runs."""
 
 
-class RolloutConfig(Placed):
+class RolloutConfig(ChatConfig, Placed):
     """Sampling, and the inference engines that do it."""
 
     backend: Literal["auto", "vllm", "transformers"] = "auto"
@@ -213,8 +214,6 @@ class RolloutConfig(Placed):
     """Strings that end a reply. The model's EOS tokens always do, and so does the special token that its chat template
     puts after a reply.
     """
-    chat_template_kwargs: dict[str, Any] = {}
-    """Arguments for the chat template, such as `{enable_thinking: false}`."""
     max_staleness: NonNegativeInt = 2
     """How many steps the learner may be ahead of a group's oldest token. With 0, training is synchronous."""
     transport: Literal["zeromq", "collective"] | TransportConfig = "zeromq"
@@ -273,7 +272,7 @@ class RolloutConfig(Placed):
         return self
 
 
-class FrozenConfig(Placed):
+class FrozenConfig(ChatConfig, Placed):
     """A model that is not trained, such as a judge. It runs on an engine of its own, or at the endpoint `url`."""
 
     model: str = Field(min_length=1)
@@ -300,8 +299,6 @@ class FrozenConfig(Placed):
     """GPUs of a local model's engine."""
     max_seq_len: PositiveInt = 8192
     """For a local model, the longest context and reply together."""
-    chat_template_kwargs: dict[str, Any] = {}
-    """Arguments for a local model's chat template."""
     vllm: dict[str, Any] = {}
     """Further engine arguments for a local model's vLLM."""
     _pending: bool = PrivateAttr(False)
@@ -540,6 +537,8 @@ class Recipe(Section):
         }
         if isinstance(self.rollout.transport, Use):
             found["rollout", "transport"] = self.rollout.transport
+        chats = {("rollout",): self.rollout} | {("frozen", name): config for name, config in self.frozen.items()}
+        found |= {(*keys, "parser"): chat.parser for keys, chat in chats.items() if isinstance(chat.parser, Use)}
         for name, env in self.envs.items():
             found["envs", name] = env
             found |= {("envs", name, "graders", key): grader for key, grader in env.graders.items()}

@@ -20,7 +20,9 @@ from rl.core.api import Env
 from rl.core.errors import UserError, describe, nearest
 from rl.core.objects import KEEP_OBJECT, ObjectName
 
-Kind = Literal["env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox", "method", "transport"]
+Kind = Literal[
+    "env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox", "method", "transport", "parser"
+]
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"
 DataSource = Annotated[str, _DATA_SOURCE]
@@ -104,6 +106,8 @@ class Plugin:
     def inputs(self) -> list[str]:
         """The arguments that the system passes to a function: its first, and an advantage's `values`."""
         names = [] if inspect.isclass(self.load()) else [parameter.name for parameter in self._signature()]
+        if self.kind == "parser":  # The reply, its context and the tools.
+            return names[:3]
         return names[: 2 if self.kind == "advantage" and names[1:2] == ["values"] else 1]
 
     def parameters(self) -> dict[str, inspect.Parameter]:

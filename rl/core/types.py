@@ -6,13 +6,15 @@ from typing import Any, Literal, NamedTuple
 import xxhash
 
 from rl.core.errors import Crash, MissingColumn
-from rl.core.tool_calls import ToolCall, parse
+from rl.core.tool_calls import ParsedReply, ToolCall
 
 Message = dict[str, Any]
 """A chat message in OpenAI's form, such as `{"role": "user", "content": "Hello"}`."""
 FinishReason = Literal["stop", "length"]
 
 THINK, END_THINK = "<think>", "</think>"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+"""Where a message may hold its reasoning. Inflight writes the first."""
 
 
 class Row(dict[str, Any]):
@@ -57,24 +59,25 @@ class Reply:
     """The schemas that were offered. Without any, no text counts as a call."""
     context_tokens: int = 0
     sampled_tokens: int = 0
+    parsed: dict[str, Any] | None = field(default=None, kw_only=True, repr=False)
+    """Set by Inflight where the model's own parser reads `text` differently from the one for any model."""
 
-    def _split(self) -> tuple[str, str]:
-        reasoning, closed, answer = self.text.rpartition(END_THINK)
-        if not closed and self.opened_reasoning:
-            return self.text, ""
-        if THINK in answer:  # Reasoning that is never closed gives no answer.
-            return self.text.replace(THINK, "", 1), ""
-        return reasoning.replace(THINK, "", 1), answer
+    def _parts(self, tools: list[dict[str, Any]] | None) -> ParsedReply:
+        if self.parsed:
+            return ParsedReply.from_json(self.parsed)
+        # The one import that points upwards: a reply that is made from bare text must know every family's format.
+        from rl.models.parsing.builtin import BuiltinParser
+
+        return BuiltinParser().read(self.text, self.opened_reasoning, tools)
 
     @property
     def reasoning(self) -> str:
-        return self._split()[0].strip()
+        return self._parts(None).reasoning
 
     @property
     def completion(self) -> str:
         """The reply without its reasoning."""
-        answer = self._split()[1]
-        return answer.lstrip("\n") if END_THINK in self.text else answer
+        return self._parts(None).completion
 
     @property
     def truncated(self) -> bool:
@@ -83,16 +86,25 @@ class Reply:
     @property
     def tool_calls(self) -> list[ToolCall]:
         """The calls outside its reasoning, also those that are malformed."""
-        return parse(self.completion, self.tools)[1] if self.tools else []
+        return self._parts(self.tools).calls if self.tools else []
 
     @property
     def message(self) -> Message:
-        """The message to append when the conversation goes on. Tool calls are in OpenAI's form."""
-        content, calls = parse(self.completion, self.tools) if self.tools else ("", [])
-        if not (whole := [call.to_json() for call in calls if not call.error]):
-            return {"role": "assistant", "content": self.text}
-        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return {"role": "assistant", "content": content, "tool_calls": whole, **reasoning}
+        """The message to append when the conversation goes on. Tool calls are in OpenAI's form.
+
+        Reasoning is in `reasoning_content`, except that a reply without calls keeps `<think>` tags in its text.
+        """
+        parts = self._parts(self.tools)
+        calls = [call.to_json() for call in parts.calls if not call.error]
+        is_closed_by_tag = END_THINK in self.text and END_THINK not in parts.reasoning + parts.completion
+        if not calls and (is_closed_by_tag or self.text.lstrip().startswith(THINK)):
+            return {"role": "assistant", "content": THINK * self.opened_reasoning + self.text}
+        message: Message = {"role": "assistant", "content": parts.content if calls else parts.completion}
+        if calls:
+            message["tool_calls"] = calls
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        return message
 
 
 @dataclass(kw_only=True)

@@ -49,8 +49,9 @@ class ClassifierBackend:
         def padded(rows: Iterable[Iterable[int]], value: int = 0) -> torch.Tensor:
             return pad_sequence([torch.tensor(list(row)) for row in rows], True, value).to(self._device)
 
+        pad = self._model.config.get_text_config().pad_token_id or 0
         inputs = {
-            "input_ids": padded((request.context for request in batch), self._model.config.pad_token_id or 0),
+            "input_ids": padded((request.context for request in batch), pad),
             "attention_mask": padded([1] * len(request.context) for request in batch),
         }
         if readings[0].token_types:

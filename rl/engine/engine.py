@@ -10,7 +10,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -21,6 +21,8 @@ from rl.core.types import FinishReason
 from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
 from rl.engine.self_check import require_consistent
+from rl.models.families import family_of
+from rl.models.towers import decoder_config
 from rl.weights.direct import Direct
 from rl.weights.layout import Source, Staged
 from rl.weights.manifest import Chunk, Relay, WeightManifest
@@ -57,11 +59,11 @@ class Engine:
 
     def __init__(self, spec: EngineSpec, secret: bytes, host: str = "127.0.0.1") -> None:
         self.version = 0
-        self._spec = spec
+        self._spec = _with_working_backend(spec)
         self._tokenizer = spec.model.tokenizer()
         self._stop_ids = set(spec.model.stop_ids(self._tokenizer))
         if spec.backend != "classifier":  # Those are never updated.
-            self._layout = layout_of(skeleton(spec.model.config(), spec.lora), getattr(torch, spec.dtype))
+            self._layout = layout_of(skeleton(decoder_config(spec.model), spec.lora), getattr(torch, spec.dtype))
         self._asleep = False
         self._receiver = Receiver(secret, host=host, deltas=spec.deltas)
         self._recipient = Recipient(spec.name, uuid.uuid4().hex, spec.tensor_parallel, spec.device, host)
@@ -232,6 +234,8 @@ class Engine:
                 self._failure = self._failure or describe(error)
                 self._delivery.notify_all()
             future.set_exception(error)
+            if self._scores and not self._scores.done():  # No further step will answer it.
+                self._scores.set_exception(error)
         self._busy_since = None
 
     def _start_backend(self) -> None:
@@ -349,6 +353,15 @@ class Engine:
         for request in waiting:
             self._backend.add(request, f"load-{self._loads}")
         return time.monotonic() - began if source else 0.0
+
+
+def _with_working_backend(spec: EngineSpec) -> EngineSpec:
+    """A run chooses its backend for the policy, and a frozen model or one under evaluation may be of another family."""
+    obstacle = family_of(spec.model.config()).vllm_obstacle(spec.device, spec.dtype) if spec.backend == "vllm" else None
+    if obstacle is None:
+        return spec
+    log.warning("%s is sampled with transformers: %s. To use vLLM, %s.", spec.model.name, *obstacle)
+    return replace(spec, backend="transformers")
 
 
 def _contents(manifest: WeightManifest) -> list[Chunk]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
 from rl.models.families import family_of
+from rl.models.loading import DecoderLoader
 from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Source
 from rl.weights.naming import trained_parameters
@@ -52,7 +52,7 @@ class TransformersBackend:
 
     def __init__(self, spec: EngineSpec) -> None:
         self._device = torch.device(spec.device)
-        model = AutoModelForCausalLM.from_pretrained(spec.model.folder(), dtype=getattr(torch, spec.dtype))
+        model = DecoderLoader(spec.model).load(spec.dtype)
         if family_of(model.config).attention_cap:
             model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
         if spec.lora:

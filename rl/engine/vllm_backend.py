@@ -1,5 +1,6 @@
 """vLLM, stepped in this process so that it is known which weights computed each token."""
 
+import functools
 import importlib
 import itertools
 import logging
@@ -16,13 +17,17 @@ import torch
 from rl.core.errors import RunError, TransferFault, describe
 from rl.engine import vllm_cpu
 from rl.engine.protocol import EngineSpec, Request, Token
-from rl.models.files import heads_of
+from rl.models.families import family_of
+from rl.models.files import ModelFiles, heads_of
+from rl.models.towers import decoder_config, has_tower, loads_decoder_alone
 from rl.weights.adapters import peft_config, write_adapter
 from rl.weights.layout import Source
 from rl.weights.naming import skeleton
 
 log = logging.getLogger(__name__)
 
+DECODER_FORMAT = "rl-decoder"
+"""The name under which vLLM's workers know the loader that passes over a tower."""
 _GIB = 1 << 30
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM has slots for.
 
@@ -47,6 +52,36 @@ def _cpu_cache_bytes(spec: EngineSpec) -> int:
     return max(2 * spec.max_seq_len * per_token, min(_GIB, 1024 * spec.max_seq_len * per_token))
 
 
+def _model_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """Those that depend on the model's files and family."""
+    config = spec.model.config()
+    # Mistral's folders also hold the model in a format of their own, which vLLM would prefer. Updates do not fit that.
+    arguments = {"config_format": "hf", "load_format": "hf", **family_of(config).vllm_arguments}
+    if loads_decoder_alone(config):
+        arguments |= {"hf_config_path": _decoder_folder(spec.model).name, "load_format": DECODER_FORMAT}
+    elif has_tower(config):
+        arguments["language_model_only"] = True
+    if spec.device == "cpu" and skeleton(config)._is_stateful:
+        # For recurrent layers vLLM can cache prefixes only by splitting prompts, which its CPU runner must not do.
+        arguments["enable_prefix_caching"] = False
+    if spec.lora:
+        # By default it prepares every layer for an adapter, including experts, which costs time and needs Triton.
+        arguments["lora_target_modules"] = sorted(peft_config(skeleton(config), spec.lora).target_modules)
+    return arguments
+
+
+@functools.cache
+def _decoder_folder(model: ModelFiles) -> tempfile.TemporaryDirectory[str]:
+    """A configuration of the decoder alone, kept until the process ends.
+
+    vLLM's classes for whole models import torchvision and read the image processor, even when told to use text only.
+    """
+    config, folder = decoder_config(model), tempfile.TemporaryDirectory(prefix="rl-decoder-")
+    config.architectures = [type(skeleton(config)).__name__]
+    config.save_pretrained(folder.name)
+    return folder
+
+
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model": str(spec.model.folder()),
@@ -62,11 +97,12 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "worker_extension_cls": "rl.engine.vllm_worker.WeightLoader",
+        **_model_arguments(spec),
     }
     if not spec.overlaps_steps:
         arguments["async_scheduling"] = False
     if spec.float32_logits:
-        arguments["hf_overrides"] = {"head_dtype": "float32"}
+        arguments["hf_overrides"] = arguments.get("hf_overrides", {}) | {"head_dtype": "float32"}
     if spec.quantization:
         # With a scale for each token, and not for the batch, a reply does not depend on its company.
         arguments["quantization"] = "fp8_per_channel"
@@ -109,10 +145,12 @@ class VllmBackend:
 
     def __init__(self, spec: EngineSpec, stop_ids: list[int]) -> None:
         import_vllm(spec)
+        self._family = family_of(spec.model.config())
         with _explaining_failure(spec):
             import vllm
             from vllm.usage.usage_lib import UsageContext
 
+            self._family.before_vllm_starts()
             # The first gives the batch limits that suit the device. The second gives 128 sequences on any GPU.
             context = UsageContext.LLM_CLASS if not spec.conservative else UsageContext.ENGINE_CONTEXT
             self._llm = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**engine_arguments(spec)), context)
@@ -208,7 +246,8 @@ class VllmBackend:
         # One slot, overwritten in place, so that running requests go on with the new adapter. vLLM reads
         # adapters only from files, and does not read this one again.
         with tempfile.TemporaryDirectory(prefix="rl-adapter-") as folder:
-            write_adapter(Path(folder), self._adapter_config, source.tensors())
+            tensors = ((name, self._family.for_vllm_adapter(name, tensor)) for name, tensor in source.tensors())
+            write_adapter(Path(folder), self._adapter_config, tensors)
             self._llm.add_lora(LoRARequest("policy", 1, folder, load_inplace=True))
         self._adapter = self._adapter or LoRARequest("policy", 1, folder)
 

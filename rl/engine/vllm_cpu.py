@@ -1,5 +1,6 @@
 """vLLM's CPU build without a compiler. Its own defaults expect one, and long prompts."""
 
+import copy
 import platform
 from typing import Any
 
@@ -19,6 +20,20 @@ def allow_small_blocks() -> None:
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
     CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_: [MultipleOf(16)])
+
+
+def keep_plain_experts() -> None:
+    """With any adapter, vLLM gives experts a Triton kernel, which this build lacks. Ours leave the experts alone."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+    select = method.select_unquantized_moe_backend
+
+    def select_without_lora(moe_config: Any) -> Any:
+        plain = copy.copy(moe_config)
+        plain.is_lora_enabled = False
+        return select(moe_config=plain)
+
+    method.select_unquantized_moe_backend = select_without_lora
 
 
 def fuse_norms(model: Any) -> None:

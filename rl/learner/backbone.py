@@ -8,9 +8,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl.learner import attention
 from rl.learner.kernels import Blocks, Flash, Flex, Kernel
+from rl.learner.mixers import Rows, mixers_of
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
 from rl.models.families import family_of
+
+# Kinds in a configuration's `layer_types`.
+_ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
+_MIXING = {"linear_attention", "conv", "hybrid"}
+_BY_TOKEN = {"mlp", "moe"}
 
 
 class Backbone(nn.Module):
@@ -24,11 +30,24 @@ class Backbone(nn.Module):
         self.shares_prefixes = False
         self.kernels: set[type[Kernel]] = set()
         """The fast ones that have passed their trial."""
+        self.mixers = mixers_of(model)
+        self.layout = Rows
+        """How the mixers get a tree's paths. Only a trial may make it `Packed`."""
+        self.has_sinks = any("sink" in name for name, _ in model.named_parameters())
+        self._kinds: list[str] = list(getattr(self.config, "layer_types", None) or ())
         self._native = "eager" if self.family.attention_cap else model.config._attn_implementation
 
     def use_trees(self, share: bool) -> None:
         self.shares_prefixes = share
         self.model.set_attn_implementation(attention.NAME if share else self._native)
+        for module in filter(attention.tunes_temperature, self.model.modules()):
+            module.attn_temperature_tuning = not share
+
+    @property
+    def _decoder(self) -> Any:
+        # Where a model misnames its base, transformers takes the whole for it, head included.
+        base = self.model.base_model
+        return getattr(base, "model", base) if base is self.model else base
 
     def _kernel_for(self, tree: Tree) -> type[Kernel]:
         if Flash in self.kernels and not tree.branches:
@@ -44,28 +63,48 @@ class Backbone(nn.Module):
             is_real = np.arange(lengths.max()) < lengths[:, None]
             ids = np.zeros(is_real.shape, np.int64)
             ids[is_real] = tree.ids
-            hidden = self.model.base_model(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
+            hidden = self._decoder(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
             return hidden.flatten(0, 1).index_select(0, to_device(np.flatnonzero(is_real)[wanted], device))
-        nodes = attention.TreeAttention(tree, device, self._kernel_for(tree))
-        output = self.model.base_model(
+        nodes = attention.TreeAttention(tree, device, self._kernel_for(tree), self.layout if self.mixers else None)
+        output = self._decoder(
             input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
         )
-        if not nodes.windows or (self._has_windows() and list(nodes.windows) == [None]):
-            raise NotImplementedError("its layers do not pass their attention, or its window, to transformers")
+        self._require_every_layer_used(nodes)
         return output.last_hidden_state.squeeze(0).index_select(0, to_device(wanted, device))
 
-    def _has_windows(self) -> bool:
-        kinds = getattr(self.config, "layer_types", None)
-        return "sliding_attention" in kinds if kinds else bool(getattr(self.config, "sliding_window", None))
+    def _require_every_layer_used(self, nodes: attention.TreeAttention) -> None:
+        """The comparison at start-up is shorter than any window, and could miss a small leak in bfloat16."""
+        has_windows = (
+            "sliding_attention" in self._kinds if self._kinds else getattr(self.config, "sliding_window", None)
+        )
+        if not nodes.windows or (has_windows and not any(window for window, _ in nodes.windows)):
+            raise NotImplementedError("its layers do not pass their attention, or its window, to transformers")
+        if "chunked_attention" in self._kinds and not any(chunk for _, chunk in nodes.windows):
+            raise NotImplementedError("its attention layers do not tell which of them work in chunks")
+        if nodes.rows and nodes.rows.uses != len(self.mixers):
+            raise NotImplementedError("its recurrent layers take no extra arguments")
 
     def tree_obstacle(self) -> str | None:
-        """What in the architecture rules a tree out, as far as its configuration tells."""
-        kinds = set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if kinds or getattr(self.model, "_is_stateful", False):
-            return f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers"
-        if not self.model._supports_attention_backend:
+        """What in the architecture rules a tree out, as far as its configuration and modules tell."""
+        unknown = set(self._kinds) - _ATTENDING - _MIXING - _BY_TOKEN
+        if unknown:
+            return f"it has {', '.join(sorted(unknown))} layers"
+        if not self._knows_all_that_mixes():
+            return "it has recurrent layers of a kind that the learner cannot run over a tree"
+        if self.mixers and not set(self._kinds) & {*_ATTENDING, "hybrid"}:
+            return "all of its layers are recurrent, so a tree would save nothing"
+        # Hybrid models leave the first flag unset, because it also speaks for their recurrent layers.
+        if not (self.model._supports_attention_backend or (self.mixers and self.model._can_set_attn_implementation())):
             return "it has its own attention code"
         return None
+
+    def _knows_all_that_mixes(self) -> bool:
+        inside = {part for mixer in self.mixers for part in mixer.module.modules()}
+        if any(isinstance(module, nn.Conv1d) and module not in inside for module in self.model.modules()):
+            return False
+        if getattr(self.model, "_is_stateful", False) and not self.mixers:
+            return False
+        return len(self.mixers) == sum(kind in _MIXING for kind in self._kinds)
 
     def checkpoint_activations(self) -> None:
         self.model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,6 +1,7 @@
 """Turning on the learner's compiled and GPU-only code. A path that fails its trial gives way, with a warning."""
 
 import functools
+import importlib.util
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from rl.core.errors import describe
 from rl.learner import trials
+from rl.learner.backbone import Backbone
 from rl.learner.compiler import Compiler, for_any_size
 from rl.learner.kernels import Blocks, Flash, Flex
+from rl.learner.mixers import Packed, Rows
 from rl.learner.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -33,14 +36,25 @@ class FastPaths:
         for backbone in self._scorer.backbones:
             if not backbone.shares_prefixes:
                 continue
-            trial = functools.partial(trials.attention, backbone.config, self._device, self._dtype)
+            trial = functools.partial(
+                trials.attention, backbone.config, self._device, self._dtype, has_sinks=backbone.has_sinks
+            )
             if self._agree("FlexAttention", "attention runs in slower blocks", trial, (Flex, True), (Blocks, True)):
                 backbone.kernels.add(Flex)
-            # Its backward pass adds in no fixed order, and it has neither float32 nor a cap on the scores.
-            if exact or self._dtype != torch.bfloat16 or backbone.family.attention_cap:
+            # Its backward pass adds in no fixed order, and it has no float32, no cap on the scores and no sinks.
+            if exact or self._dtype != torch.bfloat16 or backbone.family.attention_cap or backbone.has_sinks:
                 continue
             if self._agree("Flash attention", "plain sequences count as trees", trial, (Flash, False), (Blocks, False)):
                 backbone.kernels.add(Flash)
+
+    def mixers(self) -> None:
+        """transformers picks the fused kernels itself, and silently drops the boundaries where one takes none."""
+        for backbone in self._scorer.backbones:
+            if not (backbone.shares_prefixes and backbone.mixers):
+                continue
+            trial = functools.partial(trials.mixers, backbone, self._device)
+            if self._agree("Packing for recurrent layers", "they run on padded rows", trial, (Packed,), (Rows,)):
+                backbone.layout = Packed
 
     def head(self, compiler: Compiler = for_any_size) -> None:
         trial = functools.partial(trials.head, self._scorer.head, self._device)
@@ -83,6 +97,11 @@ class FastPaths:
         return not fault
 
 
+def _has_plain_layers(backbone: Backbone) -> bool:
+    """Whether they all attend over a tree, and are so alike that the trial of one speaks for the rest."""
+    return backbone.shares_prefixes and not backbone.mixers and not backbone.config.is_heterogeneous
+
+
 def speed_up(
     scorer: Scorer,
     device: torch.device,
@@ -95,13 +114,16 @@ def speed_up(
     paths = FastPaths(scorer, device)
     if device.type == "cuda":
         paths.attention(exact)
+        # Every mixer begins with a convolution, which heeds boundaries only in this package's kernel.
+        if importlib.util.find_spec("causal_conv1d"):
+            paths.mixers()
     if not compiles:
         return paths
     paths.head()
     # A compiled layer keeps views of its weights, which ZeRO-3 could then not free. The routing of experts, and the
     # loops of recurrent layers, would be compiled anew for every batch.
     has_experts = any(name.endswith("experts") for name, _ in scorer.named_modules())
-    if divided or has_experts or not scorer.policy.shares_prefixes:
+    if divided or has_experts or not _has_plain_layers(scorer.policy):
         paths.norms()
     else:
         paths.layers(adapter=adapter)

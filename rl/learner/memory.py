@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rl.models.files import heads_of
+from rl.models.towers import text_config
 from rl.weights.naming import skeleton
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ def activation_bytes(config: Any, dtype: str, checkpointing: bool = False) -> fl
     """What the backward pass keeps for each token."""
     (heads, key_heads, size), hidden, width = heads_of(config), config.hidden_size, _WIDTHS[dtype]
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    if getattr(config, "moe_intermediate_size", None):
-        inner = config.num_experts_per_tok * (config.moe_intermediate_size + hidden)
+    if active := getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None):
+        inner = active * ((getattr(config, "moe_intermediate_size", None) or inner) + hidden)
     attention = (heads + key_heads) * size
     # Norms keep their input in float32, and some models also have one on each head.
     layer = width * (4 * inner + 4 * hidden + 3 * attention) + 4 * (2 * hidden + attention)
@@ -92,6 +93,7 @@ def estimate(
 ) -> Estimate:
     """For GPUs of `gpu_bytes`, or of 80 GiB. `dtype` is the recipe's, and `config` the model's."""
     ranks = learner.ranks
+    config, critic_config = text_config(config), critic_config and text_config(critic_config)  # No tower is loaded.
     dtype = "float32" if dtype == "float32" else "bfloat16"
     width, stage, checkpointing = _WIDTHS[dtype], learner.stage(dtype), learner.activation_checkpointing
     parameters = list(skeleton(config, learner.lora).parameters())

@@ -11,7 +11,7 @@ def _longest(sequence: Sequence) -> int:
 
 
 def pack(sequences: list[Sequence], budget: int, ranks: int = 1, share: bool = True) -> list[list[list[int]]]:
-    """Indices into `sequences`, by rank and micro-batch. The budget counts tree nodes.
+    """Indices into `sequences`, by rank and micro-batch. The budget counts tree nodes, or else padded rows.
 
     Ranks get equally many micro-batches, some of them empty, because each pass is a collective. A
     sequence over the budget goes alone.

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoModelForCausalLM
 
 from rl.algorithms.objective import Likelihood
 from rl.config.recipe import LearnerConfig
@@ -21,11 +20,13 @@ from rl.core.heap import reuse_freed_memory, settle_heap
 from rl.core.plugins import Plugin
 from rl.core.sequences import Sequence
 from rl.core.types import derive_seed
-from rl.learner import step, storage, zero
+from rl.learner import export, step, storage, zero
+from rl.learner.export import Tensors
 from rl.learner.fast_paths import speed_up
 from rl.learner.memory import token_budget
 from rl.learner.scorer import Critic, Scorer
 from rl.models.files import ModelFiles
+from rl.models.loading import DecoderLoader
 from rl.weights import adapters
 from rl.weights.direct import Sender
 from rl.weights.layout import Layout
@@ -97,11 +98,11 @@ class LearnerRank:
         if spec.method:
             spec.method.load()
         torch.manual_seed(spec.seed)
-        self._model = self._load(AutoModelForCausalLM, spec.model)
+        self._model = self._load(spec.model)
         self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name) if config.lora else None
         if self._adapter:
             adapters.add_adapter(self._model, self._adapter)
-        own_critic = self._load(AutoModel, spec.critic_model) if spec.critic_model else None
+        own_critic = self._load(spec.critic_model, with_head=False) if spec.critic_model else None
         critic = Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
         self.scorer = Scorer(self._model, critic, spec.float32_logits)
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
@@ -118,7 +119,7 @@ class LearnerRank:
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward
         if spec.teacher or (spec.reference and not config.lora):
-            frozen = Scorer(self._load(AutoModelForCausalLM, spec.teacher or spec.model), None, spec.float32_logits)
+            frozen = Scorer(self._load(spec.teacher or spec.model), None, spec.float32_logits)
             self._reference = zero.frozen(frozen, config, spec.dtype, spec.device)
             if spec.teacher:
                 frozen.choose_attention()
@@ -143,9 +144,10 @@ class LearnerRank:
         torch.distributed.all_gather_object(budgets, budgets[0])  # GPUs may differ, but ranks must pack alike.
         return min(budgets)
 
-    def _load(self, auto: Any, files: ModelFiles) -> Any:
+    def _load(self, files: ModelFiles, with_head: bool = True) -> Any:
+        loader = DecoderLoader(files)
         with zero.partitioned_loading(self._spec.config, self._spec.dtype):
-            return auto.from_pretrained(files.folder(), dtype=getattr(torch, self._spec.dtype))
+            return loader.load(self._spec.dtype, with_head)
 
     def accumulate(self, sequences: list[Sequence], objective: step.Objective) -> dict[str, float]:
         return step.accumulate(self.sharded.forward, sequences, objective, self.sharded.backward, self._division)
@@ -221,31 +223,19 @@ class LearnerRank:
                 self.sharded.write(parameter, kind, saved[name])
 
     def export(self, folder: Path) -> None:
-        lora = self._spec.config.lora
+        lora, source = self._spec.config.lora, self._spec.model
+        merged = export.merged_tensors(self._model, self.sharded.gathered)
         if kind := self._spec.reward_kind:
-            storage.write_model(folder, self._model, self._spec.model, self._classifier_tensors(), kind)
-            return
-        if lora is None or lora.export == "merged":
-            storage.write_model(folder, self._model, self._spec.model, self._merged_tensors())
-            return
-        tensors = [(name, tensor.to("cpu", copy=True)) for name, tensor in self._tensors()]
-        if self._rank == 0:
-            adapters.write_adapter(folder, self._adapter, tensors)
-            self._spec.model.tokenizer().save_pretrained(folder)
+            export.write_classifier(folder, self._model, source, self._classifier_tensors(merged), kind)
+        elif lora is None or lora.export == "merged":
+            export.write_model(folder, self._model, source, merged)
+        else:
+            tensors = [(name, tensor.to("cpu", copy=True)) for name, tensor in self._tensors()]
+            if self._rank == 0:
+                export.write_adapter(folder, self._adapter, source, tensors)
 
-    def _classifier_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def _classifier_tensors(self, merged: Tensors) -> Iterator[tuple[str, Tensor]]:
         assert self.scorer.critic
-        yield from (pair for pair in self._merged_tensors() if pair[0].startswith(f"{self._model.base_model_prefix}."))
+        yield from (pair for pair in merged if pair[0].startswith(f"{self._model.base_model_prefix}."))
         with self.sharded.gathered([head := self.scorer.critic.head.weight]):
             yield "score.weight", head.data
-
-    def _merged_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor of the model, with the adapter added in if there is one."""
-        layers = adapters.adapter_layers(self._model)
-        for name, parameter in self._model.named_parameters():
-            if layer := layers.get(name.removesuffix(".base_layer.weight")):
-                with self.sharded.gathered(list(layer.parameters())):
-                    yield name.replace(".base_layer.", "."), adapters.merged_weight(layer)
-            elif ".lora_" not in name:
-                with self.sharded.gathered([parameter]):
-                    yield name.replace(".base_layer.", "."), parameter.data

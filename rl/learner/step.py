@@ -47,13 +47,19 @@ class Division:
     share_prefixes: bool = True
     rank: int = 0
     ranks: int = 1
+    has_mixers: bool = False
+    """Recurrent layers see each path whole even in a tree, so sharing cannot stretch their budget."""
+
+    @property
+    def _counts_nodes(self) -> bool:
+        return self.share_prefixes and not self.has_mixers
 
     def mine(self, sequences: list[Sequence]) -> list[list[int]]:
-        return pack(sequences, self.budget, self.ranks, self.share_prefixes)[self.rank]
+        return pack(sequences, self.budget, self.ranks, self._counts_nodes)[self.rank]
 
     def overflows(self, sequence: Sequence) -> bool:
         """Whether it is over the budget, and has paths that could go apart."""
-        return len(sequence.paths) > 1 and count_nodes(sequence.paths, self.share_prefixes) > self.budget
+        return len(sequence.paths) > 1 and count_nodes(sequence.paths, self._counts_nodes) > self.budget
 
 
 def accumulate(

@@ -1,21 +1,14 @@
 """Whole tensors in safetensors shards. Each rank writes a share, and any number of ranks can read them."""
 
-import copy
-import itertools
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-
-from rl.models.files import ModelFiles, classifier_of, end_of_turn, pad_id
-from rl.weights.naming import published_form
 
 _SHARD_BYTES = 1 << 30
 _WRITE_TIMEOUT_S = 3600
@@ -50,6 +43,13 @@ class BackgroundWriter:
         return not self._pending
 
 
+def rank_and_count() -> tuple[int, int]:
+    """A process outside any learner writes alone."""
+    if not torch.distributed.is_initialized():
+        return 0, 1
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
 def write_shards(
     folder: Path,
     stem: str,
@@ -57,7 +57,7 @@ def write_shards(
     write: Callable[[Path, dict[str, Tensor]], None] = write_shard,
 ) -> dict[str, str]:
     """Writes this rank's share of `tensors`, which every rank passes alike. Returns each name's file."""
-    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, ranks = rank_and_count()
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     loads, shards = [0] * ranks, [0] * ranks
@@ -79,7 +79,8 @@ def write_shards(
         if owner == rank:
             held[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     flush()
-    torch.distributed.barrier()
+    if ranks > 1:
+        torch.distributed.barrier()
     return files
 
 
@@ -101,32 +102,3 @@ def saved_policy(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, Tens
     """Tensors that the learner saved, by the model's own names for them."""
     saved = ShardReader(folder, "weights")
     return ((name, saved[f"policy.model.{name}"]) for name in names)
-
-
-def write_model(
-    folder: Path, model: Any, source: ModelFiles, tensors: Iterable[tuple[str, Tensor]], reward_kind: str | None = None
-) -> None:
-    """A folder that transformers and vLLM load, with the tokenizer and chat template of `source`."""
-    kept = model.state_dict().keys()
-    buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in kept)
-    files = write_shards(folder, "model", published_form(model, itertools.chain(tensors, buffers)))
-    if torch.distributed.get_rank() != 0:
-        return
-    if len(set(files.values())) == 1:
-        (folder / next(iter(files.values()))).rename(folder / "model.safetensors")
-    else:
-        index = {"metadata": {}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
-    config, tokenizer = copy.deepcopy(model.config), source.tokenizer()
-    if reward_kind:
-        config.architectures, config.num_labels = [classifier_of(config)], 1
-        config.reward_kind, config.pad_token_id = reward_kind, pad_id(config, tokenizer)
-    config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    generation = source.folder() / "generation_config.json"
-    settings = json.loads(generation.read_text()) if generation.is_file() else {}
-    listed = settings.get("eos_token_id", tokenizer.eos_token_id)
-    if end_of_turn(tokenizer) not in (None, *(listed if isinstance(listed, list) else [listed])):
-        settings["eos_token_id"] = source.stop_ids(tokenizer)  # It was trained to stop there.
-    if settings:
-        (folder / generation.name).write_text(json.dumps(settings, indent=2) + "\n")

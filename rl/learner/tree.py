@@ -53,6 +53,18 @@ class Tree:
         """Where the nodes under each root begin, and where the last ones end."""
         return np.append(np.flatnonzero(self.positions == 0), len(self))
 
+    @functools.cached_property
+    def paths(self) -> list[np.ndarray]:
+        """For each leaf, the nodes from its root to it."""
+        leaves = np.flatnonzero(self.ends == np.arange(1, len(self) + 1))
+        paths, path, first = [], np.empty(0, np.int64), 0
+        for leaf in leaves:
+            # The node after a leaf branches off that leaf's path, at its own position.
+            path = np.append(path[: self.positions[first]], np.arange(first, leaf + 1))
+            paths.append(path)
+            first = leaf + 1
+        return paths
+
     def padded(self, size: int) -> "Tree":
         """With one more sequence, which nothing sees and which predicts nothing."""
         extra = size - len(self)

@@ -5,6 +5,8 @@ weights, which ZeRO-3 has divided among the ranks. What a trial compiles also se
 """
 
 import copy
+import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,28 +22,46 @@ from rl.learner.backbone import Backbone
 from rl.learner.compiler import Compiler
 from rl.learner.head import Head
 from rl.learner.kernels import Kernel
+from rl.learner.mixers import Rows
 from rl.learner.tree import Predictions, Tree, build_tree
 from rl.models.families import family_of
-from rl.models.files import heads_of
+from rl.models.files import head_shapes
 from rl.weights.adapters import add_adapter
 from rl.weights.naming import full_shape
 
 _VOCABULARY = 1000
 _WINDOW = 200
+_CHUNK = 170
 
 
 def attention(
-    config: Any, device: torch.device, dtype: torch.dtype, kernel: type[Kernel], shared: bool
+    config: Any, device: torch.device, dtype: torch.dtype, kernel: type[Kernel], shared: bool, has_sinks: bool = False
 ) -> list[Tensor]:
-    heads, key_heads, size = heads_of(config)
+    """For each shape of head that the model has."""
     family, results = family_of(config), []
-    for tree, window in zip(_trees(device, shared), (_WINDOW, None), strict=True):
+    chunk = _CHUNK if "chunked_attention" in (getattr(config, "layer_types", None) or ()) else None
+    reaches = [(None, chunk) if chunk else (_WINDOW, None), (None, None)]
+    cases = itertools.product(head_shapes(config), zip(_trees(device, shared), reaches, strict=True))
+    for (heads, key_heads, size), (tree, (window, chunk)) in cases:
         nodes = TreeAttention(tree, device, kernel)
         inputs = [_random((1, len(tree), count, size), device, dtype) for count in (heads, key_heads, key_heads)]
+        sinks = [_random((heads,), device, dtype)] if has_sinks else []
         padding = (0, 0, 0, 0, 0, len(nodes.ids) - len(tree))
         query, key, value = (nn.functional.pad(tensor, padding).transpose(1, 2) for tensor in inputs)
-        output = nodes(query, key, value, family.attention_scale, window, family.attention_cap)[:, :, : len(tree)]
-        results += _with_gradients(output, inputs)
+        output = nodes(query, key, value, family.attention_scale, window, family.attention_cap, chunk, *sinks)
+        results += _with_gradients(output[:, :, : len(tree)], inputs + sinks)
+    return results
+
+
+def mixers(real: Backbone, device: torch.device, layout: type[Rows]) -> list[Tensor]:
+    """On a random copy of each kind. State that leaks fades within a few tokens, so one tree has only short paths."""
+    short = build_tree([Path(np.full(3 + token % 4, token, np.int32), np.ones(1, int)) for token in range(40)])
+    results = []
+    for module in {type(mixer.module): mixer.module for mixer in real.mixers}.values():
+        trial = _random_copy(module, device)
+        for tree in (short, *_trees(device, shared=True)):
+            hidden = _random((1, len(tree), real.config.hidden_size), device, real.model.dtype)
+            results += _with_gradients(layout(tree, len(tree), device).mix(trial, hidden), [hidden])
     return results
 
 
@@ -130,6 +150,21 @@ def _random(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) ->
 def _with_gradients(output: Tensor, inputs: list[Any]) -> list[Tensor]:
     slopes = torch.randn(output.shape, device=output.device, dtype=output.dtype)
     return [output, *torch.autograd.grad(output, inputs, slopes)]
+
+
+def _random_copy(module: nn.Module, device: torch.device) -> nn.Module:
+    """With its own parameters, scaled to keep activations near 1, and none of DeepSpeed's hooks."""
+    trial = copy.copy(module)
+    nn.Module.__init__(trial)
+    trial.training, trial._buffers = False, dict(module._buffers)
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            shape = full_shape(parameter)
+            values = torch.randn(shape, device=device, dtype=parameter.dtype) / math.sqrt(math.prod(shape[1:]))
+            parameter = nn.Parameter(values)
+        trial._parameters[name] = parameter
+    trial._modules = {name: _random_copy(child, device) for name, child in module.named_children()}
+    return trial
 
 
 def _with_parameters(module: nn.Module, **parameters: nn.Parameter | None) -> Any:

@@ -14,13 +14,14 @@ from rl.config.resilience import GuardConfig
 from rl.config.section import Schedule
 from rl.config.stage import StageConfig
 from rl.core.disk import sync
-from rl.core.types import THINK, Message, Reply
+from rl.core.types import Message
 from rl.methods.base import DATA_FILES, Artifact, Method, Substage, is_recipe_key
 from rl.methods.common.preflight import preflight, require_training_tasks
 from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.files import read_lines, remove_folder, replace_folder, to_lines
+from rl.runs.storage.records import reply_of
 from rl.trainer.actors import RunActors
 from rl.trainer.batches import BatchSource
 from rl.trainer.prepared import Prepared
@@ -181,8 +182,7 @@ def _conversations(episode: Row) -> list[Row]:
     rows: list[Row] = []
     earlier: list[Message] = []
     for call in (call for call in episode["calls"] if call["train"]):
-        messages, text = call["messages"], THINK * call["opened_reasoning"] + call["text"]
-        reply = Reply(text, tools=call["tools"]).message
+        messages, reply = call["messages"], reply_of(call).message
         added = [message["role"] for message in messages[len(earlier) :]]
         if (
             rows

@@ -1,12 +1,28 @@
 """Locating a model's files, and the facts about it that need no weights."""
 
-import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rl.core.errors import UserError
-from rl.models import hub
+from rl.models import hub, scales
+from rl.models.quantised import REMEDY, Quantisation, quantisation_of, read_settings
+from rl.models.tokenizer import has_tokenizer, load_tokenizer
+
+_tokenizer_is_enough = ContextVar("tokenizer_is_enough", default=False)
+
+
+@contextmanager
+def tokenizers_only() -> Iterator[None]:
+    """For work that reads text and runs no model. Within it, a folder needs neither weights nor a configuration."""
+    token = _tokenizer_is_enough.set(True)
+    try:
+        yield
+    finally:
+        _tokenizer_is_enough.reset(token)
 
 
 @dataclass(frozen=True)
@@ -15,25 +31,50 @@ class ModelFiles:
 
     name: str
     revision: str | None = None
+    as_stored: bool = False
+    """For a model that is only sampled from. Its engine reads quantised weights itself."""
 
     @classmethod
-    def find(cls, name: str) -> "ModelFiles":
-        folder = cls(name).folder(weights=False)
-        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-            raise UserError(
-                f"model: {folder} is an adapter, and not a whole model.\n"
-                "If a run made it, repeat that run's command with learner.lora.export=merged. That trains nothing."
-            )
-        if not (folder / "config.json").is_file():
-            raise UserError(f"model: {folder} has no config.json.\nName a folder that transformers saved.")
-        return cls(name, None if Path(name).is_dir() else folder.name)
+    def find(cls, name: str, weights: bool = True, as_stored: bool = False) -> "ModelFiles":
+        """Downloads no weights. Without `weights`, a tokenizer is all that the folder must hold."""
+        folder, is_local = cls(name).folder(weights=False), Path(name).is_dir()
+        if weights and not _tokenizer_is_enough.get():
+            _require_model(folder, is_local)
+        elif not has_tokenizer(folder):
+            raise UserError(f"model: {folder} holds no tokenizer.\nName a folder that transformers saved.")
+        return cls(name, None if is_local else folder.name, as_stored)
 
     def folder(self, weights: bool = True) -> Path:
-        """The model on this machine, downloaded if need be."""
+        """The model on this machine, downloaded if need be. For quantised weights, it is a plain copy."""
+        folder = self._stored_folder(weights)
+        if not weights or self.as_stored:
+            return folder
+        if quantisation := self._readable_quantisation():
+            from rl.models.dequantised import plain_copy
+
+            return plain_copy(folder, quantisation)
+        scales.require_unquantised(folder)
+        return folder
+
+    def require_plain_weights(self) -> None:
+        """Refuses a quantised model that `folder` would, as far as can be told without downloading or copying it."""
+        folder, quantisation = self.folder(weights=False), self._readable_quantisation()
+        if quantisation and hub.has_weights(folder):
+            scales.sources_in(folder, quantisation)
+
+    def _readable_quantisation(self) -> Quantisation | None:
+        quantisation = quantisation_of(self.folder(weights=False))
+        if quantisation and not quantisation.is_readable:
+            raise UserError(
+                f"model: {self.name} is quantised with {quantisation.name}, which cannot be trained.\n{REMEDY}"
+            )
+        return quantisation
+
+    def _stored_folder(self, weights: bool) -> Path:
         if Path(self.name).is_dir():
             folder = Path(self.name)
-            if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.bin")):
-                raise UserError(f"model: {folder} holds no weights.\nName a folder that transformers saved.")
+            if weights:
+                _require_weights(folder)
             return folder
         if self.name.startswith((".", "/", "~")):
             raise UserError(f"model: the folder {self.name} does not exist.\nCorrect the path.")
@@ -55,20 +96,30 @@ class ModelFiles:
             )
         return folder
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
+    @property
+    def has_config(self) -> bool:
+        return (self.folder(weights=False) / "config.json").is_file()
 
-        return self._load(AutoConfig, "configuration")
+    def config(self) -> Any:
+        """That of the weights in `folder`."""
+        from transformers import AutoConfig, PreTrainedConfig
+
+        if _tokenizer_is_enough.get() and not self.has_config:
+            return PreTrainedConfig()
+        config = self._load(lambda folder: AutoConfig.from_pretrained(folder, trust_remote_code=False), "configuration")
+        if not self.as_stored:
+            for part in (config, config.get_text_config()):
+                vars(part).pop("quantization_config", None)
+        return config
 
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        return self._load(load_tokenizer, "tokenizer")
 
-        return self._load(AutoTokenizer, "tokenizer")
-
-    def _load(self, auto: Any, what: str) -> Any:
+    def _load(self, load: Callable[[Path], Any], what: str) -> Any:
+        folder = self.folder(weights=False)
         try:
-            return auto.from_pretrained(self.folder(weights=False), trust_remote_code=False)
-        except (OSError, ValueError) as error:
+            return load(folder)
+        except (OSError, ValueError, KeyError) as error:
             raise UserError(
                 f"model: transformers cannot load the {what} of {self.name}: {str(error).splitlines()[0]}\n"
                 "Use a text model that transformers supports without remote code."
@@ -76,30 +127,55 @@ class ModelFiles:
 
     def stop_ids(self, tokenizer: Any) -> list[int]:
         """Every id that ends a reply. Nothing else is taken from `generation_config.json`."""
-        found = [tokenizer.eos_token_id, end_of_turn(tokenizer)]
-        for name in ("config.json", "generation_config.json"):
-            path = self.folder(weights=False) / name
-            ids = json.loads(path.read_text()).get("eos_token_id") if path.is_file() else None
+        from rl.models.turns import ends_of_turn  # The learner imports this module where only torch is installed.
+
+        found = [tokenizer.eos_token_id, *ends_of_turn(tokenizer)]
+        folder = self.folder(weights=False)
+        config, generation = read_settings(folder / "config.json"), read_settings(folder / "generation_config.json")
+        for settings in (config, config.get("text_config") or {}, generation):
+            ids = settings.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         return sorted({token for token in found if token is not None})
 
 
-def end_of_turn(tokenizer: Any) -> int | None:
-    """The special token that the chat template puts after a reply. Base models often do not list it as an EOS."""
-    from jinja2 import TemplateError
+def _require_model(folder: Path, is_local: bool) -> None:
+    has_config = (folder / "config.json").is_file()
+    if (folder / "adapter_config.json").is_file() and not has_config:
+        raise UserError(
+            f"model: {folder} is an adapter, and not a whole model.\n"
+            "If a run made it, repeat that run's command with learner.lora.export=merged. That trains nothing."
+        )
+    if is_local:
+        _require_weights(folder)
+    if not has_config:
+        raise UserError(f"model: {folder} has no config.json.\nName a folder that transformers saved.")
 
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The reply."}]
-    try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False) if tokenizer.chat_template else ""
-    except (TemplateError, TypeError):  # It needs more than this, which is reported when it gets real messages.
-        return None
-    after = text.partition("The reply.")[2].lstrip()
-    special = ((id_, token) for id_, token in tokenizer.added_tokens_decoder.items() if token.special)
-    return next((id_ for id_, token in special if after.startswith(token.content)), None)
+
+def _require_weights(folder: Path) -> None:
+    files = [*folder.glob("*.safetensors"), *folder.glob("*.bin")]
+    if not files:
+        raise UserError(f"model: {folder} holds no weights.\nName a folder that transformers saved.")
+    if all(file.name.startswith("consolidated") for file in files):
+        raise UserError(
+            f"model: {folder} holds weights only in Mistral's own format, {files[0].name}.\n"
+            "Download the model's config.json and model*.safetensors too, which are in transformers' format."
+        )
 
 
 def heads_of(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads, and the size of each."""
+    """Query heads, key heads, and the size of each. Where layers differ, those of the layer with the largest heads."""
+    return head_shapes(config)[-1]
+
+
+def head_shapes(config: Any) -> list[tuple[int, int, int]]:
+    """What `heads_of` gives, for each kind of layer in the text model, by rising size of a head."""
+    text = config.get_text_config()
+    # Such a configuration raises when it is asked for a field that differs between its layers.
+    layers = text.per_layer_config if text.is_heterogeneous else [text]
+    return sorted({_head_shape(layer) for layer in layers}, key=lambda shape: shape[::-1])
+
+
+def _head_shape(config: Any) -> tuple[int, int, int]:
     heads = getattr(config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads, getattr(config, "num_key_value_heads", None) or heads, size
@@ -120,5 +196,6 @@ def is_classifier(config: Any) -> bool:
 
 def pad_id(config: Any, tokenizer: Any) -> int | None:
     """A decoder that classifies is read at its last token that is not this one."""
-    known = getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
+    known = [getattr(part, "pad_token_id", None) for part in (config.get_text_config(), config)]
+    known += [tokenizer.pad_token_id, tokenizer.eos_token_id]
     return next((token for token in known if token is not None), None)

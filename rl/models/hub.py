@@ -4,20 +4,14 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_VOCABULARIES = (
-    "tokenizer.json",
-    "vocab.json",
-    "vocab.txt",
-    "tokenizer.model",
-    "tiktoken.model",
-    "spiece.model",
-    "spm.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-)
+from rl.models.tokenizer import VOCABULARIES
+
+_WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# An adapter has only the second, and a bare tokenizer the third. The caller explains where they will not do.
+_FIRST = ("config.json", "adapter_config.json", "tokenizer_config.json")
 _OTHERS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json")
 _LAST = ("generation_config.json", "tokenizer_config.json")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _AT_ONCE = 8
 
 
@@ -25,8 +19,7 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
     """The folder in the hub's cache, whose name is the commit. Files that the model lacks are passed over."""
     from huggingface_hub import hf_hub_download
 
-    # An adapter has only the second, and the caller explains why that will not do.
-    first = _fetch(name, revision, "config.json") or _fetch(name, revision, "adapter_config.json")
+    first = next(filter(None, (_fetch(name, revision, file) for file in _FIRST)), None)
     folder = Path(first or hf_hub_download(name, "config.json", revision=revision)).parent
     commit = folder.name
 
@@ -35,18 +28,27 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
             list(pool.map(lambda file: _fetch(name, commit, file), files))
 
     if not _has_small_files(folder):
-        fetch_all(_VOCABULARIES + _OTHERS)
-        fetch_all(_LAST)
+        fetch_all(VOCABULARIES + _OTHERS)
+        fetch_all(_LAST + _PROCESSORS if _takes_images(folder) else _LAST)
     if weights and not has_weights(folder):
-        _fetch(name, commit, _INDEX)
-        fetch_all(_weight_files(folder))
+        _fetch(name, commit, INDEX)
+        fetch_all(weight_files(folder))
     return folder
 
 
 def _has_small_files(folder: Path) -> bool:
     """Judged by what is fetched after them, so that a complete cache needs no network."""
-    has_vocabulary = any((folder / file).is_file() for file in _VOCABULARIES)
+    # A cache that a tokenizer filled lacks the processor's files, and the chat template may be among them.
+    if _takes_images(folder) and not any((folder / file).is_file() for file in _PROCESSORS):
+        return False
+    has_vocabulary = any((folder / file).is_file() for file in VOCABULARIES)
     return has_vocabulary and (has_weights(folder) or all((folder / file).is_file() for file in _LAST))
+
+
+def _takes_images(folder: Path) -> bool:
+    """vLLM loads such a model's processor even for text, so the export must have one too."""
+    config = folder / "config.json"
+    return config.is_file() and "vision_config" in json.loads(config.read_bytes())
 
 
 def _fetch(name: str, revision: str | None, file: str) -> str | None:
@@ -64,10 +66,10 @@ def _fetch(name: str, revision: str | None, file: str) -> str | None:
         raise
 
 
-def _weight_files(folder: Path) -> list[str]:
-    index = folder / _INDEX
+def weight_files(folder: Path) -> list[str]:
+    index = folder / INDEX
     return sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.is_file() else [_WEIGHTS]
 
 
 def has_weights(folder: Path) -> bool:
-    return all((folder / file).is_file() for file in _weight_files(folder))
+    return all((folder / file).is_file() for file in weight_files(folder))

@@ -1,19 +1,21 @@
-"""From messages to token ids, without ever encoding sampled tokens again."""
+"""From messages to token ids and back, without ever encoding sampled tokens again."""
 
+import dataclasses
 import functools
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from jinja2 import TemplateError
-
-from rl.core.tool_calls import ToolCall
-from rl.core.types import THINK, Message
+from rl.config.chat import ChatConfig
+from rl.core.errors import UserError
+from rl.core.tool_calls import Schema
+from rl.core.types import Message, Reply
+from rl.models.chat.replies import Exchange, ReplyWriter
+from rl.models.chat.template import ChatTemplate
 from rl.models.files import ModelFiles
-from rl.models.tool_messages import native, spelled_out
-
-log = logging.getLogger(__name__)
+from rl.models.parsers import candidate_parsers
+from rl.models.parsing.builtin import BuiltinParser
+from rl.models.round_trip import RoundTrip, choose_parser
+from rl.models.turns import find_turn_ends
 
 
 @dataclass(frozen=True)
@@ -23,54 +25,63 @@ class Rendered:
     text: str
     ids: list[int]
 
-    @property
-    def opens_reasoning(self) -> bool:
-        return self.text.rstrip().endswith(THINK)
-
 
 class Renderer:
-    """A model's tokenizer and chat template."""
+    """A model's tokenizer, chat template and parser. `key` is the recipe's section that `config` came from."""
 
-    def __init__(self, model: ModelFiles, template_kwargs: dict[str, Any] | None = None) -> None:
+    def __init__(self, model: ModelFiles, config: ChatConfig | None = None, key: str = "rollout") -> None:
+        self._config, self._key, self._name = config or ChatConfig(), key, model.name
         self.tokenizer = model.tokenizer()
         self.stop_ids = set(model.stop_ids(self.tokenizer))
-        self._stop_texts = [self.decode([token]) for token in self.stop_ids]
-        self._template_kwargs = template_kwargs or {}
-        self.has_template = bool(self.tokenizer.chat_template)
+        self.template = ChatTemplate(self.tokenizer, self._config.chat_template_kwargs, self._config.tools_as_text)
+        self.has_template = self.template.exists
         self._added = set(self.tokenizer.added_tokens_decoder)
 
-    def text(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, open_reply: bool = True) -> str:
-        """The context for the next reply. Without a chat template, it is the messages' text, a line each."""
-        if tools or any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
-            messages, tools = (
-                (list(map(native, messages)), tools) if self._knows_tools else (spelled_out(messages, tools), None)
-            )
-        return self._render(messages, tools, open_reply)
-
-    def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None, open_reply: bool) -> str:
-        if not self.has_template:
-            return "\n".join(message["content"] for message in messages)
-        return self.tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=open_reply, tokenize=False, **self._template_kwargs
-        )
+    def text(self, messages: list[Message], tools: list[Schema] | None = None, open_reply: bool = True) -> str:
+        """The context for the next reply."""
+        return self.template.text(messages, tools, open_reply)
 
     @functools.cached_property
-    def _knows_tools(self) -> bool:
-        """Templates drop what they do not know, without a word."""
-        function = {"name": "offered_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"role": "assistant", "content": "", "tool_calls": [ToolCall("called_tool", id="123456789").to_json()]}
-        messages = [{"role": "user", "content": "Hi"}, native(call)]
-        try:
-            text = self._render(messages, [{"type": "function", "function": function}], False)
-        except (TemplateError, TypeError):
-            log.info("The chat template cannot render a tool call, so tools are spelled out", exc_info=True)
-            return False
-        return "offered_tool" in text and "called_tool" in text
+    def writer(self) -> ReplyWriter:
+        stops = [self.decode([token]) for token in self.stop_ids]
+        return ReplyWriter(self.template, find_turn_ends(self.template), stops)
 
-    def through_reply(self, text: str, start: int, is_closed: bool) -> str | None:
-        """`text` to the end of its last reply, which begins at `start`. It keeps the EOS if `is_closed`."""
-        at, token = max(((text.rfind(token, start), token) for token in self._stop_texts), default=(-1, ""))
-        return None if at < 0 else text[:at] + token * is_closed
+    @functools.cached_property
+    def round_trip(self) -> RoundTrip:
+        parsers = candidate_parsers(self._config.parser, self.template, self.writer)
+        return choose_parser(parsers, self._as_sampled, self.template.dialect)
+
+    def _as_sampled(self, messages: list[Message], tools: list[Schema] | None) -> Iterator[Exchange]:
+        for context, reply in self.writer.exchanges(messages, tools):
+            ids = self.continuation(self.encode(context).ids[-1], reply)
+            ends = [at for at, token in enumerate(ids) if token in self.stop_ids]
+            yield Exchange(context, self.decode(ids[: ends[0]] if ends else ids))
+
+    def require_readable(self, calls: bool) -> None:
+        """Refuses a model whose reasoning, or whose `calls`, would be taken for its answer."""
+        trip, key = self.round_trip, self._key
+        is_chosen = self._config.parser != "auto"
+        by = f" by the parser {trip.name}" if is_chosen else ""
+        remedy = f"{'Correct or change' if is_chosen else 'Name a parser for its format in'} {key}.parser"
+        if trip.answer_fault and (self.template.dialect.markers or self.template.dialect.reasoning_field):
+            raise UserError(
+                f"{self._name}: its reasoning cannot be read back{by}: {trip.answer_fault}.\n"
+                f"{remedy}, as docs/models.md shows."
+            )
+        if calls and trip.call_fault:
+            as_text = "" if is_chosen else f", or set {key}.tools_as_text=true to use a format that Inflight reads"
+            raise UserError(
+                f"{self._name}: its tool calls cannot be read back{by}: {trip.call_fault}.\n"
+                f"{remedy}, as docs/models.md shows{as_text}."
+            )
+
+    def parse(self, reply: Reply, context: str) -> Reply:
+        """`reply`, with what only this model's format can tell about its text."""
+        opened = self.template.dialect.inline_markers.is_left_open(context)
+        parsed = self.round_trip.parser(reply.text, context, reply.tools)
+        # Keeping it with every reply would store each text three times.
+        is_evident = parsed == BuiltinParser().read(reply.text, opened, reply.tools)
+        return dataclasses.replace(reply, opened_reasoning=opened, parsed=None if is_evident else parsed.to_json())
 
     def encode(self, text: str, earlier: Iterable[Rendered] = ()) -> Rendered:
         """Ids for `text`, beginning with those of the longest earlier exchange that it continues.

@@ -17,6 +17,7 @@ from rl.core.heap import settle_heap
 from rl.orchestrator.runtime.actor import Actor, EngineHandle, Setup
 
 if TYPE_CHECKING:
+    from rl.config.chat import ChatConfig
     from rl.config.grader import GraderConfig
     from rl.config.recipe import EnvConfig, FrozenConfig
     from rl.core.types import Rollout, Score
@@ -147,7 +148,7 @@ class EnvActor(_Worker):
         owner: str,
         envs: dict[str, EnvConfig],
         model: ModelFiles,
-        template_kwargs: dict[str, Any],
+        chat: ChatConfig,
         max_seq_len: int,
     ) -> None:
         from rl.models.rendering import Renderer
@@ -155,7 +156,7 @@ class EnvActor(_Worker):
 
         self._declare(frozen, owner)
         self._runner = EnvRunner(envs)
-        self._policies = functools.partial(recording, Renderer(model, template_kwargs), max_seq_len)
+        self._policies = functools.partial(recording, Renderer(model, chat), max_seq_len)
         self._playing: set[asyncio.Future[list[Rollout]]] = set()
         settle_heap()
 

@@ -4,8 +4,8 @@ import asyncio
 import functools
 import uuid
 from dataclasses import dataclass
-from typing import Any
 
+from rl.config.chat import ChatConfig
 from rl.config.grader import GraderConfig
 from rl.config.recipe import EnvConfig, FrozenConfig, GradingConfig
 from rl.core.concurrency import together
@@ -26,7 +26,7 @@ class WorkerSpec:
     frozen: dict[str, FrozenConfig]
     grading: GradingConfig
     model: ModelFiles
-    template_kwargs: dict[str, Any]
+    chat: ChatConfig
     max_seq_len: int
     deterministic: bool = False
 
@@ -52,7 +52,7 @@ class WorkerRegistry:
     async def start(self) -> None:
         spec, keep = self._spec, self._supervisor.keep
         arguments = {
-            "env": (spec.envs, spec.model, spec.template_kwargs, spec.max_seq_len),
+            "env": (spec.envs, spec.model, spec.chat, spec.max_seq_len),
             "grader": (spec.graders, spec.grading.processes),
         }
         workers = [*self._placement.of("env"), *self._placement.of("grader")]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rl.core.errors import UserError
-from rl.core.types import Message, Reply
+from rl.core.types import Message
 from rl.engine.protocol import Reading, Sampling
+from rl.models.chat.messages import reasoning_and_text, standard, with_parts
 from rl.models.files import ModelFiles, is_classifier, pad_id
 from rl.models.rendering import Renderer
 from rl.rollout.policy import Generate
@@ -32,10 +33,18 @@ class RewardEncoder:
 
     def outcome(self, messages: list[Message]) -> list[int]:
         """The model is read at the last of these, which is where transformers reads it."""
-        ids = self._renderer.encode(self._renderer.text(list(map(_without_reasoning, messages)), open_reply=False)).ids
+        text = self._renderer.text(list(map(self._without_reasoning, messages)), open_reply=False)
+        ids = self._renderer.encode(text).ids
         while len(ids) > 1 and ids[-1] == self._pad:
             ids.pop()
         return ids
+
+    def _without_reasoning(self, message: Message) -> Message:
+        if message["role"] != "assistant":
+            return message
+        # The reply may come from a policy that reasons, though the reward model's own template does not.
+        markers, plain = self._renderer.template.dialect.inline_markers, standard(message)
+        return with_parts(plain, "", reasoning_and_text(plain, markers)[1])
 
     def process(self, prompt: list[Message], steps: Sequence[str]) -> tuple[list[int], list[int]]:
         """The ids, and the position at which each step ends."""
@@ -44,14 +53,6 @@ class RewardEncoder:
             ids += self._renderer.continuation(ids[-1], step.strip() + STEP_SEPARATOR)
             ends.append(len(ids) - 1)
         return ids, ends
-
-
-def _without_reasoning(message: Message) -> Message:
-    if message["role"] != "assistant" or not isinstance(message["content"], str):
-        return message
-    return {k: v for k, v in message.items() if k != "reasoning_content"} | {
-        "content": Reply(message["content"]).completion
-    }
 
 
 def require_classifier(model: ModelFiles) -> None:

@@ -97,15 +97,16 @@ class FrozenModel:
         from rl.models.rendering import Renderer
 
         generate = self._link() if self._link else EngineClient(LocalEngine(spec)).generate
-        return Renderer(spec.model, self._config.chat_template_kwargs), generate
+        return Renderer(spec.model, self._config, "frozen.*"), generate
 
 
 def frozen_spec(config: FrozenConfig, backend: Any, device: str = "cpu", dtype: str = "float32") -> EngineSpec:
     from rl.engine.protocol import EngineSpec
     from rl.models.files import ModelFiles, is_classifier
 
-    model = ModelFiles.find(config.model)
-    length = min(config.max_seq_len, getattr(model.config(), "max_position_embeddings", config.max_seq_len))
+    model = ModelFiles.find(config.model, as_stored=backend == "vllm")
+    positions = getattr(model.config().get_text_config(), "max_position_embeddings", None)
+    length = min(config.max_seq_len, positions or config.max_seq_len)
     backend = "classifier" if is_classifier(model.config()) else backend
     return EngineSpec(model, backend, length, device, dtype, config.tensor_parallel, vllm=config.vllm)
 

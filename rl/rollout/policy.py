@@ -7,8 +7,8 @@ from typing import Any
 from rl.core.errors import ContextOverflow
 from rl.core.types import Call, Message, Reply, derive_seed
 from rl.engine.protocol import Output, Sampling
+from rl.models.chat.messages import meaning
 from rl.models.rendering import Rendered, Renderer
-from rl.models.tool_messages import meaning
 
 Generate = Callable[[list[int], Sampling, int], Awaitable[Output]]
 _LONGEST_TOKEN = 64  # Characters, on average. Tokenizing megabytes would hold up every other episode.
@@ -57,6 +57,7 @@ class RecordingPolicy:
         messages = pickle.loads(pickle.dumps(list(messages)))  # A deep copy, several times faster.
         if (size := len(str(messages)) + len(str(tools))) > _LONGEST_TOKEN * self._max_seq_len:
             raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
+        self._renderer.require_readable(calls=bool(tools))
         context = self._context(messages, tools)
         room = self._max_seq_len - len(context.ids)
         if room < 1:
@@ -69,7 +70,8 @@ class RecordingPolicy:
         output = await self._generate(context.ids, sampling, derive_seed(self._seed, index))
         assert output.finish_reason is not None
         text = self._renderer.reply_text(output.ids, sampling.stop)
-        reply = Reply(text, output.finish_reason, context.opens_reasoning, tools, len(context.ids), len(output.ids))
+        counts = len(context.ids), len(output.ids)
+        reply = self._renderer.parse(Reply(text, output.finish_reason, False, tools, *counts), context.text)
         self._calls[index] = call = Call(
             **vars(reply),
             messages=messages,
@@ -101,19 +103,20 @@ class RecordingPolicy:
         alike = [e for e in self._exchanges if len(e[0].messages) == at and meaning(e[0].message) == said]
         if not alike or any(call.text == messages[at].get("content") for call, _, _ in alike):
             return []
-        opening, whole = (
-            self._renderer.text(messages[:at], tools),
-            self._renderer.text(messages[: at + 1], tools, False),
-        )
+        opening = self._renderer.text(messages[:at], tools)
+        whole = self._renderer.text(messages[: at + 1], tools, open_reply=False)
+        if not whole.startswith(opening):
+            return []
+        written = whole[len(opening) :]
         for call, context, exchange in reversed(alike):
-            if call.text != self._renderer.reply_text(
-                call.sampled_ids
-            ):  # Its ids hold a stop string, and this does not.
-                continue
+            has_stop_string = call.text != self._renderer.reply_text(call.sampled_ids)
             # Reasoning that the template drops must not come back through the ids.
-            if context == opening and whole.startswith(context) and call.reasoning in whole[len(context) :]:
-                text = self._renderer.through_reply(
-                    whole, len(context), call.sampled_ids[-1] in self._renderer.stop_ids
-                )
-                return [Rendered(text, exchange.ids)] if text else []
+            if context == opening and call.reasoning in written and not has_stop_string:
+                return [Rendered(opening + self._as_far_as_sampled(written, messages[at], call), exchange.ids)]
         return []
+
+    def _as_far_as_sampled(self, written: str, message: Message, call: Call) -> str:
+        """The template's text for a reply, with the end of the turn only if the model sampled one."""
+        writer = self._renderer.writer
+        is_closed = call.sampled_ids[-1] in self._renderer.stop_ids
+        return writer.ended(written, message) if is_closed else writer.until_end(written, message)

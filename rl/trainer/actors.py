@@ -104,7 +104,7 @@ def _worker_spec(prepared: Prepared) -> WorkerSpec:
         recipe.frozen,
         recipe.grading,
         prepared.model,
-        recipe.rollout.chat_template_kwargs,
+        recipe.rollout,
         prepared.max_seq_len,
         recipe.deterministic,
     )

@@ -2,11 +2,9 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 from rl.config.recipe import LoraConfig
 from rl.core.errors import UserError
-from rl.models.files import ModelFiles
 from rl.runs.folder import RunFolder
 from rl.runs.storage.checkpoints import Checkpoint
 
@@ -44,35 +42,32 @@ def extract(run: RunFolder, step: int, folder: Path, merged: bool = False) -> No
     if isinstance(source, Path) and not (merged and is_adapter(source)):
         shutil.copytree(source, folder, dirs_exist_ok=True)
         return
-    import peft
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    base, lora = run.base_model(), run.recipe()["learner"]["lora"]
-    model = AutoModelForCausalLM.from_pretrained(base.folder(), dtype=getattr(torch, run.info()["dtype"]))
-    if isinstance(source, Path):
-        model = peft.PeftModel.from_pretrained(model, source)
-    else:
-        model = _with_checkpoint(model, source, lora and LoraConfig(**lora), base)
-    if lora and (merged or lora["export"] == "merged"):
-        model = model.merge_and_unload()
-    model.save_pretrained(folder)
-    base.tokenizer().save_pretrained(folder)
-    for path in folder.glob("*.safetensors"):
-        path.chmod(folder.stat().st_mode & 0o666)
+    if isinstance(source, Checkpoint) and (fault := source.damage()):
+        raise UserError(f"{source.path} is damaged, or was pruned meanwhile: {fault}.\nUse another step.")
+    _rebuild(run, source, folder, merged)
 
 
-def _with_checkpoint(model: Any, checkpoint: Checkpoint, lora: LoraConfig | None, base: ModelFiles) -> Any:
-    import peft
-
+def _rebuild(run: RunFolder, source: Path | Checkpoint, folder: Path, merged: bool) -> None:
+    """From the untrained model and an adapter or checkpoint, into the files that the learner would export."""
+    from rl.learner import export
     from rl.learner.storage import saved_policy
-    from rl.weights.adapters import peft_config
+    from rl.models.loading import DecoderLoader
+    from rl.weights.adapters import add_adapter, peft_config
     from rl.weights.naming import trained_parameters
 
-    if fault := checkpoint.damage():
-        raise UserError(f"{checkpoint.path} is damaged, or was pruned meanwhile: {fault}.\nUse another step.")
-    outer = peft.get_peft_model(model, peft_config(model, lora, base.name)) if lora else model
+    base, settings = run.base_model(), run.recipe()["learner"]["lora"]
+    model = DecoderLoader(base).load(run.info()["dtype"])
+    adapter = peft_config(model, LoraConfig(**settings), base.name) if settings else None
+    if adapter:
+        add_adapter(model, adapter)
     parameters = trained_parameters(model)
-    for name, tensor in saved_policy(checkpoint.learner, parameters):
+    if isinstance(source, Path):
+        trained = export.read_adapter(source, base, parameters)
+    else:
+        trained = saved_policy(source.learner, parameters)
+    for name, tensor in trained:
         parameters[name].data.copy_(tensor)
-    return outer
+    if adapter and not merged and settings["export"] == "adapter":
+        export.write_adapter(folder, adapter, base, [(name, p.data) for name, p in parameters.items()])
+    else:
+        export.write_model(folder, model, base, export.merged_tensors(model))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Routers of experts, and heads. Engines apply no adapter to these.
 _NEVER = {"lm_head", "gate", "router"}
+FILE = "adapter_model.safetensors"
 
 
 def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
@@ -22,8 +23,12 @@ def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
     import peft
     from transformers.pytorch_utils import Conv1D
 
-    layers = {name.rpartition(".")[2]: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
-    linear = sorted(layers.keys() - _NEVER)
+    layers = {
+        name.rpartition(".")[2]: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and _NEVER.isdisjoint(name.split("."))
+    }
+    linear = sorted(layers)
     for target in lora.targets:
         if target not in linear:
             raise UserError(f"learner.lora.targets: the model has no linear layer {target}. {nearest(target, linear)}")
@@ -68,10 +73,15 @@ def merged_weight(layer: Any) -> Tensor:
     return (base.float() + (delta.T if layer.fan_in_fan_out else delta)).to(base.dtype).detach()
 
 
+def stored_name(name: str) -> str:
+    """peft's name in a file for an adapter's parameter."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
 def write_adapter(folder: Path, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """In peft's format, which vLLM reads too."""
     folder.mkdir(parents=True, exist_ok=True)
     config.save_pretrained(str(folder))
-    named = {f"base_model.model.{name.replace('.default.', '.')}": t.to("cpu", copy=True) for name, t in tensors}
-    save_file(named, path := folder / "adapter_model.safetensors")
+    named = {stored_name(name): tensor.to("cpu", copy=True) for name, tensor in tensors}
+    save_file(named, path := folder / FILE)
     path.chmod(folder.stat().st_mode & 0o666)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rl.models.loading import empty_decoder
 from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Layout
 
@@ -27,12 +28,10 @@ def layout_of(model: Any, dtype: torch.dtype) -> Layout:
 
 
 def skeleton(config: Any, lora: "LoraConfig | None" = None) -> Any:
-    """The model without storage: its names and shapes."""
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-        if lora:
+    """The model without storage or tower: its names and shapes."""
+    model = empty_decoder(config)
+    if lora:
+        with torch.device("meta"):
             add_adapter(model, peft_config(model, lora))
     return model
 

@@ -1,6 +1,10 @@
 """Telling the user where a run's actors will go, and how much memory they will need."""
 
+from dataclasses import replace
+
+from rl.core.errors import UserError
 from rl.learner.memory import GIB, Estimate
+from rl.models.families import family_of
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.demand import Demand
 from rl.orchestrator.placement import Placement, place_actors
@@ -11,7 +15,7 @@ from rl.trainer.prepared import Prepared
 def checked_placement(prepared: Prepared, cluster: Cluster, display: Display) -> Placement:
     """Warns if the actors may not fit into memory."""
     memory = prepared.memory(cluster.gpu_bytes)
-    placement = place_actors(prepared.demand, cluster, memory)
+    placement = _place_on_working_backend(prepared, cluster, memory, display)
     if placement.device != "cuda":
         return placement
 
@@ -35,6 +39,26 @@ def checked_placement(prepared: Prepared, cluster: Cluster, display: Display) ->
             "Use fewer rollout.engines with more tensor_parallel, or learner.lora, or more nodes."
         )
     return placement
+
+
+def _place_on_working_backend(prepared: Prepared, cluster: Cluster, memory: Estimate, display: Display) -> Placement:
+    """Where vLLM cannot run the model, `rollout.backend: auto` gives way to transformers."""
+    demand = prepared.demand
+    placement = place_actors(demand, cluster, memory)
+    if placement.backend != "vllm" or not demand.has_engines:
+        return placement
+    config = prepared.model.config()
+    obstacle = family_of(config).vllm_obstacle(placement.device, placement.dtype)
+    if obstacle is None:
+        return placement
+    if demand.rollout.backend == "vllm":
+        raise UserError(
+            f"rollout.backend is vllm, which cannot run this {config.model_type} model: {obstacle.cause}.\n"
+            f"Set rollout.backend=transformers, or {obstacle.remedy}."
+        )
+    display.warn(f"Sampling with transformers, which is slower: {obstacle.cause}. To use vLLM, {obstacle.remedy}.")
+    rollout = demand.rollout.model_copy(update={"backend": "transformers"})
+    return place_actors(replace(demand, rollout=rollout), cluster, memory)
 
 
 def host_bytes(demand: Demand, memory: Estimate) -> float:

@@ -12,6 +12,10 @@ from rl.runs.storage.checkpoints import Checkpoint
 from rl.trainer.prepared import Prepared
 from rl.workflows.result import show_result
 
+RENDERING = 2
+"""In `run.json`. Raise it when the same row comes to give other tokens."""
+_DECIDE_TOKENS = ("model", "stages", "envs")
+
 
 def resolve(recipe: Recipe) -> dict[str, Any]:
     """The recipe as `config.yaml` holds it."""
@@ -37,6 +41,25 @@ def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> b
         "To start afresh, add run_dir=PATH or delete its folder."
     )
     return True
+
+
+def adopt_earlier_tokens(prepared: Prepared, run: RunFolder, display: Display) -> None:
+    """Rows are known by their tokens, so a run that chose them by earlier rules would seem to have new data."""
+    info = run.info()
+    if not (prepared.examples and info.get("data")) or info.get("rendering") == RENDERING:
+        return
+    if any(change.key.split(".")[0] in _DECIDE_TOKENS for change in recipe_changes(run, resolve(prepared.recipe))):
+        return
+    current: dict[str, Any] = {"data": prepared.fingerprints()}
+    if "held_out" in info:
+        current["held_out"] = prepared.held_out_fingerprint()
+    if current["data"] != info["data"]:
+        display.warn(
+            f"An earlier release made other tokens of the rows of {run.path}, or they have been edited since. "
+            "What it trained is kept. To train it all on today's tokens, delete that folder."
+        )
+        run.update_info(**current)
+    run.update_info(rendering=RENDERING)
 
 
 def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display) -> Checkpoint | None:

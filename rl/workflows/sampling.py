@@ -120,5 +120,5 @@ def local_policies(prepared: Prepared, display: Display, cleanup: ExitStack) -> 
     settings: dict[str, Any] = {"vllm": rollout.vllm, "float32_logits": recipe.float32_logits}
     engine = LocalEngine(EngineSpec(prepared.model, backend, length, device, dtype, parallel, **settings))
     cleanup.callback(engine.close)
-    renderer = Renderer(prepared.model, rollout.chat_template_kwargs)
+    renderer = Renderer(prepared.model, rollout)
     return functools.partial(recording, renderer, length, EngineClient(engine).generate)

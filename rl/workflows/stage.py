@@ -28,7 +28,7 @@ from rl.trainer.trainer import set_up
 from rl.workflows.logs import logging_to
 from rl.workflows.planning import checked_placement, show_placement
 from rl.workflows.result import show_result
-from rl.workflows.resuming import resolve, starting_point
+from rl.workflows.resuming import RENDERING, adopt_earlier_tokens, resolve, starting_point
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +123,7 @@ def _run_loop(
     recipe, resolved = prepared.recipe, resolve(prepared.recipe)
     if not prepared.has_learner and not run.info() and run.data.exists():
         raise UserError(f"run_dir: {run.path} is not a run, and its data would be overwritten.\nChoose another folder.")
+    adopt_earlier_tokens(prepared, run, display)
     checkpoint = starting_point(prepared, run, resolved, display)
     fetch_models(prepared, display)
     cluster = cluster_for(recipe.is_local)
@@ -139,6 +140,7 @@ def _run_loop(
         packages={name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
         model_revision=prepared.model.revision,
         data=prepared.fingerprints(),
+        rendering=RENDERING,
         **info,
     )
     run.write_recipe(resolved)

@@ -71,6 +71,24 @@ def test_a_pipeline_keeps_its_constitution_stage_and_resumes_its_last(released, 
     assert_as_recorded(run, released)
 
 
+def test_stages_whose_rows_now_give_other_tokens_are_kept_and_resume(released, capsys):
+    """Under some templates the release trained other tokens, and so recorded other fingerprints."""
+    restore("pipeline", released)
+    stages = [RunFolder(released / "pipeline/stages" / name) for name in ("imitate", "tune")]
+    for stage in stages:
+        stage.update_info(
+            data={key: "other" if key.startswith("stages.") else was for key, was in stage.info()["data"].items()}
+        )
+    rl.train("pipeline.yaml", "runtime=local")
+    output = capsys.readouterr().out
+    assert output.count("It has already finished.") == 2 and "Resuming from step 2" in output, output
+    assert "An earlier release made other tokens" in output
+
+    stages[0].update_info(data={"stages.imitate": "edited"})
+    rl.train("pipeline.yaml", "runtime=local")
+    assert "because its data has changed" in capsys.readouterr().out
+
+
 def test_a_constitution_stage_writes_the_data_that_the_release_wrote(released):
     run = rl.train("pipeline.yaml", "runtime=local", "stages={imitate: null, tune: null}")
     stored = HERE / "stored/466f00b/pipeline/stages/revise/data/sft.jsonl"

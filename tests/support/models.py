@@ -1,6 +1,8 @@
 """Tiny random models with a real tokenizer, and plain transformers as the reference for them."""
 
+import copy
 import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -49,6 +51,121 @@ FAMILIES = {
     "gemma3": ("gemma3_text", _WINDOWED),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
+_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    # vLLM's kernels for CPUs take no other size of head.
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_QWEN3_5_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_GEMMA4 = {
+    # The last two layers use the keys and values of the first two.
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    # As in the larger models, full attention uses its keys as values, and layers have no inputs of their own.
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
+_MINISTRAL3 = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 64.0,
+        "original_max_position_embeddings": 16,  # Queries are scaled up beyond this position.
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+_LLAMA4 = {
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 16,
+    "floor_scale": 8,
+    "interleave_moe_layer_step": 2,
+    "intermediate_size_mlp": 128,
+    "num_local_experts": 4,
+}
+_GPT_OSS = {
+    "sliding_window": 8,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 150000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 256,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+    },
+}
+RECENT = {
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN3_5_EXPERTS),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS),
+    "mistral3": ("mistral", {"sliding_window": None}),
+    "ministral3": ("ministral3", _MINISTRAL3 | {"tie_word_embeddings": True}),
+    "llama4": ("llama4_text", _LLAMA4),
+    "gpt_oss": ("gpt_oss", _GPT_OSS),
+}
+"""More text decoders for `build` and `save`. Most are published with a vision tower, which `save_with_tower` adds."""
+
+_IN_THREE_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 4, 4]}}
+_ONLY_WITH_TOWER = {"qwen3_vl": ("qwen3_vl_text", _IN_THREE_AXES), "qwen2_5_vl": ("qwen2_5_vl_text", _IN_THREE_AXES)}
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
+_GEMMA4_VISION = _VISION | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
+_PATCHES = {"image_size": 28, "patch_size": 14}
+_LLAMA4_PROJECTOR = {
+    "intermediate_size": 128,
+    "vision_output_dim": 32,
+    "projector_input_dim": 32,
+    "projector_output_dim": 32,
+}
+TOWERS = {
+    "qwen3_5": ("qwen3_5", _QWEN_VISION | {"num_position_embeddings": 16}),
+    "qwen3_5_moe": ("qwen3_5_moe", _QWEN_VISION | {"num_position_embeddings": 16}),
+    "gemma3": ("gemma3", _VISION | _PATCHES),
+    "gemma4": ("gemma4", _GEMMA4_VISION),
+    "gemma4_moe": ("gemma4", _GEMMA4_VISION),
+    "mistral3": ("mistral3", _VISION | _PATCHES),
+    "ministral3": ("mistral3", _VISION | _PATCHES),
+    "llama4": ("llama4", _VISION | _PATCHES | _LLAMA4_PROJECTOR),
+    "qwen3_vl": ("qwen3_vl", _QWEN_VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}),
+    "qwen2_5_vl": ("qwen2_5_vl", _QWEN_VISION),
+}
+"""For a text decoder, the type of the model that holds it, and the options of its vision tower."""
 
 
 def tokenizer(template=TEMPLATE):
@@ -74,6 +191,11 @@ def tokenizer(template=TEMPLATE):
     )
 
 
+def _text_config(family, changes):
+    kind, options = (FAMILIES | RECENT | _ONLY_WITH_TOWER)[family]
+    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SIZES | options | changes))
+
+
 def build(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
     if family == "gpt2":
@@ -87,14 +209,38 @@ def build(family="llama", seed=0, **changes):
             initializer_range=0.05,
         )
     else:
-        kind, options = FAMILIES[family]
-        config = transformers.AutoConfig.for_model(kind, **_SIZES | options | changes)
+        config = _text_config(family, changes)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def build_with_tower(family, seed=0, **changes):
+    """The model as it is published. `changes` are to its text decoder."""
+    torch.manual_seed(seed)
+    (kind, vision), text = TOWERS[family], _text_config(family, changes)
+    tied = getattr(text, "tie_word_embeddings", False)
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text.to_dict(), vision_config=dict(vision), tie_word_embeddings=tied
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
 def save(folder, family="llama", template=TEMPLATE, **changes):
     build(family, **changes).save_pretrained(folder)
-    tokenizer(None if family == "gpt2" else template).save_pretrained(folder)
+    return _save_small_files(folder, None if family == "gpt2" else template)
+
+
+def save_with_tower(folder, family, template=TEMPLATE, **changes):
+    build_with_tower(family, **changes).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": False}))
+    return _save_small_files(folder, template)
+
+
+def save_as_published(folder, family, **changes):
+    return (save_with_tower if family in TOWERS else save)(folder, family, **changes)
+
+
+def _save_small_files(folder, template):
+    tokenizer(template).save_pretrained(folder)
     # Penalties and truncation that an engine must ignore, and a second EOS that it must obey.
     planted = {
         "eos_token_id": [EOS, SECOND_EOS],
@@ -108,7 +254,10 @@ def save(folder, family="llama", template=TEMPLATE, **changes):
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    """Under the architecture that its configuration names, with any tower."""
+    has_tower = "vision_config" in json.loads((Path(folder) / "config.json").read_text())
+    auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, attn_implementation="eager").eval()
 
 
 def logprobs(model, context, sampled, temperature=1.0):

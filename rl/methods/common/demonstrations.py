@@ -1,31 +1,26 @@
 """From a row of supervised data to a sequence whose targets are the assistant's tokens."""
 
 import json
-import os
-import re
 from typing import Any
 
 from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
-from rl.core.types import END_THINK, THINK, Call, Message
+from rl.core.types import Call, Message
+from rl.models.chat.messages import standard
+from rl.models.chat.replies import PartlyRendered
 from rl.models.rendering import Rendered, Renderer
-from rl.models.tool_messages import native
 
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
-
-
-class PartlyRendered(UserError):
-    """The chat template would leave out part of a reply."""
 
 
 def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_template: bool = True) -> Sequence:
     try:
         prompt, completion = _prompt_and_completion(row)
         if isinstance(prompt, str) and isinstance(completion, str) and not (chat_template and renderer.has_template):
-            calls = [_call(renderer.encode_plain(prompt), completion, renderer)]
+            calls = [_plain_call(prompt, completion, renderer)]
         else:
-            context = as_messages(prompt, "user")
-            calls = _assistant_calls(context + as_messages(completion, "assistant"), len(context), row, renderer)
+            context = [message | {"weight": 0} for message in as_messages(prompt, "user")]
+            calls = _assistant_calls(context + as_messages(completion, "assistant"), row, renderer)
     except PartlyRendered as error:
         raise PartlyRendered(f"{place}: {error}") from error
     except UserError as error:
@@ -58,44 +53,26 @@ def _decoded(value: Any) -> Any:
 def as_messages(value: Any, role: str) -> list[Message]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
-    return list(map(native, value))
+    return list(map(standard, value))
 
 
-def _assistant_calls(messages: list[Message], first: int, row: dict[str, Any], renderer: Renderer) -> list[Call]:
-    """Each reply from `first` on, after the context that the model would see if it wrote that reply itself."""
-    tools = _decoded(row.get("tools")) or None
+def _assistant_calls(messages: list[Message], row: dict[str, Any], renderer: Renderer) -> list[Call]:
+    """Each reply, after the context that the model would see if it wrote that reply itself."""
     calls: list[Call] = []
-    exchanges: list[Rendered] = []
-    for index in range(max(1, first), len(messages)):
-        if messages[index]["role"] != "assistant":
-            continue
-        opening = renderer.text(messages[:index], tools)
-        whole = renderer.text(messages[: index + 1], tools, open_reply=False)
-        # A template may open a reasoning block that a reply without reasoning lacks.
-        shared = os.path.commonprefix([opening, whole])  # noqa: RUF071
-        context = renderer.encode(shared if shared == opening else shared.removesuffix("<"), exchanges[-1:])
-        reply = whole[len(context.text) :]
-        _require_rendered(messages[index], reply)
-        calls.append(_call(context, reply, renderer))
-        text = context.text + renderer.decode(calls[-1].sampled_ids)
-        exchanges.append(Rendered(text, context.ids + calls[-1].sampled_ids))
+    so_far: list[Rendered] = []
+    for text, reply in renderer.writer.exchanges(messages, _decoded(row.get("tools")) or None):
+        context = renderer.encode(text, so_far)
+        # Encoded apart from the context, so that no token belongs to both.
+        ids = renderer.continuation(context.ids[-1], reply) if context.ids else []
+        calls.append(Call(reply, messages=[], context_ids=context.ids, sampled_ids=ids))
+        so_far = [Rendered(text + reply, context.ids + ids)]
     return calls
 
 
-def _require_rendered(message: Message, reply: str) -> None:
-    """Templates drop what they do not know, and some drop reasoning, without a word."""
-    content = message["content"] if isinstance(message["content"], str) else ""
-    parts = [*re.split(f"{THINK}|{END_THINK}", content), message.get("reasoning_content") or ""]
-    if lost := next((part.strip() for part in parts if part.strip() not in reply), None):
-        raise PartlyRendered(
-            f"the model's chat template leaves out part of this reply, which would not be learned: {lost[:40]!r}.\n"
-            "Give `prompt` and `completion` as formatted text, with chat_template: false."
-        )
-
-
-def _call(context: Rendered, reply: str, renderer: Renderer) -> Call:
-    """The reply ends with its EOS. What a template writes after that is not the model's to learn."""
-    ids = renderer.continuation(context.ids[-1], reply) if context.ids else []
+def _plain_call(prompt: str, completion: str, renderer: Renderer) -> Call:
+    """The completion ends with its last EOS, and gets one if it has none."""
+    context = renderer.encode_plain(prompt)
+    ids = renderer.continuation(context.ids[-1], completion) if context.ids else []
     ends = [index for index, token in enumerate(ids) if token in renderer.stop_ids]
     ids = ids[: ends[-1] + 1] if ends else [*ids, renderer.tokenizer.eos_token_id]
-    return Call(reply, messages=[], context_ids=context.ids, sampled_ids=ids)
+    return Call(completion, messages=[], context_ids=context.ids, sampled_ids=ids)

@@ -23,11 +23,14 @@ class LengthCheck:
         try:
             roles = tuple(message["role"] for message in task.messages)
             size = len(json.dumps(task.messages, ensure_ascii=False).encode())
-            if roles in self._overhead and size + self._overhead[roles] <= self._limit:
+            is_text = all(isinstance(message.get("content"), str) for message in task.messages)
+            if is_text and roles in self._overhead and size + self._overhead[roles] <= self._limit:
                 return True
             text = self._renderer.text(task.messages)
         except UnicodeError as error:
             raise UserError(f"{task.place}: the prompt holds half of a Unicode character.\nRemove it.") from error
+        except UserError as error:
+            raise UserError(f"{task.place}: {error}") from error
         except Exception as error:
             raise UserError(
                 f"{task.place}: the model's chat template cannot render these messages: {describe(error)}\n"

@@ -41,7 +41,10 @@ class PairMethod(RowMethod[C]):
             return None
         about = {"prompt": prompt, "completion": str([chosen, rejected])}
         longer = int(np.sign(len(str(chosen)) - len(str(rejected))))
-        return Example(self.encode_pair(place, row, encoder), about, longer)
+        pair = self.encode_pair(place, row, encoder)
+        # A reward model never sees reasoning, so replies that differ only in that are equal too.
+        is_same = len(pair.paths) == 2 and np.array_equal(pair.paths[0].ids, pair.paths[1].ids)
+        return None if is_same else Example(pair, about, longer)
 
     def baselines(self, train: list[Example], held_out: list[Example]) -> dict[str, list[float]]:
         way = 1 if sum(example.length for example in train) >= 0 else -1

@@ -15,16 +15,15 @@ from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task
 from rl.data.tasks import TaskSet
+from rl.methods.common.model_checks import max_seq_len_of, require_lora, require_trainable
 from rl.methods.common.read_envs import read_envs
-from rl.models.families import family_of
-from rl.models.files import ModelFiles, is_classifier
+from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
+from rl.rollout.agents.env import AgentEnv
 from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.grading.verdict import Fault, Verdict
 from rl.trainer.prepared import Prepared
-from rl.weights.naming import skeleton
 
-_DEFAULT_MAX_SEQ_LEN = 4096
 _BUG = re.compile(r"NameError|ModuleNotFoundError|AttributeError: '(Episode|Task|Call)' object")  # Whatever the reply.
 
 
@@ -40,29 +39,35 @@ class Preflight(NamedTuple):
 def preflight(recipe: Recipe) -> Preflight:
     """Checks the model, reads the environments' tasks, and tries each grader."""
     model = ModelFiles.find(recipe.model)
-    _require_trainable(model)
+    if model.has_config:  # A preview needs only a tokenizer.
+        require_trainable(model)
+        require_lora(model, recipe)
     reply = max(recipe.rollout.max_new_tokens, recipe.eval.max_new_tokens or 0)
-    max_seq_len = _max_seq_len(model, recipe.rollout.max_seq_len, reply)
+    max_seq_len = max_seq_len_of(model, recipe.rollout.max_seq_len, reply)
     if recipe.envs and reply >= max_seq_len:
         raise UserError(
             f"max_new_tokens is {reply}, which leaves no room for a prompt in sequences of {max_seq_len} tokens.\n"
             "Lower it, or raise rollout.max_seq_len as far as the model allows."
         )
-    if recipe.learner.lora:
-        skeleton(model.config(), recipe.learner.lora)  # It refuses unknown targets.
-        may_use_vllm = recipe.rollout.backend == "vllm" or (recipe.rollout.backend == "auto" and not recipe.is_local)
-        if recipe.envs and may_use_vllm and not family_of(model.config()).vllm_has_lora:
-            raise UserError(
-                f"learner.lora: vLLM has no adapters for {model.config().model_type}.\n"
-                "Set rollout.backend=transformers."
-            )
 
-    prepared, renderer = Prepared(recipe, model, max_seq_len), Renderer(model, recipe.rollout.chat_template_kwargs)
+    prepared, renderer = Prepared(recipe, model, max_seq_len), Renderer(model, recipe.rollout)
+    if recipe.envs:
+        offers_tools = any(_offers_tools(env) for env in recipe.envs.values())
+        renderer.require_readable(calls=offers_tools)
+        if offers_tools:
+            spelling = "the model's own format" if renderer.template.dialect.native_calls else "the Hermes format"
+            prepared.notes.append(f"Tool calls are in {spelling}, and read by the parser {renderer.round_trip.name}")
     envs = read_envs(prepared, renderer)
     prepared.scores = [env for env in prepared.held_out if recipe.envs[env].graders]
     samples = {name: env.samples for name, env in envs.items()}
     prepared.warnings += run_plugins(_try_graders(recipe.envs, samples, recipe.is_local), recipe.is_local)
     return Preflight(prepared, renderer, {name: env.held_out for name, env in envs.items()})
+
+
+def _offers_tools(env: EnvConfig) -> bool:
+    """Other environments may offer some too. For those, the same check is made at their first call."""
+    kind = env.plugin.load()
+    return issubclass(kind if isinstance(kind, type) else type(kind), AgentEnv)
 
 
 def require_training_tasks(prepared: Prepared) -> None:
@@ -102,27 +107,6 @@ def of_same_vocabulary(key: str, name: str, renderer: Renderer, remedy: str) -> 
     if other.tokenizer().get_vocab() != renderer.tokenizer.get_vocab():
         raise UserError(f"{key}: {name} has another vocabulary than the policy, whose tokens it must read.\n{remedy}")
     return other
-
-
-def _require_trainable(model: ModelFiles) -> None:
-    config = model.config()
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"model: {model.name} is quantised, and cannot be trained.\nUse its unquantised version.")
-    if is_classifier(config):
-        raise UserError(f"model: {model.name} is a classifier.\nPut it under `frozen`, for the grader reward_model.")
-    if config.is_encoder_decoder or config.get_text_config() is not config:
-        raise UserError(
-            f"model: {model.name} is a {config.model_type} model, but only text decoders can be trained.\n"
-            "Use a text-only causal language model."
-        )
-
-
-def _max_seq_len(model: ModelFiles, given: int | None, reply: int) -> int:
-    limit = getattr(model.config(), "max_position_embeddings", None) or 1 << 30
-    length = given or min(limit, max(_DEFAULT_MAX_SEQ_LEN, reply + _DEFAULT_MAX_SEQ_LEN // 2))
-    if length > limit:
-        raise UserError(f"rollout.max_seq_len is {length}, but the model has {limit} positions.\nLower it.")
-    return length
 
 
 async def _try_graders(envs: dict[str, EnvConfig], samples: dict[str, list[Task]], in_process: bool) -> list[str]:

@@ -16,8 +16,8 @@ from rl.data.duplicates import remove_duplicates, remove_overlap, report_removed
 from rl.data.likeness import column_name
 from rl.data.rows import read_rows
 from rl.data.tasks import TaskSet
-from rl.methods.common.demonstrations import PartlyRendered
 from rl.methods.common.lengths import LengthCheck
+from rl.models.chat.replies import PartlyRendered
 from rl.models.rendering import Renderer
 from rl.trainer.prepared import Example, Prepared
 
@@ -98,7 +98,7 @@ def _rows(sources: list[str], split: str, all_sources: list[str]) -> Iterator[tu
         name = Path(source).name.partition(":")[0]
         namesakes = {other for other in all_sources if Path(other).name.partition(":")[0] == name}
         label = _shortest_unique_ending(source, namesakes - {source})
-        for place, row in read_rows(source, split):
+        for place, row in read_rows(source, split, text_only=True):
             yield (label + place.removeprefix(name) if len(namesakes) > 1 else place), row
 
 

@@ -9,9 +9,9 @@ import importlib
 import pkgutil
 from typing import Any
 
-from rl.models.families.base import Family
+from rl.models.families.base import Family, Obstacle
 
-__all__ = ["Family", "family_of"]
+__all__ = ["Family", "Obstacle", "family_of"]
 
 
 def family_of(config: Any) -> Family:

@@ -1,8 +1,19 @@
 """The defaults, which suit most models."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl.models.files import heads_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Obstacle(NamedTuple):
+    """Why vLLM cannot run a model, and what would let it."""
+
+    cause: str
+    remedy: str
 
 
 class Family:
@@ -14,6 +25,8 @@ class Family:
 
     vllm_has_lora = True
     """Whether vLLM can apply an adapter to it."""
+    vllm_copies_directly: frozenset[str] = frozenset()
+    """The last parts of the names of parameters that vLLM writes to without a weight loader."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -38,3 +51,27 @@ class Family:
     def attention_cap(self) -> float | None:
         """Like `logit_cap`, on attention scores. Flash attention and transformers' default kernel leave it out."""
         return getattr(self.config, "attn_logit_softcapping", None)
+
+    def causal_config(self) -> Any:
+        """For a decoder that transformers runs only beside a tower: a causal language model that is equal on text."""
+        return self.config
+
+    @property
+    def vllm_arguments(self) -> dict[str, Any]:
+        """What vLLM must be told so that it computes what transformers does."""
+        return {}
+
+    def before_vllm_starts(self) -> None:
+        """Runs in the engine's process, once vLLM is imported."""
+
+    def vllm_obstacle(self, device: str, dtype: str) -> Obstacle | None:
+        """Why vLLM cannot run it on this device in this dtype."""
+        return None
+
+    def for_vllm_reload(self, name: str, tensor: "Tensor") -> Iterator[tuple[str, "Tensor"]]:
+        """One tensor of a checkpoint, in the form that a running vLLM takes it in."""
+        yield name, tensor
+
+    def for_vllm_adapter(self, name: str, tensor: "Tensor") -> "Tensor":
+        """One tensor of an adapter, as it fits the weights that vLLM holds."""
+        return tensor

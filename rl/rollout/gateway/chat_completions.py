@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import pydantic
+import xxhash
 from pydantic import BaseModel, BeforeValidator, Field
 
 from rl.core.tool_calls import ToolCall
@@ -60,7 +61,7 @@ class _Message(BaseModel):
 
 
 class _Parameters(BaseModel, extra="allow"):
-    properties: dict[str, dict[str, Any]] = {}
+    properties: dict[str, dict[str, Any] | bool] = {}
 
 
 class _Offered(BaseModel):
@@ -121,8 +122,9 @@ def _choice(index: int, reply: Reply) -> dict[str, Any]:
     message = reply.message
     if "tool_calls" in message:
         message["content"] = message["content"] or None
-        for call in message["tool_calls"]:  # Harnesses expect a call that is repeated to have a new id.
-            call["id"] = f"{(int(call['id'], 16) + reply.context_tokens) % 16**9:09x}"
+        for call in message["tool_calls"]:
+            if call["id"] not in reply.text:  # Harnesses expect a call that is repeated to have a new id.
+                call["id"] = xxhash.xxh64_hexdigest(call["id"].encode(), reply.context_tokens)[:9]
     else:
         message["content"] = reply.completion
         message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}

@@ -26,7 +26,7 @@ def _with_reply(episode: Episode, text: str) -> Episode:
     """The same episode with another last reply."""
     if not episode.calls:
         return Episode.from_text(episode.task, text)
-    last = dataclasses.replace(episode.calls[-1], text=text, opened_reasoning=False, train=True)
+    last = dataclasses.replace(episode.calls[-1], text=text, opened_reasoning=False, parsed=None, train=True)
     info = episode.info | {"completion": text} if "completion" in episode.info else episode.info
     return dataclasses.replace(episode, calls=[*episode.calls[:-1], last], info=info)
 

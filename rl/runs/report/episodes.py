@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl.core.errors import UserError
-from rl.core.types import Reply
 from rl.models.files import ModelFiles
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.callback import numbers
 from rl.runs.report.blobs import Blobs, pack
 from rl.runs.storage.files import read_lines
+from rl.runs.storage.records import reply_of
 
 Record = dict[str, Any]
 
@@ -72,7 +72,7 @@ class Episodes:
                 turns.append({"role": "note", "text": f"A new context, which keeps the first {shared} messages"})
             turns += map(_message, call["messages"][shared:])
             turns.append({"role": "reply" if call["train"] else "reply, not trained", "parts": self._by_version(call)})
-            seen = [*call["messages"], Reply(call["text"], "stop", call["opened_reasoning"], call.get("tools")).message]
+            seen = [*call["messages"], reply_of(call).message]
         scores = record["scores"].items()
         flags = (
             record["truncated"],

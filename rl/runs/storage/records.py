@@ -4,13 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl.core.secrets import generated_secrets, scrub_data
-from rl.core.types import Call, Draw, Episode, Rollout, RolloutGroup, Score, Span
+from rl.core.types import Call, Draw, Episode, Reply, Rollout, RolloutGroup, Score, Span
 from rl.data.tasks import TaskSet
 
 
 def score_to_json(score: Score) -> dict[str, Any]:
     spans = [vars(span) for span in score.spans]
     return {"value": score.value, "error": score.error, "parts": score.parts, "spans": spans, "applies": score.applies}
+
+
+def reply_of(call: dict[str, Any]) -> Reply:
+    """From one of a stored episode's `calls`."""
+    opened, tools = call["opened_reasoning"], call.get("tools")
+    return Reply(call["text"], call["finish_reason"], opened, tools, parsed=call.get("parsed"))
 
 
 def _rollout_to_json(rollout: Rollout) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rl.workflows.checking import prepare_all
 from rl.workflows.pipeline.gates import GateClosed, require_passed
 from rl.workflows.pipeline.linking import Pipeline
 from rl.workflows.pipeline.outdated import follow_move, why_outdated
-from rl.workflows.resuming import resolve
+from rl.workflows.resuming import adopt_earlier_tokens, resolve
 from rl.workflows.stage import Connect, prepare_stage, run_stage
 
 
@@ -64,6 +64,7 @@ def _run_stage(
     display.begin_again()
     follow_move(run)
     prepared = prepare_stage(recipe)
+    adopt_earlier_tokens(prepared, run, display)
     resolved, data = resolve(prepared.recipe), prepared.fingerprints()
     held_out: str | None = prepared.held_out_fingerprint()
     if not method_of(recipe).runs_loop:  # Its `steps` are what it finds, and not what it is asked for.

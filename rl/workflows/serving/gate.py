@@ -141,4 +141,6 @@ def _identity(prepared: Prepared, hardware: str) -> str:
     code = [Path(file).read_bytes() for file in files if file.endswith(".py")]
     sampling = recipe.seed, recipe.eval.samples, vars(EvalSpec.of(recipe).sampling), recipe.rollout.chat_template_kwargs
     settings = [resolved["envs"], resolved["frozen"], code, sampling, prepared.max_seq_len, hardware]
+    if (reading := (resolved["rollout"]["parser"], recipe.rollout.tools_as_text)) != ("auto", False):
+        settings.append(reading)  # Only if they are set, so that stores from before these keys keep their scores.
     return fingerprint(*prepared.held_out.values(), beside=settings)

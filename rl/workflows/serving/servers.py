@@ -16,6 +16,7 @@ from rl.engine.failover import FailoverClient, Route
 from rl.engine.protocol import Sampling
 from rl.learner.storage import saved_policy
 from rl.models.rendering import Renderer
+from rl.models.towers import decoder_config
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.runtime.actor import EngineHandle
@@ -45,8 +46,8 @@ class Servers:
         )
         self._pool, self._max_seq_len = FailoverClient(), prepared.max_seq_len
         self.engines.on_membership = self._connect
-        self._renderer = Renderer(prepared.model, prepared.recipe.rollout.chat_template_kwargs)
-        self._layout = layout_of(skeleton(prepared.model.config(), spec.lora), getattr(torch, spec.dtype))
+        self._renderer = Renderer(prepared.model, prepared.recipe.rollout)
+        self._layout = layout_of(skeleton(decoder_config(prepared.model), spec.lora), getattr(torch, spec.dtype))
         self._publisher = Publisher(host, runtime.secret)
         self._steps: list[int] = []
         """The step behind each of these engines' versions, which only ever rise."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from rl.config.chat import ChatConfig
 from rl.config.recipe import Recipe
 from rl.core.debugging import run_plugins
 from rl.core.errors import RunError, UserError, describe, nearest
@@ -32,7 +33,7 @@ from rl.workflows.tuning.source import Source, Unusable, identity, read_source
 # After a change to one of these, candidates' scores could not be compared.
 _FIXED = (
     *("model", "seed", "envs", "eval.samples", "eval.temperature", "eval.top_p", "eval.top_k", "eval.max_new_tokens"),
-    *(f"rollout.{key}" for key in ("max_new_tokens", "max_seq_len", "temperature", "stop", "chat_template_kwargs")),
+    *(f"rollout.{key}" for key in ("max_new_tokens", "max_seq_len", "temperature", "stop", *ChatConfig.model_fields)),
 )
 
 

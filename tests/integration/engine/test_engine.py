@@ -1,5 +1,7 @@
 """The contract that both engines keep, checked against plain transformers."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -271,3 +273,12 @@ def test_a_probe_is_scored_under_the_new_weights_beside_running_requests(client,
         scores = client.engine.update(version, False, None, False, ids, bool(seed)).probe
         assert scores == pytest.approx(models.logprobs(model, ids[:1], ids[1:]).tolist(), abs=TOLERANCE)
     client.wait(lambda: all(output.finish_reason for output in running))
+
+
+def test_a_step_that_fails_ends_the_wait_for_a_score(tiny, monkeypatch):
+    """vLLM scores in its steps, so an error there must reach whoever waits."""
+    with contextlib.closing(Engine(EngineSpec(ModelFiles(str(tiny)), "transformers", 1024, DEVICE), SECRET)) as engine:
+        monkeypatch.setattr(engine._backend, "score", lambda ids: concurrent.futures.Future())
+        monkeypatch.setattr(engine._backend, "step", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.score([1, 2, 3])

@@ -97,6 +97,24 @@ def test_reasoning_format():
     assert [score("reasoning_format", reply, answer_tag="answer") for reply in replies] == [1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        ("[THINK]a[/THINK]b", 1),
+        ("[THINK]a[/THINK]b[THINK]c[/THINK]d", 0),
+        ("<|channel>thought\na\n<channel|>b", 1),
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b", 1),
+        ("<|channel|>final<|message|>b", 0),
+        ("<think>think</think>b", 1),
+        ("<think>a<think>b</think>c", 0),
+        ("x<think>a</think>b", 0),
+        ("a</think>b", 0),
+    ],
+)
+def test_reasoning_format_in_any_markers(reply, value):
+    assert score("reasoning_format", reply) == value
+
+
 def test_length_and_repetition_are_penalties():
     assert [score("length", "x" * n, free=10, limit=20, unit="characters") for n in (5, 15, 99)] == [0, -0.5, -1]
     assert score("repetition", "one two three four five six") == score("repetition", "") == 0

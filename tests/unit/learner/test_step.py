@@ -57,8 +57,7 @@ def test_tree_gradients_equal_those_of_plain_sequences(family):
     actual, sums = gradients(scorer, sequences, temperature=0.7)
     assert_same_gradients(actual, plain_grpo_gradients(plain, episodes, sequences, 0.7))
     assert 0 < sums["clipped"] < sums["tokens"]
-    # LFM2 has convolutions, which would run across a tree's branches.
-    assert scorer.policy.shares_prefixes == (family != "lfm2")
+    assert scorer.policy.shares_prefixes
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "gpt2"])

@@ -45,7 +45,7 @@ def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}, "would not be learned: 'Add.'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[4]]}, "a part of type image"),
         ({"messages": CHAT[:2]}, "no reply"),
         ({"text": "hello"}, "but this has: text"),
         ({"messages": ["hello"]}, "cannot render"),
@@ -56,6 +56,11 @@ def test_rows_that_would_teach_the_wrong_thing_are_refused(tiny, row, message):
         learned(Renderer(ModelFiles(str(tiny))), row)
 
 
+def test_reasoning_is_learned_in_tags_where_the_template_has_no_place_for_it(tiny):
+    row = {"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}
+    assert learned(Renderer(ModelFiles(str(tiny))), row) == ["<think>Add.</think>It is 5.<|end|>"]
+
+
 def test_stray_reasoning_tags_are_learned_if_the_template_keeps_them(tiny):
     reply = "7 <think>63</think> or <think>67"
     assert learned(Renderer(ModelFiles(str(tiny))), {"prompt": "Q", "completion": reply}) == [f"{reply}<|end|>"]
@@ -64,9 +69,10 @@ def test_stray_reasoning_tags_are_learned_if_the_template_keeps_them(tiny):
 def test_a_sampled_row_that_the_template_garbles_is_left_out_unless_all_are(project):
     def read(*lines):
         write_rows(project / "chats.jsonl", lines)
-        return prepare_stage(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.jsonl}"]))
+        return prepare_stage(load_recipe("recipe.yaml", ["model=model", "stages.sft={use: sft, train: chats.jsonl}"]))
 
-    whole, garbled = {"messages": CHAT}, {"messages": [CHAT[1], CHAT[4] | {"reasoning_content": "Add."}]}
+    models.save(project / "model", template=models.TEMPLATE.replace("m.content", "m.content | replace('Add.', '')"))
+    whole, garbled = {"messages": CHAT}, {"messages": [CHAT[1], CHAT[4] | {"content": "Add. It is 5."}]}
     sampled = garbled | {"labelled_by": "model"}
     prepared = read(whole, sampled)
     assert len(prepared.examples) == 1 and "left out 1 model-labelled" in "".join(prepared.warnings)

@@ -31,6 +31,9 @@ def mirror(tmp_path):
     models.save(tmp_path / "us/whole")
     models.build().save_pretrained(tmp_path / "us/sharded", max_shard_size="300KB")
     models.build().config.save_pretrained(tmp_path / "us/empty")
+    models.save_with_tower(tmp_path / "us/tower", "mistral3", template=None)
+    for name in ("chat_template.json", "processor_config.json", "consolidated.safetensors"):
+        (tmp_path / "us/tower" / name).write_text("{}")
 
     class Files(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -61,8 +64,9 @@ def test_a_model_is_fetched_without_a_listing_and_then_needs_no_network(mirror, 
         command = [sys.executable, "-c", FETCH, *(f"us/{name}" for name in names)]
         return subprocess.check_output(command, env=env, text=True, timeout=120).splitlines()
 
-    whole, sharded, empty, absent = fetch("whole", "sharded", "empty", "absent")
-    for line, name in ((whole, "whole"), (sharded, "sharded")):
+    whole, sharded, empty, absent, tower = fetch("whole", "sharded", "empty", "absent", "tower")
+    (tmp_path / "us/tower/consolidated.safetensors").unlink()  # A second copy of the weights, which is not fetched.
+    for line, name in ((whole, "whole"), (sharded, "sharded"), (tower, "tower")):
         assert line.split() == [COMMIT, *sorted(path.name for path in (tmp_path / "us" / name).iterdir())]
     assert sharded.count(".safetensors ") > 2
     assert "no complete safetensors weights" in empty and "the hub did not supply it" in absent

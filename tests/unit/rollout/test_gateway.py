@@ -15,7 +15,7 @@ from rl.rollout.policy import RecordingPolicy
 from rl.rollout.runner import play
 from rl.testing import ScriptedPolicy
 from rl_envs.harness import Harness
-from tests.support import models
+from tests.support import templates
 from tests.support.helpers import write
 from tests.unit.rollout.test_rollout import USER, scripted
 
@@ -127,9 +127,11 @@ def test_a_command_reaches_the_gateway_and_nothing_else(tmp_path):
     assert "status 3: oops" in rollout.error and rollout.infrastructure_failed
 
 
-def test_dropped_reasoning_does_not_return_through_the_ids(tmp_path):
-    renderer = Renderer(ModelFiles(str(models.save(tmp_path, template=models.WITH_TOOLS))))
-    policy = RecordingPolicy(renderer, scripted(renderer, ODD, "3"), Sampling(90), 999, 0)
+@pytest.mark.parametrize(("follows", "is_kept"), [([], True), ([USER], False)])
+def test_reasoning_returns_through_the_ids_only_where_the_template_keeps_it(tmp_path, follows, is_kept):
+    """Qwen3's keeps it until the user speaks again."""
+    renderer = templates.renderer(tmp_path, templates.source("qwen3"))
+    policy = RecordingPolicy(renderer, scripted(renderer, ODD, "3"), Sampling(900), 9999, 0)
     reply = asyncio.run(policy.chat([USER], tools=TOOLS))
-    asyncio.run(policy.chat([USER, reply.message, {"role": "tool", "content": "3"}], tools=TOOLS))
-    assert "Hm." not in renderer.decode(policy.calls[1].context_ids)
+    asyncio.run(policy.chat([USER, reply.message, {"role": "tool", "content": "3"}, *follows], tools=TOOLS))
+    assert ("Hm." in renderer.decode(policy.calls[1].context_ids)) == is_kept

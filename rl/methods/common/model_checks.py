@@ -1,0 +1,46 @@
+"""Whether a model can be trained as the recipe asks, from its configuration alone."""
+
+from rl.config.recipe import Recipe
+from rl.core.errors import UserError
+from rl.models.families import family_of
+from rl.models.files import ModelFiles, is_classifier
+from rl.models.towers import decoder_obstacle, has_tower
+from rl.weights.naming import skeleton
+
+_DEFAULT_MAX_SEQ_LEN = 4096
+
+
+def require_trainable(model: ModelFiles) -> None:
+    model.require_plain_weights()
+    config = model.config()
+    if is_classifier(config):
+        raise UserError(f"model: {model.name} is a classifier.\nPut it under `frozen`, for the grader reward_model.")
+    if config.is_encoder_decoder:
+        raise UserError(
+            f"model: {model.name} is a {config.model_type} model, but only text decoders can be trained.\n"
+            "Use a text-only causal language model."
+        )
+    if has_tower(config) and (obstacle := decoder_obstacle(config)):
+        raise UserError(
+            f"model: {model.name} is a {config.model_type} model, of which only a text decoder could be trained, "
+            f"but {obstacle}.\nUse another architecture."
+        )
+
+
+def max_seq_len_of(model: ModelFiles, given: int | None, reply: int) -> int:
+    limit = getattr(model.config().get_text_config(), "max_position_embeddings", None) or 1 << 30
+    length = given or min(limit, max(_DEFAULT_MAX_SEQ_LEN, reply + _DEFAULT_MAX_SEQ_LEN // 2))
+    if length > limit:
+        raise UserError(f"rollout.max_seq_len is {length}, but the model has {limit} positions.\nLower it.")
+    return length
+
+
+def require_lora(model: ModelFiles, recipe: Recipe) -> None:
+    if recipe.learner.lora:
+        skeleton(model.config(), recipe.learner.lora)  # It refuses unknown targets.
+        may_use_vllm = recipe.rollout.backend == "vllm" or (recipe.rollout.backend == "auto" and not recipe.is_local)
+        if recipe.envs and may_use_vllm and not family_of(model.config()).vllm_has_lora:
+            raise UserError(
+                f"learner.lora: vLLM has no adapters for {model.config().model_type}.\n"
+                "Set rollout.backend=transformers."
+            )

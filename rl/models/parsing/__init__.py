@@ -1,0 +1,1 @@
+"""From a reply's text to its reasoning, answer and tool calls."""
