@@ -36,6 +36,7 @@ nav:
       - Bring your own rewards: bring-your-own.md
   - Guides:
       - Recipes: recipes.md
+      - Models: models.md
       - Data: data.md
       - Graders: graders.md
       - Checkers: checkers.md
