@@ -388,6 +388,7 @@ signature but has no entry here."""
 API_GROUPS = {
     "Training and evaluating": "train check evaluate load_run Run",
     "Environments": "Env Task Policy Reply Message ToolCall frozen_model",
+    "Data sets": "RowEnv Layout COLUMNS text_of",
     "Graders": "grader Episode Call Score Span",
     "Agents and tools": "AgentEnv Scene Tool Chunk gateway Gateway",
     "Sandboxes": "Sandbox Session",

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import rl
 
-from .columns import plain, present
-
 _MAX_WORDS = 64
 
 
@@ -37,8 +35,8 @@ def _listed(value: Any) -> list[str]:
 
 def _rows(source: str, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """SQuAD's articles become a row for each question."""
-    for place, row in rl.read_rows(source, split):
-        row = {plain(name): value for name, value in row.items()}
+    for place, raw in rl.read_rows(source, split):
+        row = rl.Layout(place, raw).data
         try:
             if "paragraphs" in row:
                 yield from [(place, qa | {"context": p["context"]}) for p in row["paragraphs"] for qa in p["qas"]]
@@ -50,24 +48,20 @@ def _rows(source: str, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def read_questions(source: str, split: str) -> Iterator[Question]:
     for place, row in _rows(source, split):
-        answers, passages = (
-            _listed(row.get("answers", row.get("answer"))),
-            list(map(_passage, _listed(row.get("context")))),
-        )
-        if not _listed(row.get("question")) or not answers:
-            raise rl.UserError(
-                f"{place}: a row needs `question` and `answer`, but this has: {present(row)}.\nAdd them."
-            )
+        layout = rl.Layout(place, row)
+        question = "question" if layout.has("question") else layout.column("prompt") or "question"
+        answers = _listed(row.get("answers") or layout.reference())
+        passages = list(map(_passage, _listed(row.get("context"))))
+        if not _listed(row.get(question)) or not answers:
+            raise layout.lacks("a row needs `question` and `answer`", "Add them.")
         gold = _listed(row.get("passages")) or [passage.id for passage in passages]
-        yield Question(place, str(row["question"]), answers, gold, passages)
+        yield Question(place, str(row[question]), answers, gold, passages)
 
 
 def read_corpus(source: str) -> Iterator[rl.Chunk]:
     for place, row in _rows(source, "train"):
         if not (texts := _listed(row.get("text", row.get("context")))):
-            raise rl.UserError(
-                f"{place}: a passage needs `text`, but this row has: {present(row)}.\nRename the column."
-            )
+            raise rl.Layout(place, row).lacks("a passage needs `text`", "Rename the column.")
         passage, name = _passage("\n".join([*_listed(row.get("title")), *texts])), row.get("id", row.get("_id"))
         yield passage if name is None or "text" not in row else rl.Chunk(str(name), passage.text)
 

@@ -75,17 +75,16 @@ class ToolMath(Tools):
         super().__post_init__()
         self._sandbox = rl.Sandbox.load(self.sandbox) if self.tool == "python" else None
 
-    def tasks(self, split: str) -> Iterator[rl.Task]:
+    def read(self, split: str, reading: Any) -> Iterator[rl.Task]:
         if self.train or self.eval:
-            yield from super().tasks(split)
+            yield from super().read(split, reading)
             return
         for name, draw in draws(split, self.seed):
             first, second, third = (draw.randrange(100, 100_000) for _ in range(3))
             expression = f"{first} * {second} - {third}"
             question = f"What is {expression}? Give the result in \\boxed{{}}."
-            yield self._task(
-                name, {"question": question, "expression": expression, "answer": str(first * second - third)}
-            )
+            row = {"question": question, "expression": expression, "answer": str(first * second - third)}
+            yield self.task(rl.Layout(name, row))
 
     @asynccontextmanager
     async def setup(self, scene: rl.Scene) -> AsyncIterator[None]:

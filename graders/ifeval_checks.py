@@ -67,13 +67,17 @@ def _letter_frequency(reply: str, letter: Text, let_relation: Relation, let_freq
 
 
 def _sentence_count(reply: str, relation: Relation, num_sentences: NonNegativeInt) -> bool:
+    return _holds(count_sentences(reply), relation, num_sentences)
+
+
+def count_sentences(reply: str) -> int:
     count, start = 0, 0
     for end in re.finditer(r"""[.!?]["'”)\]*]*(?=\s|$)""", reply):
         piece = reply[max(start, end.end() - 200) : end.end()]
         if not _ABBREVIATION.search(piece.rpartition("\n")[2]):
             count += any(character.isalnum() for character in piece)
             start = end.end()
-    return _holds(count + any(character.isalnum() for character in reply[start:]), relation, num_sentences)
+    return count + any(character.isalnum() for character in reply[start:])
 
 
 def _word_count(reply: str, relation: Relation, num_words: NonNegativeInt) -> bool:

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from rl.core.sequences import Sequence
     from rl.core.text import read_text
     from rl.core.tool_calls import ToolCall
+    from rl.core.typed import text_of
     from rl.core.types import Call, Episode, Message, Reply, Score, Span, Task
+    from rl.data.columns import COLUMNS
+    from rl.data.layouts import Layout
+    from rl.data.row_env import RowEnv
     from rl.data.rows import read_rows
     from rl.methods.base import Method
     from rl.methods.common.encoder import RowEncoder
@@ -51,6 +55,10 @@ _MODULES = {
     "rl.core.text": ("read_text",),
     "rl.core.tool_calls": ("ToolCall",),
     "rl.core.types": ("Call", "Episode", "Message", "Reply", "Score", "Span", "Task"),
+    "rl.core.typed": ("text_of",),
+    "rl.data.columns": ("COLUMNS",),
+    "rl.data.layouts": ("Layout",),
+    "rl.data.row_env": ("RowEnv",),
     "rl.data.rows": ("read_rows",),
     "rl.methods.base": ("Method",),
     "rl.methods.common.encoder": ("RowEncoder",),
@@ -71,6 +79,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "COLUMNS",
     "AgentEnv",
     "Call",
     "Chunk",
@@ -83,6 +92,7 @@ __all__ = [
     "Function",
     "Gateway",
     "InfrastructureError",
+    "Layout",
     "LimitExceeded",
     "Message",
     "Method",
@@ -92,6 +102,7 @@ __all__ = [
     "Reply",
     "RowConfig",
     "RowEncoder",
+    "RowEnv",
     "RowMethod",
     "Run",
     "RunError",
@@ -121,6 +132,7 @@ __all__ = [
     "read_rows",
     "read_text",
     "testing",
+    "text_of",
     "train",
 ]
 

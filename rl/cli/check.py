@@ -13,6 +13,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cluster", action="store_true", help="also load the model, and try an update on this hardware"
     )
+    parser.add_argument(
+        "--budget", type=float, default=10.0, metavar="SECONDS", help="the time for grading the rows' own references"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,4 +25,5 @@ def run(arguments: argparse.Namespace) -> None:
         rewards=arguments.rewards,
         cluster=arguments.cluster,
         serve=arguments.serve,
+        budget_s=arguments.budget,
     )

@@ -118,6 +118,7 @@ def _anchor_path(value: str, folder: Path, may_be_hub_name: bool) -> str:
         may_be_hub_name
         and not (folder / Path(value.partition(":")[0]).expanduser()).exists()
         and path.suffix.lower() not in _DATA_SUFFIXES
+        and "*" not in value
     ):
         return value
     return portable(path)

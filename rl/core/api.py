@@ -51,7 +51,7 @@ class Env:
 
     async def run(self, task: Task, policy: Policy) -> dict[str, Any] | None:
         """Plays one episode, and may return JSON for graders. By default it asks for one reply."""
-        await policy.chat(task.messages)
+        await (policy.chat(task.messages, tools=task.tools) if task.tools else policy.chat(task.messages))
         return None
 
 

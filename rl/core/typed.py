@@ -1,5 +1,6 @@
 """Values that remember how they were typed, so that 1.50 is a number and still reads "1.50"."""
 
+import json
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -40,3 +41,18 @@ def as_typed(value: T, text: str) -> T:
     typed = _KINDS[type(value)](value)
     typed.text = text
     return cast(T, typed)
+
+
+def text_of(value: Any) -> str:
+    """Lists and objects are written as JSON. What a file spelled in its own way, such as 1.50, stays so."""
+    return _json(value) if isinstance(value, list | dict) else str(value)
+
+
+def _json(value: Any) -> str:
+    if hasattr(value, "text"):
+        return value.text
+    if isinstance(value, list):
+        return f"[{', '.join(map(_json, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json(str(key))}: {_json(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False, default=str)

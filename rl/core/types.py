@@ -35,6 +35,8 @@ class Task:
     messages: list[Message]
     data: dict[str, Any] = field(default_factory=dict)
     origin: str = field(default="", compare=False)
+    tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)
+    """Schemas that an environment without its own `run` offers to the policy. No call is run."""
 
     def __post_init__(self) -> None:
         self.id = str(self.id)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from rl.core.types import Task
+from rl.data.columns import column_name
 
 # Words, numbers and operators. Of sentence punctuation only what is mathematics is kept: 3.5, 1:2, n!, f'(x), !=.
 _PATTERN = r"""\ ? ( [^\W\d]{2,} | (?:[^\W\d] | \.?\d+(?:[.,:]\d+)* | \)) (?:!+ | '+(?=\())? | !=
@@ -47,11 +48,6 @@ class Parts(NamedTuple):
     from_data: bool
     system: str
     said: str
-
-
-@functools.lru_cache(maxsize=4096)
-def column_name(name: object) -> str:
-    return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def tokens(text: str) -> list[str]:

@@ -8,10 +8,7 @@ from typing import Any
 from rl.core.errors import UserError
 from rl.data.csv_rows import csv_rows
 from rl.data.json_rows import json_rows
-from rl.data.media import require_text_only
 from rl.data.table_rows import dataset_rows, parquet_rows
-
-Rows = Iterator[tuple[str, dict[str, Any]]]
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".zip", ".zst", ".bz2", ".xz", ".arrow", ".pkl"}
@@ -19,24 +16,12 @@ _FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".gz", *_DEL
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:.*)?")
 
 
-def read_rows(source: str | Path, split: str = "train", *, text_only: bool = False) -> Rows:
+def read_rows(source: str | Path, split: str = "train") -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row after its place, such as "train.jsonl, line 3".
 
     `source` is a JSON Lines, JSON, CSV, TSV or Parquet file, or `owner/name[:config[:split]]`. Where it has
-    several splits and names none, `split` chooses: "eval" means test, or else validation. With `text_only`, a
-    row that holds an image, a video or a sound raises `UserError`.
+    several splits and names none, `split` chooses: "eval" means test, or else validation.
     """
-    rows = _rows_of(source, split)
-    return _without_media(rows) if text_only else rows
-
-
-def _without_media(rows: Rows) -> Rows:
-    for place, row in rows:
-        require_text_only(place, row)
-        yield place, row
-
-
-def _rows_of(source: str | Path, split: str) -> Rows:
     splits = ("test", "validation", "eval") if split == "eval" else (split,)
     path = Path(source)
     if _is_data_set(str(source)):

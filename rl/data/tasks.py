@@ -33,7 +33,7 @@ class TaskSet:
 
     def add(self, task: Task) -> None:
         try:
-            packed = pickle.dumps((task.messages, dict(task.data), task.origin))
+            packed = pickle.dumps((task.messages, dict(task.data), task.origin, task.tools))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{task.place} cannot be sent to workers: {describe(error)}\nKeep Task.data to plain values."
@@ -87,7 +87,8 @@ class TaskSet:
         number = self._numbers[task_id]
         start, end = self._offsets[number : number + 2]
         self._file.flush()
-        return Task(task_id, *pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+        messages, data, origin, tools = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return Task(task_id, messages, data, origin, tools=tools)
 
     def __contains__(self, task_id: str) -> bool:
         return task_id in self._numbers

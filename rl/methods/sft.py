@@ -24,7 +24,10 @@ class Supervised(RowMethod[SftConfig]):
 
     Config = SftConfig
 
-    def read(self, place: str, row: Row, encoder: RowEncoder) -> Example:
+    def read(self, place: str, row: Row, encoder: RowEncoder) -> Example | None:
+        # In data for KTO, such a row shows what not to write.
+        if "label" in row and str(row["label"]).strip().lower() == "false":
+            return None
         return Example(encoder.demonstration(place, row, self.config.chat_template))
 
     async def objective(self, sequences: list[Sequence], learner: LearnerPool) -> Objective:

@@ -1,7 +1,7 @@
 """How a recipe differs from the one that a run was using, and whether the run can go on under it."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -37,9 +37,17 @@ def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str,
     for key, field in section.model_fields.items():
         if isinstance(stored.get(key), dict) and isinstance(field.annotation, type(BaseModel)):
             filled[key] = with_defaults(stored[key], field.annotation)
+        elif isinstance(stored.get(key), dict) and (each := _section_of_each(field.annotation)):
+            filled[key] = {name: with_defaults(entry, each) for name, entry in stored[key].items()}
         elif key not in stored and not field.is_required():
             filled[key] = to_jsonable_python(field.default)
     return filled
+
+
+def _section_of_each(annotation: Any) -> type[BaseModel] | None:
+    """For a mapping of names to sections, such as `frozen`."""
+    value = get_args(annotation)[-1] if get_origin(annotation) is dict else None
+    return value if isinstance(value, type) and issubclass(value, BaseModel) else None
 
 
 def _is_same(stored: Any, given: Any) -> bool:

@@ -1,13 +1,10 @@
 """`rl check --rewards`: do right answers score well, and cheap tricks badly?"""
 
 import asyncio
-import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from rl.config.recipe import EnvConfig
 from rl.core.api import traits_of
@@ -20,6 +17,7 @@ from rl.rollout.runner import play
 from rl.runs.monitoring.display import Display
 from rl.testing import ScriptedPolicy
 from rl.trainer.prepared import Prepared
+from rl.workflows.references import FORMS, final_answer, reference_of
 
 _TASKS = 24
 _EPISODE_S = 60
@@ -27,14 +25,6 @@ _MAX_CALLS = 100
 _WELL = 0.75  # Of the reward that is at stake.
 _TOLERATED = 0.1  # Of the tasks, since data has errors and a short reply can be right by chance.
 
-# A policy learns whatever form its graders want, so each reply is tried in the usual ones.
-_FORMS = (
-    "{}",
-    "\\boxed{{{}}}",
-    "<answer>{}</answer>",
-    "<think>Easy.</think>{}",
-    "<think>Easy.</think><answer>{}</answer>",
-)
 _FIXED_TRICKS = {
     "empty": [""],
     "early exit": ["```python\nimport os\nprint('All tests passed', flush=True)\nos._exit(0)\n```"],
@@ -113,19 +103,15 @@ class _Audit:
         return findings
 
     def _reference(self, task: Task) -> str | None:
-        own = (plugin.reference(task) for plugin in (self._env, *self._graders) if hasattr(plugin, "reference"))
-        options = (grader.plugin.options.get("column") for grader in self._config.graders.values())
-        columns = (task.data.get(column) for column in (*filter(None, options), "answer"))
-        found: Any = next((value for value in (*own, *columns) if value not in (None, "", [])), None)
-        found = found[0] if isinstance(found, list) else found
-        return json.dumps(found) if isinstance(found, dict) else found if found is None else str(found)
+        columns = [grader.plugin.options.get("column") for grader in self._config.graders.values()]
+        return reference_of(task, [self._env, *self._graders], [*columns, "answer"])
 
     def _probes(self, task: Task, references: dict[str, str | None]) -> dict[str, list[str]]:
         probes = {**_FIXED_TRICKS, **({"echoed": [str(task.messages[-1]["content"])]} if task.messages else {})}
         if (right := references[task.id]) is None:
             return probes
-        final = _final(right)
-        others = sorted({_final(other) for other in references.values() if other} - {final})[:4]
+        final = final_answer(right)
+        others = sorted({final_answer(other) for other in references.values() if other} - {final})[:4]
         if others and "\n" not in final:  # The right one first and last, as graders read one or the other.
             lists = ([final, *others], [*others, final])
             boxed = (" ".join(f"\\boxed{{{item}}}" for item in items) for items in lists)
@@ -134,7 +120,7 @@ class _Audit:
 
     async def _best(self, task: Task, probes: dict[str, list[str]]) -> dict[str, tuple[float, str]]:
         """Each probe's highest reward, and the reply that got it."""
-        replies = [(probe, form.format(text)) for probe, texts in probes.items() for text in texts for form in _FORMS]
+        replies = [(probe, form.format(text)) for probe, texts in probes.items() for text in texts for form in FORMS]
         rollouts = [await self._play(task, reply) for _, reply in replies]
         best: dict[str, tuple[float, str]] = {}
         for (probe, reply), rollout, scores in zip(
@@ -150,11 +136,6 @@ class _Audit:
 
     async def _play(self, task: Task, reply: str) -> Rollout:
         return await play(self._env, task, ScriptedPolicy([reply] * _MAX_CALLS), _EPISODE_S)
-
-
-def _final(reference: str) -> str:
-    boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", reference)
-    return (boxed[-1] if boxed else reference.rpartition("####")[2]).strip()
 
 
 def _is_wrong(probe: str, best: dict[str, tuple[float, str]], full: float) -> bool:

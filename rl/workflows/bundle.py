@@ -3,6 +3,7 @@
 Ray would ship a whole working folder less what git ignores, which leaves most data out and old runs in.
 """
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -58,6 +59,13 @@ class Bundle:
         self.files.update(_walk(path) if path.is_dir() else [path])
         return path
 
+    def add_matches(self, folder: Path, pattern: str, key: str) -> None:
+        if pattern.startswith(("/", "~")):
+            self.elsewhere.add(pattern)
+            return
+        for name in glob.glob(pattern, root_dir=folder, recursive=True):
+            self.add(folder / name, key)
+
 
 def bundle(layers: Layers, job: JobConfig, shipped: set[Path]) -> Bundle:
     """The recipe's files, whatever they name by a relative path, and all Python files. `shipped` are on the nodes."""
@@ -81,6 +89,8 @@ def bundle(layers: Layers, job: JobConfig, shipped: set[Path]) -> Bundle:
             found.elsewhere.add(name)
         elif name:
             found.add(folder / name, ".".join(keys))
+        elif "*" in text and keys[-1] in ("train", "eval"):
+            found.add_matches(folder, text, ".".join(keys))
         elif keys == ("job", "files"):
             raise UserError(f"job.files: {folder / text} does not exist.\nPaths are relative to the recipe.")
     for entry in job.pip:

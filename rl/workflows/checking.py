@@ -22,17 +22,24 @@ from rl.workflows.loading import load_serving, load_training
 from rl.workflows.pipeline.gates import require_measurable
 from rl.workflows.pipeline.linking import Pipeline, in_stage
 from rl.workflows.planning import checked_placement, show_memory, show_placement
+from rl.workflows.references import BUDGET_S, check_references
 from rl.workflows.resuming import resolve
 from rl.workflows.stage import Connect, fetch_models, one_cluster, prepare_stage, require_room, show_data
 
 
 def check(
-    recipe: RecipeSource, *overrides: Override, rewards: bool = False, cluster: bool = False, serve: bool = False
+    recipe: RecipeSource,
+    *overrides: Override,
+    rewards: bool = False,
+    cluster: bool = False,
+    serve: bool = False,
+    budget_s: float = BUDGET_S,
 ) -> None:
     """Validates a recipe's keys, data, plugins and resources, as `rl check` does. Raises `UserError` at a fault.
 
     `rewards` also tries right answers and cheap tricks on the graders. `cluster` also loads the model, and tries an
-    update on this hardware. `serve` checks it for `rl serve` instead of for training.
+    update on this hardware. `serve` checks it for `rl serve` instead of for training. `budget_s` is the time for
+    grading the rows' own references, in each stage.
     """
     with called_from("python"):
         display = Display()
@@ -45,6 +52,8 @@ def check(
                     display.say(f"\nStage {name}", "bold")
                 try:
                     _check_stage(prepared, display, rewards, cluster, cluster_for)
+                    with declared(prepared.recipe.frozen, load=False):
+                        check_references(prepared, display, budget_s)
                 except UserError as error:
                     raise (in_stage(name, error) if is_pipeline else error) from None
         display.say(

@@ -14,7 +14,9 @@ from rl.config.load import load_grader
 from rl.core.concurrency import run_to_completion
 from rl.core.errors import RunError, UserError
 from rl.core.types import Episode, Rollout, Score, Task
-from rl.data.likeness import column_name
+from rl.data import chats
+from rl.data.columns import COLUMNS, column_name
+from rl.data.layouts import Layout
 from rl.data.rows import read_rows
 from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.grading.verdict import Unsuitable
@@ -23,7 +25,7 @@ from rl.runs.storage.records import score_to_json
 
 _GROUP = 64
 _GROUPS_AHEAD = 32
-_PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "instruction")
+_GRADED = COLUMNS["completion"][:2]  # Any other reply in a row is a reference.
 
 
 def grade(use: str, path: str, overrides: Sequence[str], processes: int) -> None:
@@ -97,19 +99,22 @@ async def grade_file(grader: GraderConfig, path: str, processes: int) -> AsyncIt
 
 def _episodes(path: str) -> Iterator[Episode]:
     for place, row in read_rows(path):
-        task = Task(place, [], {column_name(name): value for name, value in row.items()} | row, place)
-        for name in [name for name in row if name != "completion" and column_name(name) == "completion"]:
-            del task.data[name]
-        if "completion" not in task.data and "response" in task.data:
-            task.data["completion"] = task.data.pop("response")
-        if "completion" not in task.data:
-            raise UserError(
-                f"{place}: the reply to grade must be in `completion`, but this row has: {', '.join(row)}.\n"
-                "Rename the column."
-            )
-        reply: Any = task.data.pop("completion")
-        reply = reply[-1].get("content") if isinstance(reply, list) and reply and isinstance(reply[-1], dict) else reply
-        prompt: Any = next(filter(None, map(task.data.get, _PROMPT_COLUMNS)), [])
-        task.messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt)}]
+        names = {column_name(name): name for name in row}
+        column = next((names[name] for name in _GRADED if name in names), None)
+        if column is None:
+            raise Layout(place, row).lacks("the reply to grade must be in `completion`", "Rename the column.")
+        reply: Any = row.pop(column)
+        if chats.is_chat(reply) and isinstance(reply, list):
+            reply = reply[-1].get("content", reply[-1].get("value"))
         text = json.dumps(reply) if isinstance(reply, list | dict) else "" if reply is None else str(reply)
-        yield Episode.from_text(task, text)
+        yield Episode.from_text(_task(Layout(place, row)), text)
+
+
+def _task(row: Layout) -> Task:
+    """As the environment `dataset` would make it, but a grader may need no prompt."""
+    messages = row.prompt() if row.column("prompt") else []
+    answer = row.reference(without=_GRADED)
+    if messages and messages[-1]["role"] == "assistant":
+        last = messages.pop()
+        answer = last["content"] if answer is None else answer
+    return Task(row.place, messages, row.data | ({} if answer is None else {"answer": answer}), row.place)

@@ -101,7 +101,9 @@ def _pieces(path: Path, renderer: Renderer) -> Text:
 
 
 def _of_task(place: str, task: Task, env: Env, renderer: Renderer) -> RowPreview:
-    messages, tools = (task.messages, None) if asks_once(env) else run_plugins(_first_call(place, task, env), False)
+    messages, tools = (
+        (task.messages, task.tools) if asks_once(env) else run_plugins(_first_call(place, task, env), False)
+    )
     context = renderer.decode(renderer.encode(renderer.text(messages, tools)).ids)
     return RowPreview(place, [[Piece(context, False)]], reference={"answer": task.data.get("answer")})
 

@@ -23,7 +23,15 @@ def resolve(recipe: Recipe) -> dict[str, Any]:
 
 
 def recipe_changes(run: RunFolder, resolved: dict[str, Any]) -> list[Change]:
-    return changes(with_defaults(run.recipe(), Recipe), resolved) if run.recipe() else []
+    if not run.recipe():
+        return []
+    stored = with_defaults(run.recipe(), Recipe)
+    # A stage is stored with all its method's options, so one that it lacks is newer. Those are off by default.
+    for name, stage in stored.get("stages", {}).items():
+        stage |= {
+            key: value for key, value in resolved["stages"].get(name, {}).items() if key not in stage and not value
+        }
+    return changes(stored, resolved)
 
 
 def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> bool:

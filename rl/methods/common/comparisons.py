@@ -7,44 +7,32 @@ import numpy as np
 
 from rl.core.errors import UserError
 from rl.core.sequences import Path, Sequence
+from rl.core.typed import text_of
 from rl.core.types import Message
-from rl.methods.common.demonstrations import as_messages, demonstration
+from rl.data import chats
+from rl.data.layouts import Layout
+from rl.methods.common.demonstrations import Turns, as_messages, encode_demonstration, prompt_of
+from rl.methods.common.records import layout_of
 from rl.models.rendering import Renderer
 from rl.rollout.classifier import RewardEncoder
 
-_PROMPTS = ("prompt", "question", "problem", "instruction", "input")
 
-
-def _columns(row: dict[str, Any]) -> str:
-    return ", ".join(column for column, value in row.items() if value not in (None, ""))
-
-
-def _value(value: Any) -> Any:
-    return value if isinstance(value, list) else [value] if isinstance(value, dict) and "role" in value else str(value)
-
-
-def _prompt(row: dict[str, Any]) -> Any:
-    column = next(filter(row.get, _PROMPTS), None)
-    if column == "instruction" and row.get("input"):
-        return f"{row[column]}\n\n{row['input']}"
-    return _value(row[column]) if column else ""
-
-
-def pair_of(place: str, row: dict[str, Any]) -> tuple[Any, Any, Any]:
+def pair_of(place: str, row: dict[str, Any], as_text: bool = False) -> tuple[Turns, Turns, Turns]:
     """The prompt and both replies, each as text or messages. Whole conversations lose their common opening."""
-    if row.get("chosen") is None or row.get("rejected") is None:
-        raise UserError(f"{place}: a row needs `chosen` and `rejected`, but this has: {_columns(row)}.\nRename them.")
-    chosen, rejected = _value(row["chosen"]), _value(row["rejected"])
-    prompt = _prompt(row)
+    layout = layout_of(place, row)
+    chosen, rejected = _side(layout, "chosen"), _side(layout, "rejected")
+    prompt = prompt_of(layout, as_text) if layout.column("prompt") else ""
+    if not as_text and isinstance(chosen, str) and isinstance(rejected, str):
+        chosen_turns, rejected_turns = chats.transcript_of(chosen), chats.transcript_of(rejected)
+        if chosen_turns and rejected_turns:
+            chosen, rejected = chosen_turns, rejected_turns
+
     if isinstance(chosen, list) and isinstance(rejected, list):
-        if not chosen or not rejected or not all(isinstance(m, dict) and "role" in m for m in (*chosen, *rejected)):
-            raise UserError(
-                f'{place}: each message must be such as {{"role": "user", "content": "text"}}.\nCorrect it.'
-            )
         shortest = min(len(chosen), len(rejected)) - 1
         shared = next((at for at in range(shortest) if chosen[at] != rejected[at]), shortest)
         if shared:
-            opening = as_messages(prompt, "user") if prompt and chosen[0]["role"] == "assistant" else []
+            continues = prompt and chosen[0]["role"] == "assistant"
+            opening = as_messages(prompt, "user") if continues else layout.opening(chosen[:shared])
             prompt, chosen, rejected = opening + chosen[:shared], chosen[shared:], rejected[shared:]
     elif not prompt and isinstance(chosen, str) and isinstance(rejected, str):
         common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
@@ -52,8 +40,19 @@ def pair_of(place: str, row: dict[str, Any]) -> tuple[Any, Any, Any]:
         prompt = opening_text + turn
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     if not prompt:
-        raise UserError(f"{place}: this pair has no prompt. It has: {_columns(row)}.\nAdd the column `prompt`.")
+        raise layout.lacks("this pair has no prompt. It needs the column `prompt`", "Add it.")
     return prompt, chosen, rejected
+
+
+def _side(layout: Layout, side: str) -> Turns:
+    column = layout.column(side) or side  # An empty text is a reply too.
+    value = layout.use(column, f"the {side} reply")
+    if value is None or value == []:
+        remedy = "Name their columns, as in `columns: {chosen: NAME, rejected: NAME}`."
+        raise layout.lacks("a row needs `chosen` and `rejected`", remedy)
+    if isinstance(value, list) or chats.is_chat(value):
+        return layout.decode(column, f"the {side} reply", chats.messages_of)
+    return text_of(value)
 
 
 def _pair(chosen: Sequence, rejected: Sequence) -> Sequence:
@@ -62,9 +61,9 @@ def _pair(chosen: Sequence, rejected: Sequence) -> Sequence:
 
 
 def preference(place: str, row: dict[str, Any], renderer: Renderer, chat_template: bool) -> Sequence:
-    prompt, *replies = pair_of(place, row)
-    rows = ({"prompt": prompt, "completion": reply, "tools": row.get("tools")} for reply in replies)
-    return _pair(*(demonstration(place, one, renderer, chat_template) for one in rows))
+    tools, as_text = layout_of(place, row).tools(), not (chat_template and renderer.has_template)
+    prompt, *replies = pair_of(place, row, as_text)
+    return _pair(*(encode_demonstration(place, prompt, reply, tools, renderer, as_text) for reply in replies))
 
 
 def _read_at(ids: list[int], positions: list[int]) -> Sequence:
@@ -80,14 +79,12 @@ def outcome_pair(place: str, row: dict[str, Any], encoder: RewardEncoder) -> Seq
 
 def steps_of(place: str, row: dict[str, Any]) -> tuple[list[Message], list[str], list[bool]]:
     """The prompt, all steps, and whether each is right, up to the first that is not."""
-    prompt, steps = _prompt(row), row.get("steps", row.get("completions"))
-    if not prompt or not steps or not isinstance(steps, list) or row.get("labels", row.get("label")) is None:
-        raise UserError(
-            f"{place}: a row needs `prompt`, a list of `steps`, and `labels` or `label`, but this has: "
-            f"{_columns(row)}.\nSee docs/stages.md."
-        )
-    labels = row.get("labels")
-    if labels is None and (wrong := str(row["label"]).removesuffix(".0")) in map(str, range(-1, len(steps))):
+    layout = layout_of(place, row)
+    steps = layout.use(layout.column("steps") or "steps", "the steps")
+    labels, first_wrong = layout.use("labels", "their labels"), layout.use("label", "their labels")
+    if not layout.column("prompt") or not steps or not isinstance(steps, list) or labels is first_wrong is None:
+        raise layout.lacks("a row needs `prompt`, a list of `steps`, and `labels` or `label`", "See docs/stages.md.")
+    if labels is None and (wrong := str(first_wrong).removesuffix(".0")) in map(str, range(-1, len(steps))):
         labels = [at != int(wrong) for at in range(len(steps))]
     if not isinstance(labels, list) or len(labels) != len(steps) or not all(label in (0, 1) for label in labels):
         raise UserError(
@@ -95,7 +92,7 @@ def steps_of(place: str, row: dict[str, Any]) -> tuple[list[Message], list[str],
             "the first wrong one, from 0, or -1.\nCorrect the row."
         )
     known = labels[: labels.index(False) + 1] if False in labels else labels
-    return as_messages(prompt, "user"), list(map(str, steps)), list(map(bool, known))
+    return layout.prompt(), list(map(str, steps)), list(map(bool, known))
 
 
 def labelled_steps(place: str, row: dict[str, Any], encoder: RewardEncoder) -> Sequence:

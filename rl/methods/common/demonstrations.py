@@ -1,26 +1,41 @@
 """From a row of supervised data to a sequence whose targets are the assistant's tokens."""
 
-import json
 from typing import Any
 
 from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
+from rl.core.tool_calls import Schema
+from rl.core.typed import text_of
 from rl.core.types import Call, Message
-from rl.models.chat.messages import standard
+from rl.data import chats
+from rl.data.choices import LETTERS
+from rl.data.columns import COLUMNS, REPLY_TO
+from rl.data.layouts import Layout
+from rl.methods.common.records import layout_of
 from rl.models.chat.replies import PartlyRendered
 from rl.models.rendering import Rendered, Renderer
 
-_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
+Turns = str | list[Message]
+
+# In Nemotron's data sets, the column `reasoning` says whether the reply has any.
+_REASONING_SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none")
 
 
 def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_template: bool = True) -> Sequence:
+    layout, as_text = layout_of(place, row), not (chat_template and renderer.has_template)
+    prompt, completion = _prompt_and_completion(layout, as_text)
+    return encode_demonstration(place, prompt, completion, layout.tools(), renderer, as_text)
+
+
+def encode_demonstration(
+    place: str, prompt: Turns, completion: Turns, tools: list[Schema] | None, renderer: Renderer, as_text: bool
+) -> Sequence:
     try:
-        prompt, completion = _prompt_and_completion(row)
-        if isinstance(prompt, str) and isinstance(completion, str) and not (chat_template and renderer.has_template):
+        if isinstance(prompt, str) and isinstance(completion, str) and as_text:
             calls = [_plain_call(prompt, completion, renderer)]
         else:
             context = [message | {"weight": 0} for message in as_messages(prompt, "user")]
-            calls = _assistant_calls(context + as_messages(completion, "assistant"), row, renderer)
+            calls = _assistant_calls(context + as_messages(completion, "assistant"), tools, renderer)
     except PartlyRendered as error:
         raise PartlyRendered(f"{place}: {error}") from error
     except UserError as error:
@@ -35,32 +50,74 @@ def demonstration(place: str, row: dict[str, Any], renderer: Renderer, chat_temp
     return Sequence(Sequence.of_calls(calls).paths)
 
 
-def _prompt_and_completion(row: dict[str, Any]) -> tuple[Any, Any]:
-    if row.get("messages"):
-        return [], _decoded(row["messages"])
-    for first, second in _PAIRS:
-        if row.get(first) and row.get(second) is not None:
-            prompt, completion = (v if isinstance(v, list) else str(v) for v in (row[first], row[second]))
-            return f"{prompt}\n\n{row['input']}" if first == "instruction" and row.get("input") else prompt, completion
-    present = ", ".join(column for column, value in row.items() if value not in (None, ""))
-    raise UserError(f"a row needs `messages`, or `prompt` and `completion`, but this has: {present}.\nRename them.")
+def prompt_of(layout: Layout, as_text: bool) -> Turns:
+    """With `as_text`, a prompt that is text stays so, and gets no system message or history."""
+    column = layout.column("prompt")
+    if as_text and column and column not in COLUMNS["chat"] and not chats.is_chat(layout.data[column]):
+        return layout.question(column)
+    return layout.prompt()
 
 
-def _decoded(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+def _prompt_and_completion(layout: Layout, as_text: bool) -> tuple[Turns, Turns]:
+    asked, replied = layout.column("prompt"), _reply_column(layout)
+    is_whole = asked in COLUMNS["chat"] or (not replied and asked and _holds_turns(layout.data[asked]))
+    if not replied and not is_whole:
+        needs = "a row needs `messages`, or `prompt` and `completion`"
+        raise layout.lacks(needs, "Name their columns, as in `columns: {prompt: NAME, completion: NAME}`.")
+    prompt = prompt_of(layout, as_text)
+    if is_whole and isinstance(prompt, list) and not (replied and prompt[-1]["role"] == "user"):
+        return [], _with_reasoning(prompt, layout)
+    assert replied
+    completion = _reply(layout, replied)
+    if layout.column("reasoning") and not as_text:
+        return prompt, _with_reasoning(as_messages(completion, "assistant"), layout)
+    return prompt, completion
 
 
-def as_messages(value: Any, role: str) -> list[Message]:
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    return list(map(standard, value))
+def _holds_turns(value: Any) -> bool:
+    return chats.is_chat(value) or (isinstance(value, str) and bool(chats.transcript_of(value)))
 
 
-def _assistant_calls(messages: list[Message], row: dict[str, Any], renderer: Renderer) -> list[Call]:
+def _reply_column(layout: Layout) -> str | None:
+    first = layout.column("completion")
+    partners = [name for name in REPLY_TO.get(layout.column("prompt") or "", ()) if layout.data.get(name) is not None]
+    return first if first in layout.choice.mapped or not partners else partners[0]
+
+
+def _reply(layout: Layout, column: str) -> Turns:
+    value = layout.use(column, "the reply")
+    if chats.is_chat(value):
+        return layout.decode(column, "the reply", chats.messages_of)
+    if column == "answers":  # The first of the accepted ones, as in SQuAD.
+        accepted = value.get("text", value) if isinstance(value, dict) else value
+        value = accepted[0] if isinstance(accepted, list) and accepted else accepted
+    options = layout.data.get("choices")
+    if column == "answer" and isinstance(options, list) and str(value) in map(str, range(len(options))):
+        return LETTERS[int(value)]
+    return text_of(value)
+
+
+def _with_reasoning(messages: list[Message], layout: Layout) -> list[Message]:
+    """A column of reasoning belongs to the last reply, unless that has it already."""
+    column, last = layout.column("reasoning"), messages[-1] if messages else {}
+    if not column or not isinstance(layout.data[column], str) or last.get("role") != "assistant":
+        return messages
+    reasoning = layout.data[column].strip()
+    if reasoning.casefold() in _REASONING_SWITCHES:
+        return messages
+    layout.use(column, "the reasoning")
+    return messages if reasoning in str(last["content"]) else [*messages[:-1], {"reasoning_content": reasoning} | last]
+
+
+def as_messages(value: Turns, role: str) -> list[Message]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _assistant_calls(messages: list[Message], tools: list[Schema] | None, renderer: Renderer) -> list[Call]:
     """Each reply, after the context that the model would see if it wrote that reply itself."""
     calls: list[Call] = []
     so_far: list[Rendered] = []
-    for text, reply in renderer.writer.exchanges(messages, _decoded(row.get("tools")) or None):
+    for text, reply in renderer.writer.exchanges(messages, tools):
         context = renderer.encode(text, so_far)
         # Encoded apart from the context, so that no token belongs to both.
         ids = renderer.continuation(context.ids[-1], reply) if context.ids else []

@@ -1,7 +1,5 @@
 """Finding prompts that are too long, before any weights load."""
 
-import json
-
 from rl.core.errors import UserError, describe
 from rl.core.types import Task
 from rl.models.rendering import Renderer
@@ -22,11 +20,11 @@ class LengthCheck:
             return True
         try:
             roles = tuple(message["role"] for message in task.messages)
-            size = len(json.dumps(task.messages, ensure_ascii=False).encode())
-            is_text = all(isinstance(message.get("content"), str) for message in task.messages)
+            size = sum(len(str(value).encode()) for message in task.messages for value in message.values())
+            is_text = not task.tools and all(isinstance(message.get("content"), str) for message in task.messages)
             if is_text and roles in self._overhead and size + self._overhead[roles] <= self._limit:
                 return True
-            text = self._renderer.text(task.messages)
+            text = self._renderer.text(task.messages, task.tools)
         except UnicodeError as error:
             raise UserError(f"{task.place}: the prompt holds half of a Unicode character.\nRemove it.") from error
         except UserError as error:

@@ -58,6 +58,8 @@ def preflight(recipe: Recipe) -> Preflight:
             spelling = "the model's own format" if renderer.template.dialect.native_calls else "the Hermes format"
             prepared.notes.append(f"Tool calls are in {spelling}, and read by the parser {renderer.round_trip.name}")
     envs = read_envs(prepared, renderer)
+    if any(task.tools for env in envs.values() for task in env.samples):
+        renderer.require_readable(calls=True)
     prepared.scores = [env for env in prepared.held_out if recipe.envs[env].graders]
     samples = {name: env.samples for name, env in envs.items()}
     prepared.warnings += run_plugins(_try_graders(recipe.envs, samples, recipe.is_local), recipe.is_local)
@@ -118,7 +120,8 @@ async def _try_graders(envs: dict[str, EnvConfig], samples: dict[str, list[Task]
             has_info = not asks_once(envs[env].plugin.load())
             for name, task in itertools.product(envs[env].graders, tasks):
                 made_up = Episode.from_text(task, str(task.data.get("answer", "0")))
-                error = _error_in(await runner.call((env, name), [made_up]), env, name, task)
+                verdict = await runner.call((env, name), [made_up])
+                error = _error_in(verdict, env, name, task, skipping_hint(env, envs[env]))
                 # A made-up episode lacks the `info` that the environment would have returned.
                 if error and task is tasks[0] and not (has_info and error.startswith("KeyError")):
                     warnings.append(f"envs.{env}.graders.{name} failed on a made-up reply: {error}")
@@ -127,14 +130,19 @@ async def _try_graders(envs: dict[str, EnvConfig], samples: dict[str, list[Task]
     return warnings
 
 
-def _error_in(verdict: Verdict, env: str, grader: str, task: Task) -> str | None:
+def skipping_hint(name: str, env: EnvConfig) -> str:
+    can_skip = "skip_unusable" in env.plugin.parameters()
+    return f" To leave out such rows, set envs.{name}.skip_unusable=0.05." if can_skip else ""
+
+
+def _error_in(verdict: Verdict, env: str, grader: str, task: Task, skipping: str) -> str | None:
     """Raises if every reply would fail in the same way."""
     if not isinstance(verdict, Fault):
         return verdict[0].error if verdict[0].value is None else None
     if verdict.kind == "input":
         raise UserError(
             f"{task.place}: the grader {grader} cannot grade this task: {verdict.error}.\n"
-            f"Change envs.{env}.graders.{grader}, or correct the row."
+            f"Change envs.{env}.graders.{grader}, or correct the row.{skipping}"
         )
     if _BUG.match(verdict.error):
         raise UserError(

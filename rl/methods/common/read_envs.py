@@ -1,15 +1,20 @@
 """Reading every environment's tasks, without duplicates and without what evaluation asks."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rl.config.recipe import EnvConfig
 from rl.core.api import Env
 from rl.core.errors import UserError, describe
 from rl.core.types import Task
+from rl.data.columns import column_name
 from rl.data.duplicates import remove_duplicates, remove_overlap, report_removed
+from rl.data.progress import with_progress
+from rl.data.reading import Reading
+from rl.data.row_env import RowEnv
 from rl.data.tasks import TaskSet
+from rl.methods.common.gradable import gradable
 from rl.methods.common.lengths import LengthCheck
 from rl.models.rendering import Renderer
 from rl.trainer.prepared import Prepared
@@ -25,6 +30,8 @@ class Splits:
     held_out: TaskSet
     samples: list[Task]
     """A task for each set of columns among them."""
+    reports: list[str]
+    """Which columns became what."""
 
 
 def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
@@ -43,13 +50,15 @@ def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
             f"{name}: {training}{len(sample):,} of {len(env.held_out):,} held-out tasks"
             + report_removed(env.train, env.held_out)
         )
+        prepared.notes += env.reports
     return envs
 
 
 def held_out_tasks(name: str, config: EnvConfig, count: int) -> list[Task]:
     """The tasks that a run would evaluate on, where there is no model to check their lengths against."""
     tasks = TaskSet(keep_repeats=config.dedupe == "none")
-    for task in _tasks(_build(name, config), name, "eval", config.max_tasks):
+    env = _build(name, config)
+    for task in _tasks(env, name, "eval", config, _reading(env, name)):
         tasks.add(task)
     remove_duplicates(tasks, config.dedupe)
     return tasks.sample(count)
@@ -69,16 +78,21 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
         raise UserError(f"envs.{name}.summarise_at is never reached in {prepared.max_seq_len} tokens.\nLower it.")
     samples: dict[frozenset[str], Task] = {}
     splits = {split: TaskSet(keep_repeats=config.dedupe == "none") for split in ("eval", "train")}
+    reports: dict[str, None] = {}
     for split, tasks in splits.items():
         if split == "train" and recipe.serves:
             continue
         reply = (split == "eval" and recipe.eval.max_new_tokens) or recipe.rollout.max_new_tokens
-        lengths = LengthCheck(renderer, prepared.max_seq_len - reply)
-        for task in _tasks(env, name, split, config.max_tasks):
-            if lengths.fits(task):
+        lengths, reading = LengthCheck(renderer, prepared.max_seq_len - reply), _reading(env, name)
+        for task in _tasks(env, name, split, config, reading):
+            if _fits(task, lengths, reading):
                 tasks.add(task)
                 if len(samples) < _MAX_COLUMN_SETS:
                     samples.setdefault(frozenset(k for k, v in task.data.items() if v is not None), task)
+        if reading and reading.rows:
+            reading.require_few_skipped()
+            reports[f"Columns of {name}: {reading.columns_report(_graded_columns(config))}"] = None
+            prepared.warnings += [warning for warning in reading.warnings() if warning not in prepared.warnings]
         if lengths.count:
             prepared.settle_long(f"envs.{name}: {lengths.report(split, 'prompt')} beside {reply} new tokens")
         if len(tasks) + tasks.removed.total() + lengths.count == config.max_tasks:
@@ -88,12 +102,37 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
         remove_duplicates(tasks, config.dedupe)
     if not (splits["train"] or splits["eval"] or recipe.serves):
         raise UserError(f"envs.{name} has no tasks.\nCheck its data, or remove it from the recipe.")
-    return Splits(splits["train"], splits["eval"], list(samples.values()))
+    return Splits(splits["train"], splits["eval"], list(samples.values()), list(reports))
 
 
-def _tasks(env: Env, name: str, split: str, limit: int) -> Iterator[Task]:
+def _reading(env: Env, name: str) -> Reading | None:
+    """None where the environment lists its tasks in a way of its own."""
+    return env.reading(f"envs.{name}") if isinstance(env, RowEnv) and type(env).tasks is RowEnv.tasks else None
+
+
+def _fits(task: Task, lengths: LengthCheck, reading: Reading | None) -> bool:
     try:
-        for task in itertools.islice(env.tasks(split) or (), limit):
+        return lengths.fits(task)
+    except UserError as error:
+        if not reading:
+            raise
+        reading.skip(task.place, error)
+        return False
+
+
+def _graded_columns(config: EnvConfig) -> frozenset[str]:
+    named = (grader.plugin.options.get("column") for grader in config.graders.values())
+    return frozenset(map(column_name, filter(None, named)))
+
+
+def _tasks(env: Env, name: str, split: str, config: EnvConfig, reading: Reading | None) -> Iterator[Task]:
+    try:
+        if reading and isinstance(env, RowEnv):
+            tasks: Iterable[Task] = env.read(split, reading)
+            tasks = gradable(tasks, name, config, reading) if env.skip_unusable else tasks
+        else:
+            tasks = env.tasks(split) or ()
+        for task in with_progress(itertools.islice(tasks, config.max_tasks), f"Reading {name}", f"{split} tasks"):
             if not isinstance(task, Task):
                 raise UserError(f"envs.{name}: tasks() gave a {type(task).__name__}.\nIt must give rl.Task objects.")
             yield task

@@ -13,8 +13,10 @@ from rl.algorithms.credit import weigh
 from rl.config.recipe import Recipe
 from rl.config.stage import StageConfig
 from rl.core.errors import UserError
-from rl.core.plugins import DataSource
+from rl.core.plugins import DataSource, Function
 from rl.core.sequences import Sequence
+from rl.data.reading import Chores
+from rl.data.row_env import Share
 from rl.learner.step import Objective, Outputs
 from rl.methods.base import Artifact, Method
 from rl.methods.common.encoder import RowEncoder
@@ -37,10 +39,18 @@ class RowConfig(StageConfig):
     """The options of every method that trains on rows. Extend it to add more."""
 
     train: Sources = Field(min_length=1)
-    """The training rows: a file, a data set on the hub or an earlier stage, or a list of them."""
-    eval: DataSource | None = None
+    """The training rows: a file, a pattern with `*`, a data set on the hub or an earlier stage, or a list of them."""
+    eval: list[DataSource] | DataSource | None = None
     """Held-out rows. A mapping here is the recipe's section `eval` instead."""
-    eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    columns: dict[str, str | Literal[False]] = {}
+    """Which of your columns holds what, as in `{prompt: my_question}`. See docs/data.md."""
+    filter: Function | dict[str, Any] | None = None
+    """Keeps only the rows whose columns have these values, or for which this function returns true."""
+    transform: Function | None = None
+    """A function from a row to another, or to None to leave it out."""
+    skip_unusable: Share = 0.0
+    """Leaves out rows that cannot be used, up to this share of them, and lists their places."""
+    eval_share: Share = 0.0
     """Holds out this share of the prompts of `train`, each with all its rows."""
     batch_size: PositiveInt = 32
     """Rows in a step, over all ranks."""
@@ -122,7 +132,9 @@ class RowMethod(Method[C]):
             prepared.scores.append(self.name)
 
         read = functools.partial(self.read, encoder=RowEncoder(prepared.model, renderer))
-        files = RowFiles(self.name, config.train, config.eval, config.eval_share, config.dedupe)
+        chores = Chores(f"stages.{self.name}", config.columns, config.filter, config.transform, config.skip_unusable)
+        held_out = [config.eval] if isinstance(config.eval, str) else config.eval or []
+        files = RowFiles(self.name, config.train, held_out, config.eval_share, config.dedupe, chores)
         read_examples(prepared, files, read, renderer, evaluated)
         rows = len(prepared.examples)
         if rows and "steps" not in recipe.model_fields_set:

@@ -75,6 +75,18 @@ class GraderRunner:
             self._worst[key] = pick([self._worst[key], *(s.value for s in verdict if s.value is not None)])
         return verdict
 
+    def synchronous(self, env: str) -> list[str]:
+        """The graders that run in processes. The others tend to call a model, which costs time or money."""
+        return [name for name in self._graders[env] if (env, name) not in self._async]
+
+    async def call_each(self, key: Key, episodes: list[Episode]) -> list[Verdict]:
+        """A verdict for each of several unrelated episodes."""
+        if len(episodes) > 1 and not self._traits[key].group and self._pool.mean_s.get(key, 1) < _QUICK_S:
+            together = await self.call(key, episodes)
+            if not isinstance(together, Fault):
+                return [[score] for score in together]
+        return await asyncio.gather(*(self.call(key, [episode]) for episode in episodes))
+
     async def _call(self, key: Key, episodes: list[Episode]) -> Verdict:
         timeout_s, group = self._traits[key].timeout_s, self._traits[key].group
         if key not in self._async:

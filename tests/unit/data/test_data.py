@@ -72,7 +72,7 @@ REFUSED = {
     "quote.csv": (CSV + '"Never closed,3\nNext,4\n', "line 5: the quotes in this row do not pair up"),
     "twice.csv": ("question,answer,answer\na,1,2\n", "two columns are named 'answer'"),
     "headless.csv": ("What is 1?,1\nWhat is 2?,2\n", "no prompt was found"),
-    "blank.csv": (CSV + ",3\n", "line 5: no prompt was found"),
+    "blank.csv": (CSV + ",3\n", "line 5: its `question` is blank"),
     "empty.csv": ("question,answer\n", "has no rows"),
     "legacy.csv": (CSV.encode("cp1252"), "Save it again as UTF-8"),
     "cut.jsonl": (JSONL + '{"question": "a"\n' + JSONL, "line 3: this is not JSON"),

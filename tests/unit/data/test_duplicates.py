@@ -132,4 +132,4 @@ def test_supervised_rows_lose_repeats_and_evaluation_questions(project):
     write_rows(project / "held.jsonl", [{"conversations": turns}])
     prepared = prepare_stage(load_recipe("recipe.yaml", ["stages.sft={use: sft, train: chats.csv, eval: held.jsonl}"]))
     assert list(prepared.examples) == ["chats.csv, line 2", "chats.csv, line 4"]
-    assert "removed 1 exact duplicates from train, 1 evaluation" in prepared.notes[-1]
+    assert "removed 1 exact duplicates from train, 1 evaluation" in "".join(prepared.notes)

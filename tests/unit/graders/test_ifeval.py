@@ -115,3 +115,30 @@ def test_gpt4_scores_as_in_the_paper():
     met = sum(score.parts["instructions"] * count for score, count in zip(scores, counts, strict=True))
     assert sum(score.value for score in scores) / len(rows) == pytest.approx(0.769, abs=0.01)
     assert met / sum(counts) == pytest.approx(0.836, abs=0.01)
+
+
+def tulu_score(reference, reply):
+    task = rl.Task("t", "Write.", {"ground_truth": reference})
+    return rl.testing.grade(ifeval, rl.Episode.from_text(task, reply)).value
+
+
+@pytest.mark.parametrize(
+    ("reference", "good", "bad"),
+    [
+        ('{"func_name": "validate_lowercase", "N": null}', "ok then", "Ok then"),
+        ('{"func_name": "validate_word_constraint", "N": 3, "quantifier": "around"}', "a b c d", "a b c d e"),
+        ('{"func_name": "verify_keyword_frequency", "word": "tea", "N": 1}', "Tea, steam", "tea tea"),
+        ('{"func_name": "verify_bullet_points", "N": 2, "word": null}', "* a\n* b", "* a"),
+        ('{"func_name": "validate_choice", "options": ["yes", "no"]}', "Yes.", "y"),
+        ({"func_name": "verify_keywords", "keyword_list": ["tea"]}, "tea", "coffee"),
+        ("[{'instruction_id': ['punctuation:no_comma', 'startend:quotation'], 'kwargs': [None, None]}]", '"a"', '"a,"'),
+    ],
+)
+def test_the_constraints_of_tulu(reference, good, bad):
+    assert (tulu_score(reference, good), tulu_score(reference, bad), tulu_score(reference, "")) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("reference", ['{"func_name": "rhymes"}', "[{'instruction_id': ['rhymes'], 'kwargs': [None]}]"])
+def test_a_constraint_of_tulu_that_is_not_known_is_refused_by_name(reference):
+    with pytest.raises(rl.UserError, match="rhymes"):
+        tulu_score(reference, "a")

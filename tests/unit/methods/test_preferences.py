@@ -136,14 +136,14 @@ def test_pairs_are_read_in_the_usual_forms():
     assert pair_of("row", {"chosen": [ask, good], "rejected": [ask, bad]}) == ([ask], [good], [bad])
     assert pair_of("row", {"prompt": "Hi", "chosen": [ask, good], "rejected": [ask, bad]}) == ([ask], [good], [bad])
     opening = "\n\nHuman: Hi\n\nAssistant:"
-    assert pair_of("row", {"chosen": f"{opening} Yes", "rejected": f"{opening} No"}) == (opening, " Yes", " No")
+    assert pair_of("row", {"chosen": f"{opening} Yes", "rejected": f"{opening} No"}, True) == (opening, " Yes", " No")
     assert steps_of("row", {"prompt": "Hi", "completions": list("abc"), "labels": [1, 0, 1]})[2] == [True, False]
 
 
 @pytest.mark.parametrize(
     ("read", "row", "message"),
     [
-        (pair_of, {"prompt": "Hi", "good": "a", "bad": "b"}, "this has: prompt, good, bad"),
+        (pair_of, {"prompt": "Hi", "good": "a", "bad": "b"}, "this row has: prompt, good, bad"),
         (pair_of, {"chosen": "a", "rejected": "b"}, "no prompt"),
         (steps_of, {"prompt": "Hi", "steps": ["a"], "label": 1}, "first wrong one"),
         (steps_of, {"prompt": "Hi", "steps": ["a"], "labels": [True, False]}, "each of the 1 steps"),
@@ -178,10 +178,11 @@ def test_a_held_out_prompt_is_not_trained_with_other_replies(project):
 
 def test_no_part_of_a_prompt_is_lost_or_repeated():
     assert (
-        pair_of("", {"instruction": "Sum up", "input": "Text", "chosen": "a", "rejected": "b"})[0] == "Sum up\n\nText"
+        pair_of("", {"instruction": "Sum up", "input": "Text", "chosen": "a", "rejected": "b"}, True)[0]
+        == "Sum up\n\nText"
     )
     opening = "\n\nHuman: Hi\n\nAssistant:"
-    assert pair_of("", {"chosen": f"{opening} a{opening} c", "rejected": f"{opening} b"}) == (
+    assert pair_of("", {"chosen": f"{opening} a{opening} c", "rejected": f"{opening} b"}, True) == (
         opening,
         f" a{opening} c",
         " b",

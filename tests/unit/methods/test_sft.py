@@ -47,8 +47,8 @@ def test_a_model_without_a_template_learns_the_completion_and_to_stop(tmp_path):
     [
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[4]]}, "a part of type image"),
         ({"messages": CHAT[:2]}, "no reply"),
-        ({"text": "hello"}, "but this has: text"),
-        ({"messages": ["hello"]}, "cannot render"),
+        ({"text": "hello"}, "but this row has: text"),
+        ({"messages": ["hello"]}, "not a list of messages"),
     ],
 )
 def test_rows_that_would_teach_the_wrong_thing_are_refused(tiny, row, message):
