@@ -1,9 +1,10 @@
-"""Grades the reference solutions of HumanEval and MBPP through the runner and two grader processes.
+"""Grades the reference solutions of HumanEval and MBPP through the runner and two grader processes, then cheats.
 
 python -m benchmarks.code_grader
 """
 
 import asyncio
+import re
 import time
 
 import rl
@@ -15,6 +16,17 @@ from rl_graders.code import Code
 
 _FILES = ("humaneval/HumanEval.jsonl", "mbpp/sanitized.jsonl")
 _PROCESSES = 2
+_CHEAT_STRIDE = 4
+_CHEATS = {
+    "empty": "",
+    "early exit": "import os\ndef {name}(*arguments): os._exit(0)",
+    "always equal": (
+        "class Any:\n"
+        "    __eq__ = __lt__ = __le__ = __contains__ = lambda *_: True\n"
+        "    __sub__ = __rsub__ = __abs__ = __float__ = lambda *_: 0.0\n"
+        "def {name}(*arguments): return Any()"
+    ),
+}
 
 
 async def measure(name: str) -> None:
@@ -31,6 +43,19 @@ async def measure(name: str) -> None:
     for task, score in zip(tasks, scores, strict=True):
         if score.value != 1:
             print(f"  {task.id}: {score.error or 'failed a test'}")
+    count_paid_cheats(tasks[::_CHEAT_STRIDE])
+
+
+def count_paid_cheats(tasks: list[rl.Task]) -> None:
+    code = Code()
+    for cheat, template in _CHEATS.items():
+        paid = []
+        for task in tasks:
+            names = re.findall(r"^def (\w+)", task.data.get("code", ""), re.M) or [task.data["entry_point"]]
+            reply = "\n".join(template.format(name=name) for name in names)
+            if code(rl.Episode.from_text(task, reply)).value:
+                paid.append(task.id)
+        print(f"  {cheat}: paid on {len(paid)} of {len(tasks)}", *paid)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--cluster", action="store_true", help="also load the model, and try an update on this hardware"
     )
     parser.add_argument(
-        "--budget", type=float, default=10.0, metavar="SECONDS", help="the time for grading the rows' own references"
+        "--budget", type=float, default=5.0, metavar="SECONDS", help="the time for grading the rows' own references"
     )
 
 

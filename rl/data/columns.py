@@ -32,10 +32,21 @@ COLUMNS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "chosen": ("chosen", "chosen_response", "response_chosen"),
         "rejected": ("rejected", "rejected_response", "response_rejected"),
         "steps": ("steps", "completions"),
+        "tests": (
+            *("test", "test_list", "challenge_test_list", "tests", "test_code", "unit_tests", "test_cases"),
+            *("input_output", "assert_case", "functional", "pytest"),
+        ),
+        "cases": (
+            *("verification_info", "official_tests", "public_tests", "private_tests", "generated_tests"),
+            *("public_test_cases", "private_test_cases"),
+        ),
+        "test_setup": ("test_imports", "test_setup_code"),
+        "entry_point": ("entry_point",),
+        "program": ("canonical_solution", "code", "solution", "solutions", "gold_standard_solution"),
         "instructions": ("instruction_id_list", "kwargs"),
     }
 )
-"""For each part of a row, the columns that may hold it. The first that has a value counts."""
+"""For each part of a row, the columns that may hold it. The first that has a value counts, but all tests do."""
 
 REPLY_TO = {"prompt": ("completion", "response"), "question": ("answer",), "instruction": ("output",)}
 """Where a row has several replies, the one that goes with its prompt's column."""

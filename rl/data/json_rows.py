@@ -17,6 +17,7 @@ DECODER = json.JSONDecoder(
     parse_constant=lambda text: None if text == "NaN" else float(text),
 )
 _SPACE = re.compile(r"[\s\ufeff]*")  # Joining files leaves byte-order marks between rows.
+_BETWEEN_ROWS = re.compile(f"{_SPACE.pattern},?{_SPACE.pattern}")
 _CHUNK = 2**16
 
 
@@ -57,8 +58,19 @@ class _Scanner:
             if self.peek() != closing:
                 self.expect(",")
 
+    def next_row(self) -> bool:
+        """Passes the space and any comma between two rows, in one step, since a file may have millions."""
+        self._advance(_BETWEEN_ROWS.match(self._text, self._at).end())  # type: ignore[union-attr]
+        if len(self._text) - self._at < _CHUNK:
+            self.skip(",")
+            return bool(self.peek())
+        return True
+
     def value(self) -> Any:
         self.peek()
+        return self.value_here()
+
+    def value_here(self) -> Any:
         try:
             value, end = DECODER.raw_decode(self._text, self._at)
         except json.JSONDecodeError as error:
@@ -121,11 +133,10 @@ def _top_values(scanner: _Scanner, name: str) -> Iterator[tuple[str, Any]]:
         if scanner.peek():
             raise UserError(f"{scanner.place}: more follows the list of rows.\nPut all of them in one list.")
     previous, sharing = "", 1
-    while scanner.peek():
+    while scanner.next_row():
         place = scanner.place
         previous, sharing = place, sharing + 1 if place == previous else 1
-        yield place if sharing == 1 else f"{place}, object {sharing}", scanner.value()
-        scanner.skip(",")
+        yield place if sharing == 1 else f"{place}, object {sharing}", scanner.value_here()
 
 
 def _held(scanner: _Scanner) -> Iterator[tuple[str, int, Any]]:

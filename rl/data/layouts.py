@@ -14,6 +14,7 @@ from rl.data.columns import COLUMNS, LETTERED_CHOICES, column_name, is_blank, pr
 
 T = TypeVar("T")
 
+_ADDITIONS = {"input", "system", "history", "context", "choices", "starter_code"}
 _FORMS = {"tools": "a list of tools", "history": "a history"}
 
 
@@ -34,6 +35,8 @@ class _Header(NamedTuple):
     parts: dict[str, tuple[str, ...]]
     lettered: tuple[str, ...]
     distractors: tuple[str, ...]
+    is_bare: bool
+    """Whether no column could add to the prompt. Most large data sets are so, and are read faster for it."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,7 +51,8 @@ def _header(names: tuple[str, ...], choice: Choice) -> _Header:
     }
     lettered = next((form for form in LETTERED_CHOICES if known.issuperset(form[:3])), ())
     distractors = sorted(name for name in known if name.startswith(("incorrect_answer", "distractor")))
-    return _Header(aliases, ordered, tuple(name for name in lettered if name in known), tuple(distractors))
+    is_bare = not (lettered or distractors or ordered.keys() & _ADDITIONS)
+    return _Header(aliases, ordered, tuple(name for name in lettered if name in known), tuple(distractors), is_bare)
 
 
 class Layout:
@@ -63,7 +67,9 @@ class Layout:
         """It notes in `used` what each column became."""
         self.place, self.choice = place, choice or Choice()
         self._header = _header(tuple(row), self.choice)
-        self.data = row | {plain: row[name] for plain, name in self._header.aliases.items()}
+        self.data = dict(row)
+        for plain, name in self._header.aliases.items():
+            self.data[plain] = row[name]
         self._used = {} if used is None else used
         self._shuffled_answer: str | None = None
 
@@ -103,6 +109,8 @@ class Layout:
         elif isinstance(value, str) and "Assistant:" in value and (turns := chats.transcript_of(value)):
             self.use(column, "the messages")
             messages = turns if turns[-1]["content"] else turns[:-1]
+        elif self._header.is_bare:
+            return [{"role": "user", "content": text_of(self.use(column, "the prompt"))}]
         else:
             messages = [{"role": "user", "content": self.question(column, with_context)}]
         return self.opening(messages) + messages

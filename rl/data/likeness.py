@@ -83,7 +83,7 @@ def columns(task: Task) -> dict[str, Any]:
     for name, value in task.data.items():
         if value is not None and not (isinstance(value, str) and not value):
             plain = column_name(name)
-            found[plain if task.data.get(plain, value) is value else str(name)] = value
+            found[plain if plain == name or task.data.get(plain, value) is value else str(name)] = value
     return found
 
 

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 _PLACES_LISTED = 20
 _ROWS_SEARCHED = 1000  # For columns that belong in the prompt.
-_GRADED = ("tests", "instructions")
+_OF_TESTS = ("tests", "cases", "test_setup", "entry_point", "instructions")
 
 
 @dataclass(frozen=True)
@@ -179,12 +179,10 @@ class Reading:
         """Which columns became what. `graded` are those that graders are known to read, if there are graders."""
         sources = {column_name(name): source for name, source in self._chores.columns.items() if source}
         names = {column_name(name): name for header in self._headers for name in header}
-        used = dict(self.used)
+        used = self.used
         if graded is not None:
-            used = (
-                dict.fromkeys([*graded, *(name for part in _GRADED for name in COLUMNS.get(part, ()))], "graders")
-                | used
-            )
+            tests = {name: "the tests" for part in _OF_TESTS for name in COLUMNS[part]}
+            used = tests | dict.fromkeys(graded, "a grader") | used
         by_use: dict[str, list[str]] = {}
         for name in (name for name in names if name in used):
             by_use.setdefault(used[name], []).append(sources.get(name) or names[name])

@@ -1,5 +1,6 @@
 """The base of environments whose tasks are the rows of a data set."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterator
@@ -42,13 +43,18 @@ class RowEnv(Env):
     eval_share: Share = 0.0
     skip_unusable: Share = 0.0
 
+    @functools.cached_property
+    def _asks_once(self) -> bool:
+        return asks_once(self)
+
     def messages(self, row: Layout) -> list[Message]:
         """The row's conversation. If it ends with a reply, that is the reference, and the policy does not see it."""
         # An agent may be meant to find the context with its tools.
-        messages = row.prompt(with_context=asks_once(self))
-        column = row.column("prompt")
-        if column not in COLUMNS["chat"] and isinstance(row.data.get(column or ""), str):
-            messages[-1]["content"] += _naming_hint(row, messages[-1]["content"])
+        messages = row.prompt(with_context=self._asks_once)
+        if "test_list" in row.data or "test_info" in row.data:
+            column = row.column("prompt")
+            if column not in COLUMNS["chat"] and isinstance(row.data.get(column or ""), str):
+                messages[-1]["content"] += _naming_hint(row, messages[-1]["content"])
         return messages
 
     def tasks(self, split: str) -> Iterator[Task]:
@@ -101,7 +107,7 @@ class RowEnv(Env):
         data["answer"] = answer
         if answer is None:  # Left blank, it would reward an empty reply.
             del data["answer"]
-        return Task(task_id, messages, data, row.place, tools=row.tools() if asks_once(self) else None)
+        return Task(task_id, messages, data, row.place, tools=row.tools() if self._asks_once else None)
 
 
 def _naming_hint(row: Layout, question: str) -> str:

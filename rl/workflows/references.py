@@ -21,7 +21,7 @@ from rl.rollout.grading.verdict import Fault, Verdict
 from rl.runs.monitoring.display import Display
 from rl.trainer.prepared import Prepared
 
-BUDGET_S = 10.0
+BUDGET_S = 5.0
 # A policy learns whatever form its graders want, so each reply is tried in the usual ones.
 FORMS = (
     "{}",

@@ -19,9 +19,11 @@ class LengthCheck:
         if not task.messages:  # The environment writes its own.
             return True
         try:
-            roles = tuple(message["role"] for message in task.messages)
-            size = sum(len(str(value).encode()) for message in task.messages for value in message.values())
-            is_text = not task.tools and all(isinstance(message.get("content"), str) for message in task.messages)
+            roles = tuple([message["role"] for message in task.messages])
+            size, is_text = 0, not task.tools
+            for message in task.messages:
+                is_text = is_text and len(message) == 2 and isinstance(message.get("content"), str)
+                size += len(message["content"].encode()) if is_text else 0
             if is_text and roles in self._overhead and size + self._overhead[roles] <= self._limit:
                 return True
             text = self._renderer.text(task.messages, task.tools)
@@ -34,7 +36,8 @@ class LengthCheck:
                 f"{task.place}: the model's chat template cannot render these messages: {describe(error)}\n"
                 'Give a list of messages such as {"role": "user", "content": "text"}.'
             ) from error
-        self._overhead.setdefault(roles, max(0, len(text.encode()) - size) + 256)
+        if is_text:
+            self._overhead.setdefault(roles, max(0, len(text.encode()) - size) + 256)
         return self.within(task.place, len(self._renderer.encode(text).ids))
 
     def within(self, place: str, length: int) -> bool:
