@@ -12,10 +12,11 @@ from rl.data.columns import column_name, is_blank
 
 _ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "bot", "model", "chatgpt"), "assistant"),
+    **dict.fromkeys(("gpt", "bot", "model", "chatgpt", "bing", "bard"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
+_SPEAKERS = ("system", "developer", "user", "assistant", "tool", *_CALLING_ROLES)
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -57,6 +58,8 @@ def _message(turn: dict[str, Any]) -> Message:
     message = {column_name(key): value for key, value in turn.items() if value is not None}
     if "role" not in message and "from" in message:
         speaker, said = message.pop("from"), message.pop("value", None)
+        if _ROLES.get(column_name(speaker), column_name(speaker)) not in _SPEAKERS:
+            raise ValueError(f"a turn is from {speaker!r}, and not from human, gpt, system or a tool")
         kept = {key: message[key] for key in ("weight", "loss", "tool_calls", *REASONING_FIELDS) if key in message}
         message = {"role": speaker} | ({} if said is None else {"content": said}) | kept
     if not isinstance(message.get("role"), str):

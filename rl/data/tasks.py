@@ -21,7 +21,7 @@ class TaskSet:
     """One split of one environment. Tasks wait in a temporary file, so their size costs no memory."""
 
     def __init__(self, keep_repeats: bool = False) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._numbers: dict[str, int] = {}
         self._offsets = array("Q", [0])

@@ -153,6 +153,11 @@ def test_a_demonstration_trains_its_replies(command, row, trained, shown):
     assert all(text in line["context"] for text in shown)
 
 
+def test_a_speaker_that_is_not_known_is_refused(command):
+    row = {"conversations": [turn("human.", "Q"), turn("gpt", "R")]}
+    assert "a turn is from 'human.'" in command("preview", [row], *stage("sft"), status=2)
+
+
 def test_a_row_labelled_false_is_not_imitated(command):
     rows = [
         {"prompt": "Q", "completion": text, "label": label}
