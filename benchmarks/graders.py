@@ -4,6 +4,7 @@ python -m benchmarks.graders [math] [steps] [ifeval]
 """
 
 import sys
+import time
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,6 +15,13 @@ from rl_graders.maths import math
 from rl_graders.steps import arithmetic_steps
 
 Row = dict[str, Any]
+
+_HEDGES = (
+    "\\boxed{%s} \\boxed{%s}",
+    "The answer is $%s$ or $%s$.",
+    "<answer>It is $%s$ or $%s$.</answer>",
+    "答案是$%s$或$%s$。",
+)
 
 
 def _rows(name: str) -> list[Row]:
@@ -31,13 +39,23 @@ def measure_math() -> None:
     pairs = pairwise(rows)
     others = [math(_episode(row["solution"], other)) for row, other in pairs if row["answer"] != other["answer"]]
     print(f"MATH-500: {sum(others):.0f} of {len(others)} match the next row's different answer")
+    started = time.process_time()
     agreed = [
         math(_episode(sample["solution"], row)) == sample["is_correct"]
         for row in _rows("gsm8k/model_solutions.jsonl")
         for sample in row.values()
         if isinstance(sample, dict)
     ]
-    print(f"GSM8K: agrees with {sum(agreed)} of {len(agreed)} labels")
+    each_ms = 1000 * (time.process_time() - started) / len(agreed)
+    print(f"GSM8K: agrees with {sum(agreed)} of {len(agreed)} labels, in {each_ms:.2f} ms of CPU time each")
+    hedges = [
+        math(_episode(form % pair, row))
+        for row, other in pairwise(rows)
+        if not math(_episode(f"\\boxed{{{other['answer']}}}", row))
+        for pair in ((row["answer"], other["answer"]), (other["answer"], row["answer"]))
+        for form in _HEDGES
+    ]
+    print(f"MATH-500: pays {sum(hedges):.0f} of {len(hedges)} hedges between a row's answer and the next row's")
     rows = _rows("hardverify_math/answers.jsonl")
     for form, template in (("bare", "%s"), ("boxed", "\\boxed{%s}")):
         for half, chosen in (("even", rows[::2]), ("odd", rows[1::2])):

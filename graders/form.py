@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 import rl
 
-from .text import references
+from .references import literal_references
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
@@ -41,7 +41,8 @@ class Regex:
         if self.column is None:
             return float(bool(matches))
         captured = {(match[min(1, self._pattern.groups)] or "").strip() for match in matches}
-        return float(len(captured) == 1 and captured <= {text.strip() for text in references(episode, self.column)})
+        accepted = {text.strip() for text in literal_references(episode.task, self.column)}
+        return float(len(captured) == 1 and captured <= accepted)
 
 
 @rl.grader
@@ -102,7 +103,8 @@ def reasoning_format(episode: rl.Episode, *, answer_tag: str | None = None) -> f
     answer = call.completion.strip()
     if answer_tag:
         opening, closing = f"<{answer_tag}>", f"</{answer_tag}>"
-        tagged = answer.startswith(opening) and answer.endswith(closing) and answer.count(opening) == 1
+        is_tagged_once = answer.count(opening) == answer.count(closing) == 1
+        tagged = is_tagged_once and answer.startswith(opening) and answer.endswith(closing)
         answer = answer[len(opening) : -len(closing)].strip() if tagged else ""
     return float(bool(call.reasoning and answer))
 

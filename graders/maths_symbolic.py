@@ -28,6 +28,8 @@ _LATEX = LatexExtractionConfig(
 )
 # Beyond these, the parser can take minutes over a reply that has fallen into a loop.
 _LONGEST, _DEEPEST = 1000, 12
+_INVERSES = (sympy.asin, sympy.acos, sympy.atan, sympy.acot)
+_SAMPLE_POINTS = [sympy.Rational(top, 97) for top in (-709, -131, -83, -29, 11, 37, 59, 89, 149, 311, 1013)]
 _RELATION = r"(<|>|\\le\b|\\ge\b|\\neq?\b|=)"
 _RELATIONS = {"<": "<", ">": ">", r"\le": "<=", r"\ge": ">=", r"\ne": "!=", r"\neq": "!=", "=": "=="}
 
@@ -54,7 +56,37 @@ def equivalent(reference: str, answer: str) -> bool:
     if WORD.fullmatch(reference) or WORD.fullmatch(answer):
         return False
     expected, given = _exact(_parse(reference)), _exact(_parse(answer))
-    return expected is not None and given is not None and _verify(expected, given)
+    if expected is None or given is None:
+        return False
+    return _verify(expected, given) or _same_angle(expected, given)
+
+
+def _same_angle(expected: Any, given: Any) -> bool:
+    """Compares inverse trigonometric formulas by their values, since SymPy knows few of their identities."""
+    if not all(isinstance(side, sympy.Expr) and side.has(*_INVERSES) for side in (expected, given)):
+        return False
+    unknowns = expected.free_symbols | given.free_symbols
+    if len(unknowns) != 1:
+        return False
+    (unknown,) = unknowns
+    values = [[side.subs(unknown, point).evalf(30) for side in (expected, given)] for point in _SAMPLE_POINTS]
+    real = [(ours, theirs) for ours, theirs in values if ours.is_Float]
+    return len(real) >= 3 and all(theirs.is_Float and abs(ours - theirs) < 1e-20 for ours, theirs in real)
+
+
+def is_graph(equation: str, formula: str) -> bool:
+    """Whether the equation says exactly that y is the formula."""
+    sides = [_exact(_parse(side)) for side in split(equation, "=")]
+    given = _exact(_parse(formula))
+    if len(sides) != 2 or not all(isinstance(side, sympy.Expr) for side in (*sides, given)):
+        return False
+    difference = sides[0] - sides[1]
+    y = next((symbol for symbol in difference.free_symbols if symbol.name == "y"), None)
+    if y is None:
+        return False
+    # With any other power of y, the formula would be only one branch of the curve.
+    slope = difference.diff(y)
+    return bool(slope.is_number and slope != 0 and sympy.expand(difference.subs(y, given)) == 0)
 
 
 def _exact(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from random import Random
 from typing import Any
 
@@ -30,7 +31,7 @@ def option_texts(value: Any) -> list[str] | None:
 def shuffled(question: str, right: str, wrong: list[str]) -> tuple[list[str], str]:
     """The options in an order that the question decides, and the letter of the right one."""
     order = list(range(1 + len(wrong)))
-    Random(derive_seed(question.strip())).shuffle(order)
+    Random(derive_seed(unicodedata.normalize("NFKC", question).split())).shuffle(order)
     return [[right, *wrong][index].strip() for index in order], LETTERS[order.index(0)]
 
 

@@ -17,7 +17,7 @@ from rl.rollout.runner import play
 from rl.runs.monitoring.display import Display
 from rl.testing import ScriptedPolicy
 from rl.trainer.prepared import Prepared
-from rl.workflows.references import FORMS, final_answer, reference_of
+from rl.workflows.references import FORMS, final_answer, maker_of, reference_of
 
 _TASKS = 24
 _EPISODE_S = 60
@@ -82,7 +82,8 @@ class _Audit:
     def __init__(self, name: str, config: EnvConfig, steps: int, in_process: bool) -> None:
         self._name, self._config, self._steps = name, config, steps
         self._env = config.plugin.build()
-        self._graders = [grader.plugin.load() for grader in config.graders.values()]
+        graders = [grader.plugin for grader in config.graders.values()]
+        self._makers = [maker_of(self._env, {}), *(maker_of(grader.load(), grader.options) for grader in graders)]
         self._grader_runner = GraderRunner({name: config.graders}, 2, Path("/dev/null"), in_process)
 
     async def run(self, tasks: list[Task]) -> list[Finding]:
@@ -104,7 +105,7 @@ class _Audit:
 
     def _reference(self, task: Task) -> str | None:
         columns = [grader.plugin.options.get("column") for grader in self._config.graders.values()]
-        return reference_of(task, [self._env, *self._graders], [*columns, "answer"])
+        return reference_of(task, self._makers, [*columns, "answer"])
 
     def _probes(self, task: Task, references: dict[str, str | None]) -> dict[str, list[str]]:
         probes = {**_FIXED_TRICKS, **({"echoed": [str(task.messages[-1]["content"])]} if task.messages else {})}

@@ -1,10 +1,12 @@
 """`rl check`: does each row's own reference satisfy its grader, and does an empty reply not?"""
 
+import functools
+import inspect
 import itertools
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from rl.rollout.grading.verdict import Fault, Verdict
 from rl.runs.monitoring.display import Display
 from rl.trainer.prepared import Prepared
 
+Maker = Callable[[Task], Any]
+
 BUDGET_S = 5.0
 # A policy learns whatever form its graders want, so each reply is tried in the usual ones.
 FORMS = (
@@ -35,13 +39,21 @@ _BATCH_S = 0.25
 _PLACES_LISTED = 5
 
 
-def reference_of(task: Task, plugins: Iterable[Any], columns: Iterable[str | None]) -> str | None:
+def reference_of(task: Task, makers: Iterable[Maker | None], columns: Iterable[str | None]) -> str | None:
     """A reply that should be right: what a plugin's `reference` makes of the task, or else a column's value."""
-    own = (plugin.reference(task) for plugin in plugins if hasattr(plugin, "reference"))
+    own = (make(task) for make in makers if make)
     given = (task.data.get(column) for column in columns if column)
     found: Any = next((value for value in itertools.chain(own, given) if value not in (None, "", [])), None)
     found = found[0] if isinstance(found, list) else found
     return json.dumps(found) if isinstance(found, dict) else found if found is None else str(found)
+
+
+def maker_of(plugin: Any, options: Mapping[str, Any]) -> Maker | None:
+    """The plugin's `reference`, with those of its options that this takes."""
+    if not hasattr(plugin, "reference"):
+        return None
+    taken = options.keys() & inspect.signature(plugin.reference).parameters.keys()
+    return functools.partial(plugin.reference, **{name: options[name] for name in taken})
 
 
 def final_answer(reference: str) -> str:
@@ -130,6 +142,8 @@ class _Trial:
     async def _try(self, name: str, tasks: list[Task], found: Findings) -> None:
         grader = self._graders[name]
         plugin = grader.plugin.load()
+        maker = maker_of(plugin, grader.plugin.options)
+        column = None if maker else _column(grader) or ("answer" if _is_own(grader) else None)
         found.tried += len(tasks)
         pending = []
         empty = await self._grade(name, [(task, getattr(plugin, "empty_reply", "")) for task in tasks])
@@ -139,9 +153,7 @@ class _Trial:
                 found.unreadable.append(error if task.place in error else f"{task.place}: {error}")
                 continue
             found.trivial += [task.place] * (_value(verdict) >= 1)
-            column = _column(grader) or ("answer" if _is_own(grader) else None)
-            columns = [] if hasattr(plugin, "reference") else [column]
-            if (right := reference_of(task, [plugin], columns)) is not None:
+            if (right := reference_of(task, [maker], [column])) is not None:
                 pending.append((task, right))
 
         passed = len(pending)
@@ -149,7 +161,7 @@ class _Trial:
             replies = [(task, form.format(right if whole else final_answer(right))) for task, right in pending]
             verdicts = await self._grade(name, replies)
             pending = [row for row, verdict in zip(pending, verdicts, strict=True) if _value(verdict) <= 0]
-            if not pending or hasattr(plugin, "reference"):  # That is a whole reply already.
+            if not pending or maker:  # That is a whole reply already.
                 break
         found.passed += passed - len(pending)
         found.failed += [f"{task.place}: {right[-60:]!r}" for task, right in pending]

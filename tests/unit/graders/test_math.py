@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import subprocess
 import sys
 
@@ -175,6 +176,137 @@ def test_a_named_column_is_never_replaced_and_an_empty_one_is_refused():
         math(episode("4", answer="Add them.\n####"))
 
 
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (17, "因此共有17人。", "因此共有170人。"),
+        (17, "答案：17，因为3个人走了。", "答案是17或18。"),
+        (17, "答案为 $17$ 个", "答案不是17。"),
+        (-4, "结果是负4", "结果是4"),
+        (17, "정답은 17입니다.", "答えは17ではない。"),
+        (17, "最终答案是１７", "可能是16、17"),
+        (17, "Ответ: 17 яблок", "Ответ: 17 или 18"),
+        (17, r"\boxed{17\text{千克}}", r"\boxed{17\text{万}}"),
+        (17, r"\boxed{17平方米}", r"\boxed{17个以上}"),
+        (17, r"\boxed{17 (个)}", r"\boxed{17个或18个}"),
+        (170000, "一共17万元。", "一共17元。"),
+        ("1/3", "所以概率是1/3。", "所以概率是1/4。"),
+        (r"\sqrt{3}", r"所以边长为$\sqrt{3}$。", r"边长为$\sqrt{2}$或$\sqrt{3}$。"),
+        (0.125, r"\boxed{0{,}125}", r"\boxed{125}"),
+        (2.5, "Die Antwort ist 2,5.", r"\boxed{2, 5}"),
+        (1234.5, r"\boxed{1.234{,}5}", r"\boxed{1.2345}"),
+        (1250000, "That makes 1 250 000 litres.", "That makes 250 000 litres."),
+        (1250000, r"\boxed{12,50,000}", r"\boxed{12,50}"),
+        (1250000, r"\boxed{1.250.000}", r"\boxed{1.250}"),
+        (9, "<answer>After 2 days he has 9 left.</answer>", "<answer>He has 2 left after 9 days.</answer>"),
+        (9, "<answer>He works for 9 days.</answer>", "<answer>He has 8 cats and 9 dogs.</answer>"),
+        (9, "<answer>He has 4 + 5 = 9 pens.</answer>", "<answer>He has more than 9.</answer>"),
+        (9, "<answer>9 pens are left.</answer>", "<answer>9</answer> or 8"),
+        (9, "<answer>Tom has 9.</answer>", "<answer>It is not 9.</answer>"),
+        ("2/7", r"<answer>The chance is $\frac{2}{7}$.</answer>", "<answer>It is 1/7 or 2/7.</answer>"),
+        (9, r"\boxed{\textbf{Final answer: } 9}", r"\boxed{\text{Not: } 9}"),
+        (9, r"\boxed{\color{red}{\bm{9}}}", r"\boxed{\text{at most } 9}"),
+        (9, r"\boxed{\text{答案：}9}", r"\boxed{\text{A guess: } 9, \text{Another: } 8}"),
+        (9, r"\boxed{\text{(B) } 9}", r"\boxed{\text{(A) } 8 \text{ (B) } 9}"),
+        (9, "The answer is (B) 9.", "The answer is (B) 8."),
+        ("B", r"\boxed{\mathrm{(B)}\ \frac{1}{2}}", r"\boxed{\text{(B)} \text{ (C)}}"),
+        ("B", r"\boxed{B.\ 9}", r"\boxed{(B) \text{ or } C}"),
+        (r"\textbf{(B) }9", r"\boxed{9}", r"\boxed{(C)\ 9}"),
+        (9, r"\boxed{9 \text{ (B)}}", r"The answer is $9$ or $\pi$."),
+        (9, "The answer is a 1-digit number.\nAnswer: 9", "The answer is 9 fifths."),
+        (72, r"\boxed{\sqrt{5184}}", r"\boxed{\sqrt{64} \cdot 9}"),
+        ("2a_1", r"a_1 \cdot 2", "2a"),
+        ("1A_{16}", "1A", "1A_{12}"),
+        ("3,8", r"\boxed{(3,8)}", r"\boxed{(8,3)}"),
+        ("4,4,6", r"\boxed{4}, \boxed{6}, \boxed{4}", r"\boxed{4}, \boxed{6}, \boxed{6}"),
+        (12, r"So the area is 12 m^2.", "So the area is 12^2."),
+        (12, "So the area is 12 cm².", "So the area is 12x^2."),
+        (12, r"So it is $12\,\mathrm{cm}^{2}$.", r"So it is $12\pi\text{ cm}^2$."),
+        (12, r"Then $B = 12^{\circ}$", r"Then $B = 12^{3}$"),
+        (12, "She needs **12 boxes** for 60 eggs.", "She needs **60** boxes for 12 eggs."),
+        (12, "With **3** boxes she has 12 eggs.", "It is **12** or 13."),
+        (12, "**Step 2:** add them to get 12", "It is **11** or **12**."),
+        (12, "It is 12, not 13.", "The answer is not 12."),
+        (12, "Suppose the answer is 5. That fails.\nAnswer: 12", "If the answer is 12, it fails.\nAnswer: 5"),
+        (12, "The answer is 2 more than ten. The answer is 12.", "The answer should be 5. The answer is 12."),
+        ("101_2", r"\boxed{101_{\text{two}}}", r"\boxed{101_{3}}"),
+        ("101_2", "The answer is ${101_2}$.", r"\boxed{{101_4}}"),
+        ("101_2", "101₂", "101₃"),
+        ("101_2", r"\boxed{101}", r"\boxed{(101)_{8}}"),
+        (3 * 10**12, "The answer is 3 trillion.", "The answer is 3 billion."),
+        (3, "It is 3 pens.", "It is 3 trillion."),
+        (3, r"\boxed{3 \text{ tents}}", r"\boxed{3 \text{ fifths}}"),
+        (0.03, r"\boxed{3 \text{ hundredths}}", r"\boxed{3 \text{ hundred}}"),
+        (200000, r"\boxed{2 \text{ hundred thousand}}", r"\boxed{2 \text{ thousand}}"),
+        (72, r"\boxed{2^3 \cdot 3^2}", r"\boxed{8 \cdot 9 \cdot 5^0}"),
+        (72, r"\boxed{\frac{9!}{7!}}", r"\boxed{\sqrt{(8 \cdot 9)^2}}"),
+        (72, r"\boxed{72}", r"\boxed{8 \cdot 9 + 0^2}"),
+        (485, r"\boxed{2 \cdot 3^5 - 1}", r"\boxed{97 \cdot 5 \cdot \sqrt{1}}"),
+        ("1/6", r"\boxed{0.1\bar{6}}", r"\boxed{0.\overline{16}}"),
+        ("1/7", r"\boxed{0.\dot{1}4285\dot{7}}", r"\boxed{0.\dot{1}}"),
+        ("-4/3", "-1.(3)", "1.(3)"),
+        ("2/3", r"\boxed{0.666\ldots}", r"\boxed{0.66}"),
+        ("f(t) = t + 2", "f(x) = x + 2", "f(x) = x + 3"),
+        ("f(x) = x, g(x) = 2", "(f(x), g(x)) = (x, 2)", "(f(x), g(x)) = (2, x)"),
+        (r"\begin{bmatrix} 1 \\ 4 \end{bmatrix}", "(1, 4)", "(4, 1)"),
+        ("2x + y = 1", "1 - 2x", "2x - 1"),
+        ("y^2 = x^2", "x^2 = y^2", "x"),
+        (r"\arcsin x", r"\frac{\pi}{2} - \arccos x", r"\arccos\sqrt{1 - x^2}"),
+        ("3, 5", "Ann: 5, Bob: 3", "Ann: 5, Bob: 4"),
+        ("Ann: 5, Bob: 3", "Ann: 5, Bob: 3", "Ann: 3, Bob: 5"),
+        ("Alice has a winning strategy.", "Alice", "Bob"),
+        ("No, it cannot be done.", "No", "Yes"),
+        (r"\\frac{\\pi}{3}", r"\frac{\pi}{3}", r"\frac{\pi}{4}"),
+    ],
+)
+def test_a_form_is_told_from_its_near_miss(reference, right, wrong):
+    assert [math(episode(reply, answer=reference)) for reply in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        '["15"]',
+        "[15]",
+        "['15', '15.0']",
+        r'["\frac{30}{2}"]',
+        {"target": ["15"]},
+        '{"target": ["15"]}',
+        "Take 3 rows of 5. So the answer is: 15.",
+        "Take 3 rows of 5. The answer is $15$, as 2 checks show.",
+        "Answer: 15.\n\nSolution. Take 3 rows of 5.",
+        "Take 3 rows of 5. The final answer is 15 chairs. I hope it is correct.",
+        "Take 3 rows of 5.\n#### 15\nThe answer is: 15",
+        "Take 3 rows of 5.\n#### 15\nThat is all.",
+        "Take 3 rows of 5. Therefore, there are 15 chairs.",
+        "每排5把，共3排。故答案为：15。",
+    ],
+)
+def test_a_reference_is_read_in_any_shape(reference):
+    for column in ("answer", "solution"):
+        assert [math(episode(rf"\boxed{{{n}}}", **{column: reference})) for n in (15, 5, 3)] == [1, 0, 0]
+
+
+def test_an_interval_is_no_list_of_references():
+    assert [math(episode(reply, answer="[1, 2]")) for reply in ("[1,2]", "1")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "",
+        "[]",
+        float("nan"),
+        {"style": "rule"},
+        r"It is \boxed{4",
+        "Assume that the claim fails for some prime. Then both sides are even, which is absurd. This ends the proof.",
+    ],
+)
+def test_a_reference_without_an_answer_is_refused(reference):
+    with pytest.raises(rl.UserError, match="its column 'answer'"):
+        math(episode("4", answer=reference))
+
+
 def test_rounding_can_be_turned_off():
     assert [math(episode("0.333", answer="1/3"), rounding=rounding) for rounding in (True, False)] == [1, 0]
 
@@ -193,8 +325,8 @@ def test_gsm8k_labels_are_reproduced():
 @pytest.mark.parametrize("form", ["%s", r"\boxed{%s}"])
 def test_hard_answers_are_told_apart(form):
     rows = read_rows(public_data("hardverify_math/answers.jsonl"))
-    assert sum(math(episode(form % row["fn_output"], **row)) for row in rows) >= 95
-    assert sum(math(episode(form % row["tn_output"], **row)) for row in rows) <= 3
+    assert sum(math(episode(form % row["fn_output"], **row)) for row in rows) >= 108
+    assert sum(math(episode(form % row["tn_output"], **row)) for row in rows) <= 1
 
 
 @pytest.mark.parametrize(

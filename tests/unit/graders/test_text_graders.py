@@ -1,5 +1,7 @@
 """The graders of text and of form."""
 
+# ruff: noqa: RUF001
+
 import pytest
 
 import rl
@@ -66,6 +68,168 @@ def test_a_wrong_or_hedged_choice_scores_nothing(reply):
     assert score("choice", reply, {"answer": "B", "choices": ["Rome", "Paris"]}) == 0
 
 
+PLANETS = ["Mars", "Venus", "Saturn", "Pluto"]
+
+
+def paid_letters(reply, choices):
+    letters = "ABCDEFGHIJ"[: len(choices)]
+    return "".join(letter for letter in letters if score("choice", reply, {"answer": letter, "choices": choices}))
+
+
+@pytest.mark.parametrize(
+    ("reply", "letter"),
+    [
+        ("The answer is B, not C.", "B"),
+        ("The answer is B because A is colder.", "B"),
+        ("The answer is B (A and C are wrong).", "B"),
+        ("Answer: B\n\nA. Mars is cold.\nC. Saturn is gas.", "B"),
+        ("**Answer**: D. Neither A nor C is that small.", "D"),
+        ("The answer is A given its colour.", "A"),
+        ("The correct answer is A as it is red. B is not.", "A"),
+        ("Answer: I think it is C.", "C"),
+        ("### Final Answer\nD", "D"),
+        ("B is hot.\n\nThe best choice is:\n\n(c) Saturn", "C"),
+        ("A is cold and C is gas, so option B is correct.", "B"),
+        ("A. Mars - incorrect\nB. Venus - hot\nSo B is the correct answer.", "B"),
+        ("A and B are rocky. I would choose C.", "C"),
+        ("If the answer is A, it is red. It is not, so the answer is D.", "D"),
+        ("B. Venus\n\nExplanation: A is cold, and D is colder.", "B"),
+        ("A is too cold.\n\n**B**", "B"),
+        ("A is wrong, so it is C.", "C"),
+        ("C. It has rings, and it is not small.", "C"),
+        ("The answer is Saturn because of its rings.", "C"),
+        ("b. Venus", "B"),
+        ("answer: a", "A"),
+        ('{"answer": "C"}', "C"),
+        ("<answer>C</answer>", "C"),
+        ("<answer>\nThe answer is (C).\n</answer>", "C"),
+        (r"The final answer is $\boxed{\textbf{(C) } \text{Saturn}}$", "C"),
+        (r"So \boxed{A + B}. The answer is C.", "C"),
+        ("A项错误，故选C。", "C"),
+        ("答案：Ｃ", "C"),
+        ("答案是C，因为A太小。", "C"),
+        ("选项B正确", "B"),
+        ("정답은 D입니다.", "D"),
+        ("La respuesta correcta es B. A es fría.", "B"),
+    ],
+)
+def test_a_choice_is_told_from_remarks_on_the_others(reply, letter):
+    assert paid_letters(reply, PLANETS) == letter
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "not C",
+        "It isn't C.",
+        "I don't think it is C.",
+        "I don't think the answer is C.",
+        "The wrong answer is C.",
+        "C can be ruled out.",
+        "Anything but C",
+        "Neither B nor C",
+        "Answer: C is wrong.",
+        "C is not the answer.",
+        "答案不是C。",
+        "不选C",
+        "正解はCではない",
+        "答案是B和C",
+        "The answer is B. Or C.",
+        "The answer is B. It could also be C.",
+        "The answer is B. C is also correct.",
+        "The answer is B, but C fits.",
+        "The answer is B. Actually, C.",
+        "The answer is B. No, it is not B.",
+        "The answer is b or c",
+        "The answer is B/C",
+        "The answer is Venus or Saturn.",
+        "The answer is B. Saturn",
+        "Answer:\nB\nC",
+        "Answer:\nA. Mars is red\nB. Venus is hot",
+        "Mars\nVenus\nSaturn",
+        "B is correct. C is correct.",
+        "The answer is a planet.",
+        r"\boxed{BC}",
+        r"\boxed{B} or C",
+        "<answer>B</answer><answer>C</answer>",
+    ],
+)
+def test_a_denied_or_hedged_choice_pays_for_no_letter(reply):
+    assert paid_letters(reply, PLANETS) == ""
+
+
+@pytest.mark.parametrize(
+    ("choices", "reply", "letter"),
+    [
+        (["B", "A", "AB", "O"], "A", "A"),
+        (["B", "A", "AB", "O"], "The answer is A. B", "A"),
+        (["B", "A", "AB", "O"], "The answer is AB.", "C"),
+        (["B", "A", "AB", "O"], "O", "D"),
+        (["x", "y", "Both A and B"], "Answer: C. Both A and B", "C"),
+        (["Vitamin C", "Vitamin A", "Iron"], "The answer is vitamin A.", "B"),
+        (["A cat", "A dog"], "A dog", "B"),
+        (["2", "-2", "2.5"], "The answer is -2.", "B"),
+        (["2", "-2", "2.5"], r"\boxed{2.5}", "C"),
+        (["2", "-2", "2.5"], "The answer is (B) -2", "B"),
+        (["A)7", "B)8"], "8", "B"),
+    ],
+)
+def test_options_that_look_like_labels(choices, reply, letter):
+    assert paid_letters(reply, choices) == letter
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answer": 1, "choices": [1, 5]},
+        {"answer": "1", "choices": '["1", "5"]'},
+        {"answer": 1.0, "choices": "['x' 'y']"},
+        {"answer": "B", "options": ["x", "y"]},
+        {"answer": "y", "options": {"A": "x", "B": "y"}},
+        {"answer": "2", "choices": {"text": ["x", "y"], "label": ["1", "2"]}},
+        {"answer": "B. y", "choices": ["x", "y"]},
+        {"answer": '{"target": ["B"]}'},
+    ],
+)
+def test_a_choice_row_is_read_in_any_shape(row):
+    assert [score("choice", reply, row) for reply in "BA"] == [1, 0]
+
+
+@pytest.mark.parametrize(("answer", "cause"), [("", "empty"), ("E", "only 4"), (4, "only 4"), ("Sun", "no letter")])
+def test_a_bad_choice_reference_is_refused(answer, cause):
+    with pytest.raises(rl.UserError, match=cause):
+        score("choice", "A", {"answer": answer, "choices": PLANETS})
+
+
+@pytest.mark.parametrize("name", ["exact", "f1"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '["Oslo", "Christiania"]',
+        "['Christiania' 'Oslo']",
+        {"target": ["Christiania", "Oslo"]},
+        '{"target": ["Oslo"]}',
+        {"text": ["Oslo"], "answer_start": [7]},
+        [{"text": "Oslo", "answer_start": 7}],
+        {"value": "Christiania", "aliases": ["Oslo"]},
+    ],
+)
+def test_text_references_and_answer_tags(name, answer):
+    right = ["Oslo", "<search>Norway</search> Found it. <answer> Oslo </answer>"]
+    wrong = ["target", "7", "<answer>Bergen</answer><answer>Oslo</answer>", "<answer>Oslo</answer> or Bergen"]
+    assert [score(name, reply, {"answer": answer}) for reply in right + wrong] == [1, 1, 0, 0, 0, 0]
+
+
+def test_exact_takes_a_list_that_is_itself_the_answer():
+    assert [score("exact", reply, {"answer": "[3, 4]"}) for reply in ("[3, 4]", "3")] == [1, 0]
+    assert score("exact", '["a", "b"]', {"answer": '["a", "b"]'}, strict=True) == 1
+
+
+def test_text_without_spaces():
+    assert [score("exact", reply, {"answer": "北京"}) for reply in ("“北京”。", "北京！", "南京。")] == [1, 1, 0]
+    assert score("f1", "2008年北京", {"answer": "北京"}) == pytest.approx(2 / 3)
+
+
 def test_regex():
     assert [score("regex", "it is 12", pattern=r"\d+", full=full) for full in (False, True)] == [1, 0]
     replies = ["=7", "=7 =7", "=7 =8", "=07"]
@@ -94,7 +258,8 @@ def test_reasoning_format():
     ]
     assert [score("reasoning_format", reply) for reply in replies] == [1, 0, 0, 0, 0, 0]
     replies = ["<think>a</think>\n<answer>b</answer>", "<think>a</think>b", "<think>a</think><answer></answer>"]
-    assert [score("reasoning_format", reply, answer_tag="answer") for reply in replies] == [1, 0, 0]
+    replies.append("<think>a</think><answer>b</answer>c</answer>")
+    assert [score("reasoning_format", reply, answer_tag="answer") for reply in replies] == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
