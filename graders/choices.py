@@ -7,7 +7,7 @@ from typing import Any
 import rl
 
 from .choices_extract import Options, chosen, clean
-from .references import decoded, references, right_reply
+from .references import cell, decoded, references, right_reply
 
 
 def _right_reply(task: rl.Task, column: str = "answer", choices: str = "choices") -> str:
@@ -18,6 +18,7 @@ def _options_and_right(task: rl.Task, column: str, choices: str) -> tuple[Option
     columns = rl.COLUMNS["choices"] if choices == "choices" else (choices,)
     texts, labels = _texts_and_labels(next(filter(None, map(task.data.get, columns)), None))
     options = Options(_without_letters([clean(text) for text in texts]))
+    _require_unambiguous(cell(task, column), texts, labels)
     return options, {_right_letter(text.strip(), texts, labels, options) for text in references(task, column)}
 
 
@@ -28,6 +29,14 @@ def choice(episode: rl.Episode, *, column: str = "answer", choices: str = "choic
     options, right = _options_and_right(episode.task, column, choices)
     picked = chosen(episode.completion, options)
     return float(len(picked) == 1 and picked <= right)
+
+
+def _require_unambiguous(reference: Any, texts: list[str], labels: list[str]) -> None:
+    """An integer is an index. Digits in a text may as well be an option."""
+    digits = reference.strip() if isinstance(reference, str) else ""
+    is_index = digits.isdecimal() and digits not in labels and int(digits) < len(texts)
+    if is_index and digits in texts and texts[int(digits)] != digits:
+        raise rl.UserError(f"its answer {digits!r} could be an index or a choice. Give the letter, or an integer")
 
 
 def _texts_and_labels(listed: Any) -> tuple[list[str], list[str]]:

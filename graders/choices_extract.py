@@ -44,7 +44,8 @@ _DENIED_BEFORE = re.compile(
 )
 _DENIED_AFTER = re.compile(
     rf"{_FILLER}(?:[:-] ?)?(?:(?:(?:is|are|can be|would be) )?(?:also |clearly |all |both )?"
-    r"(?:wrong|incorrect|false|ruled out|eliminated)\b|(?:is|are|does|do|can) ?(?:not|n['\u2019]t)\b"
+    r"(?:wrong|incorrect|false|ruled out|eliminated|an? (?:distractor|trap))\b|\? ?no\b"
+    r"|(?:is|are|does|do|can) ?(?:not|n['\u2019]t)\b"
     rf"|项?[都均是]?(?:错|不正确|不对|不符合)|{LATE_NEGATION}|は(?:誤り|間違|不正解))",
     re.I,
 )

@@ -215,7 +215,3 @@ def _message(content: Any) -> bytes:
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="replace")
-
-
-def _trimmed(output: bytes) -> list[bytes]:
-    return [line.rstrip() for line in output.rstrip().splitlines()]

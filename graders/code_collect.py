@@ -54,7 +54,7 @@ def _is_test(name: str, function: Any) -> bool:
 
 def _is_test_class(name: str, value: type) -> bool:
     """Any other class with test methods counts too, unless it is a mixin or needs arguments."""
-    has_tests = any(member.startswith("test_") for member in dir(value))
+    has_tests = any(member.startswith("test") for member in dir(value))
     is_plain = not value.__subclasses__() and "__init__" not in vars(value)
     return name.startswith("Test") or (has_tests and is_plain)
 

@@ -119,6 +119,8 @@ class Rewriter(ast.NodeTransformer):
         return self._with_changes(node, node)
 
     def visit_Assert(self, node: ast.Assert) -> list[ast.stmt]:
+        if isinstance(node.test, ast.Tuple) and node.test.elts:  # `assert (check, "message")` would always pass.
+            node.test = node.test.elts[0]
         return self._check(node, node)
 
     def visit_Expr(self, node: ast.Expr) -> Any:

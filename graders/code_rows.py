@@ -121,9 +121,11 @@ def _possible_solution(row: Row) -> str | None:
 
 
 def _tests(row: Row, task: rl.Task) -> list[Suite] | Program | None:
-    if source := _source(row, _TESTS):
-        return [_suite(row, source)]
     function = _first(row, _FUNCTION_NAMES)
+    if source := _source(row, _TESTS):
+        beside = [case for column in _CASES if function for case in _cases(row.get(column), column, function)]
+        calls = [case for case in beside if isinstance(case, Call)]
+        return [_suite(row, source), *(call_suites(calls, _first(row, _STARTERS) or "") if calls else [])]
     cases = [case for column in (*_TESTS, *_CASES) for case in _cases(row.get(column), column, function)]
     if cases:
         return _from_cases(row, cases, task)

@@ -27,7 +27,9 @@ _VALUE = re.compile(
     rf"(?:\\?%|分之\d+| {PARTS}|(?: ?{SCALE})*)"
 )
 _OPERAND = re.compile(
-    r"(?:[\d)}] *(?:[-+*/^x\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)|[\^_\u221a\u00b1]|\\sqrt|\\pm|sqrt)[ ({$]*$"
+    r"(?:[\d)}] *(?:[-+*/^x\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)|[\^_\u221a\u00b1]|\\sqrt|\\pm|sqrt|根号"
+    r"|\b(?:root of|negative of|minus|twice|(?:half|thirds?|quarters?) of)"
+    r"|\banswer is (?:at least|at most|\w+ than))[ ({$]*$"
 )
 _FACTOR = re.compile(r" *(?:\^|\\pi|\u03c0|\\sqrt|\u221a)|[a-z]\b")
 _UNIT_POWER = re.compile(
@@ -37,7 +39,8 @@ _UNIT_POWER = re.compile(
 )
 _BOLD = re.compile(r"\*\*(?<![\d)]\*\*)([^*\n]+)\*\*|\\(?:textbf|mathbf) ?\{([^{}]+)\}")
 _DENIED = re.compile(rf"{NEGATION}(?: be| equal to| equal)?[ $*]*$", re.I)
-_DENIED_LATE = re.compile(rf"\w?{LATE_NEGATION}")
+_DENIED_LATE = re.compile(rf"\w?{LATE_NEGATION}|[*$]* is (?:wrong|incorrect)\b")
+_DENIED_BOX = re.compile(rf"{NEGATION}(?: be| equal to| equal)?[ $*]*\\boxed", re.I)
 _RESULT = re.compile(r"(?:=|\b(?:is|are|equals|gets?|gives?|ha(?:s|ve)|makes?|so|total of)|[是为得有])[ $\\(]*$")
 _CIRCUMSTANCE = re.compile(
     r"\b(?:for|after|in|on|over|from|with|among|across|during|below|above|under|than|all|the|out of|each of)[ $]*$",
@@ -78,7 +81,7 @@ def boxes(text: str) -> list[str] | None:
 def final_answers(reply: str, numeric: bool) -> list[str]:
     """Everything that the reply puts forward as final. `numeric` says that a plain number is expected."""
     boxed = boxes(reply)
-    if boxed is None or re.search(r"\\b(?:o(?:xe?)?)?$", reply):
+    if boxed is None or (boxed and _DENIED_BOX.search(reply)) or re.search(r"\\b(?:o(?:xe?)?)?$", reply):
         return []
     if boxed and numeric:  # A box does not settle it if the reply goes on to offer another answer.
         after = reply[reply.rindex(boxed[-1]) + len(boxed[-1]) :]

@@ -84,11 +84,10 @@ def _content(content: Any) -> Any:
     return content if isinstance(content, list) else text_of(content)
 
 
-def _weight(value: Any) -> int:
-    weight = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}.get(str(value).strip().lower())
-    if weight is None:
-        raise ValueError(f"a message has the weight {value!r}, which must be 0 or 1")
-    return weight
+def _weight(value: Any) -> float:
+    text = str(value).strip().lower()
+    weight = float({"false": "0", "true": "1"}.get(text, text))
+    return int(weight) if weight.is_integer() else weight
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:

@@ -17,6 +17,10 @@ def option_texts(value: Any) -> list[str] | None:
     if isinstance(value, dict):
         is_lettered = "".join(sorted(map(str, value))).upper() == LETTERS[: len(value)]
         value = [value[key] for key in sorted(value)] if is_lettered else value.get("text")
+    if isinstance(value, str) and value.startswith("a ) "):  # As in MathQA.
+        value = re.split(r" , (?=[b-z] \) )", value)
+    if isinstance(value, list) and all(isinstance(option, dict) and "text" in option for option in value):
+        value = [option["text"] for option in value]
     if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
         return None
     if any(isinstance(option, dict | list) for option in value):

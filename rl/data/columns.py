@@ -1,6 +1,7 @@
 """The one table of the names that data sets give their columns."""
 
 import functools
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -13,12 +14,12 @@ COLUMNS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "prompt": (
             *_CHATS,
             *("prompt", "question", "problem", "instruction", "input", "query", "text"),
-            *("question_content", "problem_statement", "problem_description", "description"),
+            *("question_content", "problem_statement", "problem_description", "description", "ctx"),
         ),
         "input": ("input",),
         "system": ("system", "system_prompt", "system_message"),
         "history": ("history",),
-        "context": ("context", "passage", "article", "document", "story", "paragraph"),
+        "context": ("context", "passage", "article", "document", "story", "paragraph", "body"),
         "choices": ("choices", "options", "answer_choices", "endings"),
         "starter_code": ("starter_code",),
         "tools": ("tools", "functions"),
@@ -27,7 +28,7 @@ COLUMNS: Mapping[str, tuple[str, ...]] = MappingProxyType(
             *("label", "gold", "reference", "expected", "expected_output", "solution", "output", "response"),
             *("completion", "answerkey", "answer_key", "answer_index", "golden_answers", "correct", "cop"),
         ),
-        "completion": ("completion", "response", "output", "solution", "answer", "target", "answers"),
+        "completion": ("completion", "response", "output", "solution", "answer", "target", "answers", "answerkey"),
         "reasoning": ("reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought", "complex_cot"),
         "chosen": ("chosen", "chosen_response", "response_chosen"),
         "rejected": ("rejected", "rejected_response", "response_rejected"),
@@ -46,7 +47,7 @@ COLUMNS: Mapping[str, tuple[str, ...]] = MappingProxyType(
         "instructions": ("instruction_id_list", "kwargs"),
     }
 )
-"""For each part of a row, the columns that may hold it. The first that has a value counts, but all tests do."""
+"""For each part of a row, the columns that may hold it. The first that has a value counts, except among tests."""
 
 REPLY_TO = {"prompt": ("completion", "response"), "question": ("answer",), "instruction": ("output",)}
 """Where a row has several replies, the one that goes with its prompt's column."""
@@ -78,6 +79,9 @@ PART_OF_A_PROMPT = frozenset(
     }
 )
 """A row is probably misread if one of these goes unused."""
+
+NUMBERED_CHOICE = re.compile(r"(answer|option|choice|ending|sol)_?[a-e0-4]")
+"""Such options are not listed, since data sets differ in whether their labels count from 0 or from 1."""
 
 
 @functools.lru_cache(maxsize=4096)

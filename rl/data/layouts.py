@@ -15,6 +15,7 @@ from rl.data.columns import COLUMNS, LETTERED_CHOICES, column_name, is_blank, pr
 T = TypeVar("T")
 
 _ADDITIONS = {"input", "system", "history", "context", "choices", "starter_code"}
+_OPTIONAL = _ADDITIONS | {"tools", "reasoning"}
 _FORMS = {"tools": "a list of tools", "history": "a history"}
 
 
@@ -42,13 +43,16 @@ class _Header(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _header(names: tuple[str, ...], choice: Choice) -> _Header:
     aliases = {column_name(name): name for name in names if column_name(name) not in names}
-    known, mapped = {*names, *aliases} - choice.ignored, choice.mapped
+    whole_parts = (name for part in choice.ignored & _OPTIONAL for name in COLUMNS[part])
+    known, mapped = {*names, *aliases}.difference(choice.ignored, whole_parts), choice.mapped
     parts = {part: [name for name in columns if name in known] for part, columns in COLUMNS.items()}
     if {"query", "entry_point", "starter_code"} <= known:  # In LeetCodeDataset, `prompt` holds only imports.
         parts["prompt"].sort(key=lambda name: name != "query")
     ordered = {
         part: tuple(sorted(found, key=lambda name: name not in mapped)) for part, found in parts.items() if found
     }
+    if "choices" in choice.ignored:
+        known = set()
     lettered = next((form for form in LETTERED_CHOICES if known.issuperset(form[:3])), ())
     distractors = sorted(name for name in known if name.startswith(("incorrect_answer", "distractor")))
     is_bare = not (lettered or distractors or ordered.keys() & _ADDITIONS)
@@ -94,6 +98,15 @@ class Layout:
         parts = {name: columns for name, columns in self._header.parts.items() if name != part}
         self._header = self._header._replace(parts=parts)
 
+    def prefer(self, part: str, column: str) -> None:
+        """Makes this column the part's first, unless the recipe has mapped one."""
+        if self.column(part) not in self.choice.mapped:
+            self._header = self._header._replace(parts=self._header.parts | {part: (column,)})
+
+    def filled(self, part: str) -> list[str]:
+        """All the part's columns that have a value."""
+        return [name for name in self._header.parts.get(part, ()) if not is_blank(self.data[name])]
+
     def lacks(self, what: str, remedy: str) -> UserError:
         """An error that lists the row's columns."""
         return UserError(f"{self.place}: {what}, but this row has: {present(self.data)}.\n{remedy}")
@@ -104,9 +117,11 @@ class Layout:
         if column is None:
             raise self._no_prompt()
         value = self.data[column]
-        if column in COLUMNS["chat"] or (isinstance(value, list) and isinstance(value[0], dict)):
+        # `conversation` may also hold a dialogue as prose.
+        is_chat = column in COLUMNS["chat"] and (column != "conversation" or _is_structured(value))
+        if is_chat or (isinstance(value, list) and isinstance(value[0], dict)):
             messages = self.decode(column, "the messages", chats.messages_of)
-        elif isinstance(value, str) and "Assistant:" in value and (turns := chats.transcript_of(value)):
+        elif isinstance(value, str) and "Assistant:" in value and (turns := self._transcript(value)):
             self.use(column, "the messages")
             messages = turns if turns[-1]["content"] else turns[:-1]
         elif self._header.is_bare:
@@ -114,6 +129,12 @@ class Layout:
         else:
             messages = [{"role": "user", "content": self.question(column, with_context)}]
         return self.opening(messages) + messages
+
+    def _transcript(self, text: str) -> list[Message] | None:
+        """Beside a reference, text after the last `Assistant:` begins the reply, so the whole stays a prompt."""
+        turns = chats.transcript_of(text)
+        is_begun = turns and turns[-1]["role"] == "assistant" and turns[-1]["content"]
+        return None if is_begun and self.column("answer") else turns
 
     def opening(self, messages: list[Message]) -> list[Message]:
         """The system message and the history, which come before `messages`."""
@@ -144,6 +165,8 @@ class Layout:
         passages = _passages(self.data[column]) if column else None
         if not column or not passages:
             return None
+        if any(self.data[name] == self.data[column] for name in self.filled("completion")):  # It is what to write.
+            return None
         self.use(column, "the context")
         return "\n\n".join(passages)
 
@@ -153,11 +176,16 @@ class Layout:
         if column := self.column("choices"):
             options, columns = choices.option_texts(self.data[column]), [column]
         elif columns := [name for name in header.lettered if not is_blank(self.data[name])]:
-            options = [text_of(self.data[name]) for name in columns] if len(columns) > 1 else None
+            # Columns named a, b and c may as well be coefficients.
+            is_picked = columns[0] != "a" or str(self.data.get(self.column("answer") or "")).strip().lower() in columns
+            options = [text_of(self.data[name]) for name in columns] if len(columns) > 1 and is_picked else None
         elif header.distractors and not is_blank(right := self.data.get("correct_answer")):
             columns = [name for name in header.distractors if not is_blank(self.data[name])]
             wrong = [text for name in columns for text in _listed(self.data[name])]
-            options, self._shuffled_answer = choices.shuffled(question, text_of(right), wrong)
+            options, letter = choices.shuffled(question, text_of(right), wrong)
+            # SciQ is also asked as free text, so its answer stays, unless that could be an index or a letter.
+            stays = columns[0].startswith("distractor") and len(text_of(right)) > 2
+            self._shuffled_answer = None if stays else letter
         else:
             return None
         if options:
@@ -192,6 +220,7 @@ class Layout:
         verl = data.get("reward_model")
         if (
             column != "answer"
+            and column not in self.choice.mapped
             and "reward_model" not in self.choice.ignored
             and isinstance(verl, dict)
             and not is_blank(verl.get("ground_truth"))
@@ -236,7 +265,7 @@ def _is_structured(value: Any) -> bool:
 
 
 def _holds_tools(value: Any) -> bool:
-    return _is_structured(value) and "{" in str(value)
+    return _is_structured(value) and "{" in str(value) and "name" in str(value)
 
 
 def _passages(value: Any) -> list[str] | None:

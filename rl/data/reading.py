@@ -1,5 +1,6 @@
 """Reading a data set as its recipe asks: several files, other column names, a filter, and rows to skip."""
 
+import difflib
 import glob
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from rl.core.errors import UserError, describe
 from rl.core.plugins import load_function
 from rl.core.typed import text_of
-from rl.data.columns import COLUMNS, PART_OF_A_PROMPT, column_name, is_blank, present
+from rl.data.columns import COLUMNS, NUMBERED_CHOICE, PART_OF_A_PROMPT, column_name, is_blank, present
 from rl.data.layouts import Choice, Layout
 from rl.data.rows import read_rows
 
@@ -54,6 +55,8 @@ class Reading:
         self._chores = chores
         mapped = frozenset(column_name(name) for name, source in chores.columns.items() if source)
         self._choice = Choice(mapped, frozenset(map(column_name, chores.columns)) - mapped)
+        self._ignored = {name for part in self._choice.ignored for name in (part, *COLUMNS.get(part, ()))}
+        _require_no_misspelling(chores)
         self._transform = load_function(chores.transform) if chores.transform else None
         self._keeps = load_function(chores.filter) if isinstance(chores.filter, str) else None
         self._found: set[str] = set()
@@ -139,6 +142,7 @@ class Reading:
             if path and path not in self._found and was_sought:
                 raise UserError(
                     f"{chores.key}.{option} names the column {path}, but {self._columns_seen}.\nCorrect it."
+                    + (" The usual name comes first, and your column after it." if option == "columns" else "")
                 )
 
     def skip(self, place: str, error: UserError) -> None:
@@ -155,9 +159,8 @@ class Reading:
         """Looks for columns that seem to belong in the prompt, and are not in it."""
         if self.rows > _ROWS_SEARCHED:
             return
-        for name in PART_OF_A_PROMPT.intersection(layout.data).difference(
-            self.used, self._suspects, self._choice.ignored
-        ):
+        likely = {name for name in layout.data if name in PART_OF_A_PROMPT or NUMBERED_CHOICE.fullmatch(name)}
+        for name in likely.difference(self.used, self._suspects, self._ignored):
             value = layout.data[name]
             texts = [text_of(item).strip() for item in (value if isinstance(value, list) else [value])]
             if value and not all(repr(text)[1:-1] in repr(messages) or text in str(messages) for text in texts):
@@ -203,6 +206,15 @@ class Reading:
             if name not in self.used
         ]
         return [*found, f"{key}: {self._skipped_rows()}\nThey are left out."] if self.skipped else found
+
+
+def _require_no_misspelling(chores: Chores) -> None:
+    """Any name is allowed, since a grader may read it. One that is nearly a usual name is a slip."""
+    usual = {name for names in COLUMNS.values() for name in names}
+    for name in set(map(column_name, chores.columns)) - usual:
+        close = ["completion"] if name == "reply" else difflib.get_close_matches(name, usual, 1, 0.8)
+        if close and name.isalpha() and (name == "reply" or abs(len(name) - len(close[0])) <= 1):
+            raise UserError(f"{chores.key}.columns.{name} is no usual name of a column.\nDid you mean {close[0]}?")
 
 
 def _is_among(value: Any, allowed: Any) -> bool:

@@ -90,7 +90,8 @@ class RowEnv(Env):
             reading.note_prompt(row, task.messages)
             yield task
         if sources and reading.rows == before:
-            remedy = "Change envs.*.filter" if reading.filtered else f"Export it again, or remove envs.*.{split}"
+            chooser = "filter" if self.filter else "transform, which returned None for every row"
+            remedy = f"Change envs.*.{chooser}" if reading.filtered else f"Export it again, or remove envs.*.{split}"
             raise UserError(f"{', '.join(sources)} has no rows{' that are kept' * bool(reading.filtered)}.\n{remedy}.")
 
     def task(self, row: Layout) -> Task:

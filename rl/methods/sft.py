@@ -5,7 +5,9 @@ from statistics import fmean
 from rl.algorithms.objective import Likelihood
 from rl.core.sequences import Sequence
 from rl.learner.step import Objective, Outputs
+from rl.methods.common.demonstrations import has_blank_reply
 from rl.methods.common.encoder import RowEncoder
+from rl.methods.common.records import is_labelled_false, layout_of
 from rl.methods.common.row_method import Row, RowConfig, RowMethod
 from rl.orchestrator.learner_pool import LearnerPool
 from rl.runs.analysis.statistics import student_interval
@@ -25,8 +27,8 @@ class Supervised(RowMethod[SftConfig]):
     Config = SftConfig
 
     def read(self, place: str, row: Row, encoder: RowEncoder) -> Example | None:
-        # In data for KTO, such a row shows what not to write.
-        if "label" in row and str(row["label"]).strip().lower() == "false":
+        layout = layout_of(place, row)
+        if is_labelled_false(layout) or has_blank_reply(layout):
             return None
         return Example(encoder.demonstration(place, row, self.config.chat_template))
 

@@ -10,6 +10,7 @@ from rl.core.sequences import Path, Sequence
 from rl.core.typed import text_of
 from rl.core.types import Message
 from rl.data import chats
+from rl.data.columns import COLUMNS
 from rl.data.layouts import Layout
 from rl.methods.common.demonstrations import Turns, as_messages, encode_demonstration, prompt_of
 from rl.methods.common.records import layout_of
@@ -21,7 +22,7 @@ def pair_of(place: str, row: dict[str, Any], as_text: bool = False) -> tuple[Tur
     """The prompt and both replies, each as text or messages. Whole conversations lose their common opening."""
     layout = layout_of(place, row)
     chosen, rejected = _side(layout, "chosen"), _side(layout, "rejected")
-    prompt = prompt_of(layout, as_text) if layout.column("prompt") else ""
+    prompt = _prompt(layout, as_text) if layout.column("prompt") else ""
     if not as_text and isinstance(chosen, str) and isinstance(rejected, str):
         chosen_turns, rejected_turns = chats.transcript_of(chosen), chats.transcript_of(rejected)
         if chosen_turns and rejected_turns:
@@ -42,6 +43,15 @@ def pair_of(place: str, row: dict[str, Any], as_text: bool = False) -> tuple[Tur
     if not prompt:
         raise layout.lacks("this pair has no prompt. It needs the column `prompt`", "Add it.")
     return prompt, chosen, rejected
+
+
+def _prompt(layout: Layout, as_text: bool) -> Turns:
+    """A chat beside a pair or beside steps usually ends with the better reply, which is no part of the prompt."""
+    if others := [name for name in layout.filled("prompt") if name not in COLUMNS["chat"]]:
+        layout.prefer("prompt", others[0])
+    prompt = prompt_of(layout, as_text)
+    is_answered = layout.column("prompt") in COLUMNS["chat"] and isinstance(prompt, list) and len(prompt) > 1
+    return prompt[:-1] if is_answered and isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else prompt
 
 
 def _side(layout: Layout, side: str) -> Turns:
@@ -92,7 +102,7 @@ def steps_of(place: str, row: dict[str, Any]) -> tuple[list[Message], list[str],
             "the first wrong one, from 0, or -1.\nCorrect the row."
         )
     known = labels[: labels.index(False) + 1] if False in labels else labels
-    return layout.prompt(), list(map(str, steps)), list(map(bool, known))
+    return as_messages(_prompt(layout, False), "user"), list(map(str, steps)), list(map(bool, known))
 
 
 def labelled_steps(place: str, row: dict[str, Any], encoder: RewardEncoder) -> Sequence:

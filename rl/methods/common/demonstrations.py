@@ -9,7 +9,7 @@ from rl.core.typed import text_of
 from rl.core.types import Call, Message
 from rl.data import chats
 from rl.data.choices import LETTERS
-from rl.data.columns import COLUMNS, REPLY_TO
+from rl.data.columns import COLUMNS, REPLY_TO, is_blank
 from rl.data.layouts import Layout
 from rl.methods.common.records import layout_of
 from rl.models.chat.replies import PartlyRendered
@@ -59,13 +59,14 @@ def prompt_of(layout: Layout, as_text: bool) -> Turns:
 
 
 def _prompt_and_completion(layout: Layout, as_text: bool) -> tuple[Turns, Turns]:
-    asked, replied = layout.column("prompt"), _reply_column(layout)
+    replied = _reply_column(layout)
+    asked = layout.column("prompt")
     is_whole = asked in COLUMNS["chat"] or (not replied and asked and _holds_turns(layout.data[asked]))
     if not replied and not is_whole:
         needs = "a row needs `messages`, or `prompt` and `completion`"
         raise layout.lacks(needs, "Name their columns, as in `columns: {prompt: NAME, completion: NAME}`.")
     prompt = prompt_of(layout, as_text)
-    if is_whole and isinstance(prompt, list) and not (replied and prompt[-1]["role"] == "user"):
+    if is_whole and isinstance(prompt, list) and not (replied and prompt and prompt[-1]["role"] == "user"):
         return [], _with_reasoning(prompt, layout)
     assert replied
     completion = _reply(layout, replied)
@@ -78,23 +79,57 @@ def _holds_turns(value: Any) -> bool:
     return chats.is_chat(value) or (isinstance(value, str) and bool(chats.transcript_of(value)))
 
 
+def has_blank_reply(layout: Layout) -> bool:
+    """Such a row would teach the model to say nothing."""
+    column = _reply_column(layout)
+    return bool(column) and not layout.column("chat") and is_blank(_first_accepted(layout, column or ""))
+
+
 def _reply_column(layout: Layout) -> str | None:
+    """It also settles the prompt's column, where the row has a pair of columns that go together."""
     first = layout.column("completion")
-    partners = [name for name in REPLY_TO.get(layout.column("prompt") or "", ()) if layout.data.get(name) is not None]
-    return first if first in layout.choice.mapped or not partners else partners[0]
+    if layout.column("prompt") in COLUMNS["chat"] or first in layout.choice.mapped:
+        return first
+    for asked in (name for name in layout.filled("prompt") if name in REPLY_TO):
+        replies = [name for name in REPLY_TO[asked] if layout.data.get(name) is not None]
+        if replies := [name for name in replies if name not in layout.choice.ignored]:
+            layout.prefer("prompt", asked)
+            return next((name for name in replies if not is_blank(layout.data[name])), replies[0])
+    return first
+
+
+def _first_accepted(layout: Layout, column: str) -> Any:
+    """SQuAD and TriviaQA keep several answers in an object."""
+    value = layout.data[column]
+    if column == "answer" and isinstance(value, dict) and "aliases" in value:
+        return value.get("value")
+    while column == "answers" and (isinstance(value, list) or (isinstance(value, dict) and "text" in value)):
+        value = value["text"] if isinstance(value, dict) else next(iter(value), None)
+    return value
 
 
 def _reply(layout: Layout, column: str) -> Turns:
     value = layout.use(column, "the reply")
     if chats.is_chat(value):
         return layout.decode(column, "the reply", chats.messages_of)
-    if column == "answers":  # The first of the accepted ones, as in SQuAD.
-        accepted = value.get("text", value) if isinstance(value, dict) else value
-        value = accepted[0] if isinstance(accepted, list) and accepted else accepted
+    if column == "answers" and layout.column("tools") and '"arguments"' in text_of(value):  # As in xLAM.
+        return layout.decode(
+            column, "the reply", lambda calls: chats.messages_of([{"role": "gpt", "tool_calls": calls}])
+        )
+    if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
+        return [{"role": "assistant", "content": value}]
+    is_reference = column in ("answer", "answerkey")
+    return (is_reference and _letter_of(value, layout)) or text_of(_first_accepted(layout, column))
+
+
+def _letter_of(answer: Any, layout: Layout) -> str | None:
+    """Where the answer is one of the row's labels, or an index. Text that is itself an option stays as it is."""
     options = layout.data.get("choices")
-    if column == "answer" and isinstance(options, list) and str(value) in map(str, range(len(options))):
-        return LETTERS[int(value)]
-    return text_of(value)
+    if isinstance(options, dict) and str(answer) in options.get("label", ()):
+        return LETTERS[options["label"].index(str(answer))]
+    if not isinstance(options, list) or (isinstance(answer, str) and answer in options):
+        return None
+    return LETTERS[int(answer)] if str(answer) in map(str, range(min(len(options), len(LETTERS)))) else None
 
 
 def _with_reasoning(messages: list[Message], layout: Layout) -> list[Message]:
@@ -115,6 +150,8 @@ def as_messages(value: Turns, role: str) -> list[Message]:
 
 def _assistant_calls(messages: list[Message], tools: list[Schema] | None, renderer: Renderer) -> list[Call]:
     """Each reply, after the context that the model would see if it wrote that reply itself."""
+    if odd := [message["weight"] for message in messages if message.get("weight", 1) not in (0, 1)]:
+        raise UserError(f"a message has the weight {odd[0]}, but a reply is either trained or not.\nGive 0 or 1.")
     calls: list[Call] = []
     so_far: list[Rendered] = []
     for text, reply in renderer.writer.exchanges(messages, tools):

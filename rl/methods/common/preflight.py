@@ -141,7 +141,7 @@ def _error_in(verdict: Verdict, env: str, grader: str, task: Task, skipping: str
         return verdict[0].error if verdict[0].value is None else None
     if verdict.kind == "input":
         raise UserError(
-            f"{task.place}: the grader {grader} cannot grade this task: {verdict.error}.\n"
+            f"{task.place}: the grader {grader} cannot grade this task: {verdict.error.rstrip('.')}.\n"
             f"Change envs.{env}.graders.{grader}, or correct the row.{skipping}"
         )
     if _BUG.match(verdict.error):

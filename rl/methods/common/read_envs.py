@@ -79,6 +79,7 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
     samples: dict[frozenset[str], Task] = {}
     splits = {split: TaskSet(keep_repeats=config.dedupe == "none") for split in ("eval", "train")}
     reports: dict[str, None] = {}
+    reading = None
     for split, tasks in splits.items():
         if split == "train" and recipe.serves:
             continue
@@ -100,6 +101,13 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
                 f"envs.{name}: only the first {config.max_tasks:,} {split} tasks are used (max_tasks)."
             )
         remove_duplicates(tasks, config.dedupe)
+    if isinstance(env, RowEnv) and env.eval_share and not splits["eval"]:
+        prepared.warnings.append(f"envs.{name}.eval_share holds out no task. Raise it.")
+    if reading and "the options" in reading.used.values() and _compares_text(config):
+        prepared.warnings.append(
+            f"envs.{name}: its prompts list lettered options, but no grader is `choice`. "
+            f"Use that, or leave the options out with envs.{name}.columns.choices=false."
+        )
     if not (splits["train"] or splits["eval"] or recipe.serves):
         raise UserError(f"envs.{name} has no tasks.\nCheck its data, or remove it from the recipe.")
     return Splits(splits["train"], splits["eval"], list(samples.values()), list(reports))
@@ -118,6 +126,11 @@ def _fits(task: Task, lengths: LengthCheck, reading: Reading | None) -> bool:
             raise
         reading.skip(task.place, error)
         return False
+
+
+def _compares_text(config: EnvConfig) -> bool:
+    uses = {grader.use for grader in config.graders.values()}
+    return "choice" not in uses and not uses.isdisjoint(("exact", "f1", "math"))
 
 
 def _graded_columns(config: EnvConfig) -> frozenset[str]:

@@ -16,7 +16,7 @@ from rl.data.reading import Chores, Reading
 from rl.data.row_env import is_held_out, prompt_hash
 from rl.data.tasks import TaskSet
 from rl.methods.common.lengths import LengthCheck
-from rl.methods.common.records import Record, as_task
+from rl.methods.common.records import Record, as_task, is_labelled_false
 from rl.models.chat.replies import PartlyRendered
 from rl.models.rendering import Renderer
 from rl.trainer.prepared import Example, Prepared
@@ -58,7 +58,7 @@ def read_examples(
             if not example:
                 splits[given].removed[_why_useless(layout)] += 1
             elif lengths.within(place, max(len(path.ids) for path in example.sequence.paths)):
-                task = as_task(Layout(place, example.about or layout.data, choice=layout.choice))
+                task = as_task(Layout(place, example.about) if example.about else layout)
                 reading.note_prompt(layout, task.messages)
                 example.prompt, example.about = prompt_hash(task.messages), {}
                 split = "eval" if is_held_out(example.prompt, files.eval_share) else given
@@ -81,6 +81,8 @@ def read_examples(
             f"stages.{files.stage}.train: {', '.join(files.train)} has no rows to train on.\n"
             "Check the file. If a stage wrote it, give that more tasks or samples, or a lower min_reward."
         )
+    if files.eval_share and not splits["eval"]:
+        prepared.warnings.append(f"stages.{files.stage}.eval_share holds out no row. Raise it.")
     held_out = splits["eval"].sample(prepared.recipe.eval.tasks)
     prepared.held_out_examples = [examples["eval"][task.id] for task in held_out]
     tokens = sum(len(example.sequence) for example in prepared.examples.values())
@@ -94,7 +96,7 @@ def read_examples(
 def _why_useless(layout: Layout) -> str:
     if layout.column("chosen"):
         return "pairs of equal replies"
-    return "rows labelled false" if "label" in layout.data else "rows that teach nothing"
+    return "rows labelled false" if is_labelled_false(layout) else "rows that teach nothing"
 
 
 def _warn_of_left_out(prepared: Prepared, stage: str, reading: Reading, garbled: list[str]) -> None:

@@ -21,7 +21,7 @@ class Record(dict[str, Any]):
             if isinstance(data[name], Typed) and not chats.is_chat(data[name]):  # A cell of JSON, to learn as text.
                 data[name] = str(data[name])
         super().__init__(data)
-        if "messages" not in data and (column := layout.column("chat")):
+        if "messages" not in data and (column := layout.column("chat")) and chats.is_chat(data[column]):
             self["messages"] = layout.decode(column, "the messages", chats.messages_of)
         self._layout, self._given = layout, dict(self)
 
@@ -39,6 +39,15 @@ def layout_of(place: str, row: dict[str, Any]) -> Layout:
     return row._layout if isinstance(row, Record) and row == row._given else Layout(place, dict(row))
 
 
+def is_labelled_false(layout: Layout) -> bool:
+    """As in data for KTO. A label of 0 may be a class, so it does not count."""
+    label = str(layout.data.get("label")).strip().lower()
+    if label in ("true", "false") and "label" not in layout.choice.ignored:
+        layout.use("label", "whether the row is trained")
+        return label == "false"
+    return False
+
+
 def as_task(layout: Layout) -> Task:
     """For comparison only. The reply is not called `answer`: any reply to an evaluation's question gives it away."""
     replies: dict[str, Any] = {"reply": [layout.data.get(name) for name in (*COLUMNS["completion"], "tools")]}
@@ -46,6 +55,8 @@ def as_task(layout: Layout) -> Task:
         messages = layout.prompt()
     except UserError:  # A method of the user's own may keep its prompt anywhere.
         return Task(layout.place, [{"role": "user", "content": ""}], replies | {"row": str(layout.data)})
+    if not messages:
+        return Task(layout.place, [], replies)
     if layout.column("prompt") in COLUMNS["chat"] and messages[-1]["role"] == "assistant":
         return Task(layout.place, messages[:-1], replies | {"last": [str(messages[-1])]})
     is_text = isinstance(layout.data[layout.column("prompt") or ""], str)

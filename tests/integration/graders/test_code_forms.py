@@ -37,6 +37,8 @@ def packed(value):
 @pytest.mark.parametrize(
     "tests",
     [
+        "assert (cube(2) == 8, 'a message')",
+        FIRST + "class Checks:\n    def testTwo(self): assert cube(2) == 8",
         "class TestCube:\n    def setup_method(self): self.n = 2\n    def test_two(self): assert cube(self.n) == 8",
         "class TestCube:\n    class TestInner:\n        @staticmethod\n        def test_two(): assert cube(2) == 8",
         UNITTEST,
@@ -126,6 +128,9 @@ def test_a_checker_judges_where_several_outputs_are_right(scores):
     [
         ("The absolute or relative error must not exceed $10^{-4}$.", "2000.5", "2000.6", "2001"),
         ("An error of 1e-6 is accepted.", "2 0.5", "2.0 0.5000001", "2 0.50001"),
+        ("Prices differ by at least 0.01. Print exactly.", "0.50", "0.50", "0.505"),
+        ("Each value is within 0.01 and 100.", "0.50", "0.50", "0.51"),
+        ("The relative error may be 1e-6.", "1000000", "1000000.0", "1000000.4"),
         ("An error of 10^-6 is accepted.", "1.5", "15e-1", "nan"),
         ("The relative error may be 1e-6.", "10000000", "10000000.0", "10000001"),
         ("", "0.333333", "0.3333333333", "0.3333"),

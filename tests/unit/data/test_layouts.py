@@ -38,6 +38,11 @@ def task_of(row, **options):
             "Bo: He ran.\n\nWho?",
             None,
         ),
+        ({"question": ASK, "choices": [{"text": "3"}, {"text": "4"}], "answer": "B"}, LISTED, "B"),
+        ({"problem": ASK, "options": "a ) 3 , b ) 4", "correct": "b"}, LISTED, "b"),
+        ({"question": "Solve it.", "a": 1, "b": -3, "c": 2, "answer": "1, 2"}, "Solve it.", "1, 2"),
+        ({"prompt": "Human: Hi\n\nAssistant: The", "answer": "end"}, "Human: Hi\n\nAssistant: The", "end"),
+        ({"question": ASK, "tools": [{"type": "web_search"}]}, ASK, None),
         ({"problem": ASK, "answer": " ", "solution": "4"}, ASK, None),
         ({"question": ASK, "history": "None known.", "tools": "a hammer"}, ASK, None),
         (
@@ -118,6 +123,13 @@ CALLED = json.dumps({"name": "add", "arguments": {"a": 1}})
         ({"input": [said("user", "Q")], "output": "R", "reasoning": "on"}, ["R"], []),
         ({"instruction": "Q", "output": "R", "history": '[["Before?", "Yes."]]'}, ["R"], ["Before?", "Yes."]),
         ({"question": ASK, "choices": TWO, "answer": 1}, ["B"], ["B. 4"]),
+        ({"question": ASK, "choices": {"text": TWO, "label": ["1", "2"]}, "answerKey": "2"}, ["B"], []),
+        ({"question": ASK, "choices": ["1", "0"], "answer": "0"}, ["0"], []),
+        ({"instruction": "Do it.", "output": "R", "prompt": "All of it, with R"}, ["R"], ["user\nDo it.<|end|>"]),
+        ({"prompt": "Write.", "completion": "Once", "story": "Once"}, ["Once"], ["user\nWrite."]),
+        ({"question": "Who?", "answer": {"value": "Bo", "aliases": ["Bob"]}}, ["Bo"], []),
+        ({"question": "Who?", "answers": [{"text": "Bo", "answer_start": 1}]}, ["Bo"], []),
+        ({"query": "Q", "tools": json.dumps([ADD]), "answers": f"[{CALLED}]"}, [CALL], ["Adds."]),
         ({"text": "\n\nHuman: Q\n\nAssistant: R"}, ["R"], []),
         (
             {
@@ -151,6 +163,34 @@ def test_a_demonstration_trains_its_replies(command, row, trained, shown):
     (line,) = command("preview", [row], *stage("sft"))
     assert line["trained"] == "".join(f"{text}<|end|>" for text in trained)
     assert all(text in line["context"] for text in shown)
+
+
+def test_a_blank_reply_is_not_imitated(command):
+    rows = [
+        {"question": "1?", "answer": " "},
+        {"question": "2?", "answers": {"text": []}},
+        {"question": "3?", "answer": 3},
+    ]
+    assert [line["trained"] for line in command("preview", rows, *stage("sft"))] == ["3<|end|>"]
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "Q"}, {}])
+def test_a_chat_beside_a_pair_does_not_give_away_the_chosen_reply(command, prompt):
+    row = prompt | {"chosen": "Good", "rejected": "Bad", "messages": [said("user", "Q"), said("assistant", "Good")]}
+    (line,) = command("preview", [row], *stage("dpo"))
+    assert line["context"].count("Good") == 1 and line["trained"] == "Good<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("row", "option", "warning"),
+    [
+        ({"choices": TWO}, "steps=1", "no grader is `choice`"),
+        ({"option1": "Bo", "option2": "Al"}, "steps=1", "the column option1 looks as if"),
+        ({}, "envs.toy.eval_share=0.0001", "holds out no task"),
+    ],
+)
+def test_check_warns_of_a_likely_mistake(command, row, option, warning):
+    assert warning in command("check", [{"question": ASK, "answer": 1} | row], option)
 
 
 def test_a_speaker_that_is_not_known_is_refused(command):
@@ -214,6 +254,7 @@ def test_columns_are_mapped_and_rows_filtered_and_transformed(command, project):
     ("option", "fault"),
     [
         ("columns={prompt: asc}", "envs.toy.columns names the column asc, but train.jsonl, line 1 has: ask"),
+        ("columns={anwser: ask}", "Did you mean answer?"),
         ("filter={levle: 1}", "envs.toy.filter names the column levle"),
         ("filter={question: nothing}", "no rows that are kept"),
         ("transform=json:dumps", "envs.toy.transform gave"),

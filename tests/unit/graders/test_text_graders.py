@@ -182,7 +182,7 @@ def test_options_that_look_like_labels(choices, reply, letter):
     "row",
     [
         {"answer": 1, "choices": [1, 5]},
-        {"answer": "1", "choices": '["1", "5"]'},
+        {"answer": 1, "choices": '["1", "5"]'},
         {"answer": 1.0, "choices": "['x' 'y']"},
         {"answer": "B", "options": ["x", "y"]},
         {"answer": "y", "options": {"A": "x", "B": "y"}},
@@ -295,3 +295,29 @@ def test_language_is_the_share_of_prose_in_the_wanted_one():
     assert score("language", f"<think>{german}</think>{english}", target="en") == pytest.approx(0.5, abs=0.1)
     asked = rl.Episode.from_text(rl.Task("t", german), english)
     assert rl.testing.grade(Plugin("grader", "language").build(), asked).value == 0
+
+
+@pytest.mark.parametrize("reply", ["C? No.", "C is a distractor"])
+def test_an_option_that_is_dismissed_is_not_picked(reply):
+    assert score("choice", reply, {"answer": "C"}) == 0
+
+
+def test_digits_as_text_that_could_be_an_index_or_an_option_are_refused():
+    with pytest.raises(rl.UserError, match="could be an index or a choice"):
+        score("choice", "C", {"answer": "2", "choices": ["1", "2", "3", "4"]})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        r"\boxed{根号5}",
+        r"\boxed{\text{square root of 5}}",
+        r"\boxed{\text{It is minus 5}}",
+        r"\boxed{\text{one third of 5}}",
+        "**5** is wrong, I pick 7",
+        "The answer is less than 5",
+        r"It is not \boxed{5}.",
+    ],
+)
+def test_a_number_that_is_qualified_or_denied_is_not_the_answer(reply):
+    assert score("math", reply, {"answer": "5"}) == 0
