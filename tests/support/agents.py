@@ -8,6 +8,7 @@ import torch
 
 import rl
 from rl.engine.protocol import Output, Sampling
+from rl.models.chat import samples
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.rollout import frozen
@@ -16,9 +17,13 @@ from tests.support import models
 from tests.unit.rollout.test_rollout import FORGETFUL
 
 # Tools are left out of the prompt, which a model this small has no use for.
-TEMPLATE = FORGETFUL.replace(
-    "{% for m in", "{% if tools and tools[0].function.name == 'offered_tool' %}offered_tool{% endif %}{% for m in"
-).replace("<|end|>", "{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}<|end|>")
+_OFFER = "{% if tools and tools[0].function.description == 'X' %}X{% endif %}".replace("X", samples.DESCRIPTION)
+_CALLS = (
+    "{% for c in m.tool_calls or [] %}{{ '[' if loop.first }}{{ c.function.name }}("
+    "{% for key, value in c.function.arguments.items() %}{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}"
+    "{% endfor %}){{ ']' if loop.last else ', ' }}{% endfor %}"
+)
+TEMPLATE = FORGETFUL.replace("{% for m in", _OFFER + "{% for m in").replace("<|end|>", _CALLS + "<|end|>")
 LEADER = [
     "<think>hello</think>[find()]",
     "[prune_chunks(ids=['a'])]",

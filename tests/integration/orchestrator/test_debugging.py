@@ -79,7 +79,7 @@ def test_breakpoints_stop_at_the_users_lines_and_no_deadline_passes_meanwhile(pr
 
 def test_quitting_the_debugger_stops_the_run_and_trains_nothing_wrong(project, monkeypatch):
     def grader(episode):
-        if max(episode.calls[0].versions) >= 1:  # The engine may skip any one version.
+        if max(episode.calls[0].versions, default=0) >= 1:  # The engine may skip any one version.
             breakpoint()
         return len(episode.completion)
 
@@ -126,20 +126,20 @@ def test_a_grader_that_hangs_is_pointed_out_and_two_ctrl_cs_end_the_run_cleanly(
             os.kill(os.getpid(), signal.SIGINT)
 
     def hanging(episode):
-        if max(episode.calls[0].versions) >= 1:  # The engine may skip any one version.
+        if max(episode.calls[0].versions, default=0) >= 1:  # The engine may skip any one version.
             if not pressing.ident:
                 pressing.start()
             time.sleep(600)
         return len(episode.completion)
 
-    pressing = threading.Thread(target=press_twice)
+    pressing, before = threading.Thread(target=press_twice), set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt, match="Stopped"):
         rl.train(
             "recipe.yaml", "runtime=local", "steps=50", {"envs.toy.graders.digits": {"use": hanging, "timeout_s": 0.2}}
         )
     assert "the grader digits has passed its timeout_s of 0.2 s, at " in capsys.readouterr().err
     assert rl.load_run("run").status == "stopped" and "RANK" not in os.environ
-    wait_for(lambda: "engine" not in {thread.name for thread in threading.enumerate()}, timeout_s=20)
+    wait_for(lambda: "engine" not in {thread.name for thread in set(threading.enumerate()) - before}, timeout_s=20)
 
 
 def test_plugins_may_run_a_loop_of_their_own_or_exit_as_they_may_under_ray(project):

@@ -1,5 +1,6 @@
 """Actors that die, and recipes that change between two starts, under the local runtime."""
 
+import asyncio
 import gzip
 import json
 
@@ -35,7 +36,15 @@ def killing(name):
 
 def test_each_kind_of_actor_is_killed_and_nothing_is_lost(project, monkeypatch):
     names = ["engine-0", "env-0", "grader-0", "learner-0"]
-    before_steps(monkeypatch, {1 + 4 * index: killing(name) for index, name in enumerate(names)})
+    plan = {1 + 4 * index: killing(name) for index, name in enumerate(names)}
+
+    async def kill_learner_once_saved(loop):
+        async with asyncio.timeout(60):  # Checkpoints are written beside training.
+            while not (project / "run/checkpoints/step-000012").exists():
+                await asyncio.sleep(0.05)
+        await plan[13](loop)
+
+    before_steps(monkeypatch, plan | {13: kill_learner_once_saved})
     output = train_here("steps=16", "checkpoint.every=4", "rollout.max_staleness=1", "learner.lr=1e-5")
     assert [line["outcome"] for line in assert_accounted(project / "run", 16)] == ["trained"] * 32
     restarted = [event["actor"] for event in events(project / "run", "restart")]

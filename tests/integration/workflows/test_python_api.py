@@ -117,7 +117,7 @@ def test_the_callers_process_is_left_as_it_was(recipe):
 
 def test_ctrl_c_saves_and_is_no_exception(recipe):
     def impatient(episode):
-        if max(episode.calls[0].versions) >= 2 and not pressed:
+        if max(episode.calls[0].versions, default=0) >= 2 and not pressed:
             pressed.append(signal.raise_signal(signal.SIGINT))
         return len(episode.completion)
 
