@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -43,6 +44,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A notebook's output is not.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Rows and replies may hold what the locale cannot encode.
     parser = build_parser()
     arguments, extra = parser.parse_known_args(argv)
     if extra and (not hasattr(arguments, "overrides") or any(item.startswith("-") for item in extra)):

@@ -1,5 +1,6 @@
 """`rl preview`, on a folder that holds nothing but a tokenizer."""
 
+import io
 import json
 
 import pytest
@@ -49,6 +50,14 @@ def test_trained_tokens_are_marked_with_colour_or_without(preview, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert f"{PROMPT}\x1b[30;42m[bold]So.\\x1b[2J{END}\x1b[0m" in preview(stage("sft"), rows)
+
+
+def test_characters_that_the_terminal_lacks_are_shown_as_escapes(preview, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", terminal)
+        preview(stage("sft"), [{"prompt": "Why?", "completion": "Caf\u00e9."}])
+    assert b"Caf\\xe9." in terminal.buffer.getvalue()
 
 
 def test_a_pair_shows_both_sides(preview):
