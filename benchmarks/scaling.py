@@ -7,13 +7,16 @@ import resource
 import time
 from statistics import median
 
-from benchmarks.learner import GRPO, random_groups
+from benchmarks.synthetic import random_groups
+from rl.algorithms.objective import PolicyObjective
 from rl.config.recipe import LearnerConfig
+from rl.core.plugins import Plugin
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.models.files import ModelFiles
 from tests.support.helpers import SECRET, in_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GRPO = PolicyObjective(Plugin("loss", "rl.algorithms.losses:clipped"))
 
 
 class Timed(LearnerRank):
@@ -28,7 +31,7 @@ class Timed(LearnerRank):
     def measure(self, groups: int) -> tuple[float, float, float]:
         """Tokens computed, seconds, and this process's peak GiB so far."""
         sequences, began = random_groups(groups, 8, 64, 32, self._model.config.vocab_size), time.perf_counter()
-        sums, _ = self.update(sequences, GRPO, {"policy": 1e-6})
+        sums, _ = self.update(sequences, _GRPO, {"policy": 1e-6})
         return sums["nodes"], time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
