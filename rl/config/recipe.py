@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from rl.config.chat import ChatConfig
+from rl.config.episodes import EpisodesConfig
 from rl.config.grader import GraderConfig
 from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
@@ -328,9 +329,9 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32.0
     """The adapter's scaling numerator: its output is multiplied by `alpha` / `rank`."""
     targets: Strings = []
-    """Layers to adapt, such as `[q_proj, v_proj]`. By default, every linear layer but the head and routers. Fused
-    experts take no adapter.
-    """
+    """Layers to adapt, such as `[q_proj, v_proj]`. By default, every linear layer but the head and routers."""
+    experts: bool = False
+    """Also adapts the experts of a mixture. See docs/experts.md."""
     export: Literal["adapter", "merged"] = "adapter"
     """What `model/` holds: an `adapter` for peft and vLLM, or a `merged` model."""
 
@@ -339,7 +340,15 @@ class LearnerConfig(Placed):
     """The optimizer, and the processes that train. See docs/learner.md."""
 
     ranks: PositiveInt = 1
-    """The number of data-parallel processes."""
+    """The number of processes, with one GPU each."""
+    sequence_parallel: PositiveInt = 1
+    """How many ranks share each micro-batch, so that a context need not fit one GPU. It must divide `ranks` and the
+    model's attention heads.
+    """
+    expert_parallel: PositiveInt = 1
+    """How many ranks the experts of a mixture are divided among. It must divide `ranks` and the number of experts."""
+    replay_routing: bool = False
+    """In a mixture, sends each token to the experts that the engine chose for it. See docs/experts.md."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
     """DeepSpeed's ZeRO stage. By default 0 for one rank, and 2 for several or with `offload`. Under `bfloat16` it is at
     least 1.
@@ -385,6 +394,18 @@ class LearnerConfig(Placed):
         if self.zero_stage is not None and self.zero_stage < (least := _OFFLOAD_STAGES[self.offload]):
             raise BadKey("offload", f"{self.offload} needs zero_stage {least} or more.\nRaise that, or remove it.")
         return self
+
+    @model_validator(mode="after")
+    def _parallelism_divides_ranks(self) -> Self:
+        for key in ("sequence_parallel", "expert_parallel"):
+            if self.ranks % (size := getattr(self, key)):
+                raise BadKey(key, f"{size} does not divide learner.ranks, which is {self.ranks}.\nChange one of them.")
+        return self
+
+    @property
+    def replicas(self) -> int:
+        """How many groups of ranks train on different sequences. Rank `r` is in group `r // sequence_parallel`."""
+        return self.ranks // self.sequence_parallel
 
     def stage(self, dtype: str) -> int:
         """The ZeRO stage in effect. DeepSpeed keeps float32 master weights only from stage 1 on."""
@@ -479,6 +500,8 @@ class Recipe(Section):
     """Evaluation on held-out tasks."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     """How often to save, and what to keep."""
+    episodes: EpisodesConfig = EpisodesConfig()
+    """Which episodes are kept on disk, and in which format."""
     supervision: SupervisionConfig = SupervisionConfig()
     """When actors are restarted."""
     guard: GuardConfig = GuardConfig()

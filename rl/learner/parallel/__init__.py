@@ -1,0 +1,1 @@
+"""Dividing one model's work among ranks, by sequence or by expert."""
