@@ -17,6 +17,7 @@ from rl.core.sequences import Sequence
 from rl.learner.compiler import for_any_size
 from rl.learner.fast_paths import FastPaths, speed_up
 from rl.learner.head import Head
+from rl.learner.parallel.sequence import ALONE, SequenceGroup
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate, score
 from rl.learner.tree import Predictions
@@ -28,11 +29,19 @@ OBJECTIVE = PolicyGradient(temperature=0.7)
 TRACED = functools.partial(for_any_size, backend="aot_eager")
 
 
-def tuned(model: Any, device: torch.device, report: Report, adapter: Any = None, trace: bool = False) -> Scorer:
+def tuned(
+    model: Any,
+    device: torch.device,
+    report: Report,
+    adapter: Any = None,
+    trace: bool = False,
+    group: SequenceGroup = ALONE,
+    compiles: bool = True,
+) -> Scorer:
     """A scorer as the learner has it. A fast path that gives way is a failure here."""
-    scorer = Scorer(model)
+    scorer = Scorer(model, group=group)
     require(scorer.choose_attention() is None, "prefix trees are not in use")
-    paths: FastPaths = speed_up(scorer, device, compiles=device.type == "cuda", adapter=adapter)
+    paths: FastPaths = speed_up(scorer, device, compiles=compiles and device.type == "cuda", adapter=adapter)
     if trace and device.type == "cpu":
         paths.layers(TRACED, adapter)
     require(not paths.warnings, "\n".join(paths.warnings))

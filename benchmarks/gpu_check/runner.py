@@ -33,14 +33,15 @@ PARTS = {
     "engine": "engine:transformers_engine",
     "learning": "engine:learning",
     "deepspeed": "stack:deepspeed_ranks",
+    "sequence": "sequence:two_ranks",
     "speed-0.6b": "speed:small",
     "speed-8b": "speed:large",
     "speed-deepspeed": "stack:deepspeed_speed",
     "vllm": "stack:vllm_engine",
     "vllm-fp8": "stack:vllm_fp8",
 }
-# DeepSpeed and vLLM each claim torch's process group.
-_OWN_PROCESS = ("deepspeed", "speed-deepspeed", "vllm")
+# Each of these claims torch's process group.
+_OWN_PROCESS = ("deepspeed", "sequence", "speed-deepspeed", "vllm")
 # These need the GPU to themselves. The rest spend their time compiling, and so run side by side.
 _OWN_GPU = ("speed-0.6b", "speed-8b", "speed-deepspeed", "vllm", "vllm-fp8")
 _JOB_TIMEOUT_S = 420

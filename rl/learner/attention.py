@@ -1,5 +1,6 @@
 """Attention over a prefix tree, registered with transformers."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AttentionInterface
 
 from rl.learner.kernels import BLOCK, NO_WINDOW, Blocks, Kernel
 from rl.learner.mixers import Rows
+from rl.learner.parallel.sequence import ALONE, SequenceGroup
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
 
@@ -18,13 +20,19 @@ class TreeAttention:
     """One tree's inputs on a device, and its masks, made once for each window and used by every layer."""
 
     def __init__(
-        self, tree: Tree, device: torch.device, kernel: type[Kernel] = Blocks, layout: type[Rows] | None = None
+        self,
+        tree: Tree,
+        device: torch.device,
+        kernel: type[Kernel] = Blocks,
+        layout: type[Rows] | None = None,
+        group: SequenceGroup = ALONE,
     ) -> None:
-        self.tree, self._kernel = tree, kernel
-        if kernel is not Blocks:
-            # torch would compile once more for a single block.
-            self.tree = tree.padded(max(2, -(-len(tree) // BLOCK)) * BLOCK)
-        self.ids, self.positions = to_device(self.tree.ids, device), to_device(self.tree.positions, device)
+        self._kernel, self._group = kernel, group
+        self.tree = tree.padded(_padded_size(len(tree), kernel, group.size))
+        self.own = group.share(len(self.tree))
+        """The nodes that this rank runs through the layers."""
+        self.ids = to_device(self.tree.ids[self.own], device)
+        self.positions = to_device(self.tree.positions[self.own], device)
         self.rows = layout(tree, len(self.tree), device) if layout else None
         """The tree's paths, for a model with recurrent layers."""
         self.windows: dict[tuple[int | None, int | None], Kernel] = {}
@@ -44,7 +52,19 @@ class TreeAttention:
         if (window, chunk) not in self.windows:
             kernel = self._kernel(self.tree, window or NO_WINDOW, query.device, query.dtype, chunk or NO_WINDOW)
             self.windows[window, chunk] = kernel
-        return self.windows[window, chunk](query, key, value, scale, cap, sinks)
+        query, key, value = (self._group.split_heads(tensor) for tensor in (query, key, value))
+        if sinks is not None:
+            sinks = sinks[self._group.share(len(sinks))]
+        return self._group.split_nodes(self.windows[window, chunk](query, key, value, scale, cap, sinks))
+
+
+def _padded_size(nodes: int, kernel: type[Kernel], ranks: int) -> int:
+    """Ranks need equal slices, and the fast kernels whole blocks."""
+    unit = ranks
+    if kernel is not Blocks:
+        unit = math.lcm(BLOCK, ranks)
+        nodes = max(nodes, 2 * BLOCK)  # torch would compile once more for a single block.
+    return math.ceil(nodes / unit) * unit
 
 
 # Compiled layers stop here and go on afterwards, so that their code does not depend on the tree or its kernel.

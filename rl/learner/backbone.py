@@ -3,15 +3,18 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl.learner import attention
 from rl.learner.kernels import Blocks, Flash, Flex, Kernel
 from rl.learner.mixers import Rows, mixers_of
+from rl.learner.parallel.sequence import ALONE, RowShare
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
 from rl.models.families import family_of
+from rl.models.files import head_shapes
 
 # Kinds in a configuration's `layer_types`.
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -25,6 +28,8 @@ class Backbone(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.group = ALONE
+        """The ranks that share each tree."""
         self.config = model.config.get_text_config()
         self.family = family_of(self.config)
         self.shares_prefixes = False
@@ -55,22 +60,29 @@ class Backbone(nn.Module):
         return Flex if Flex in self.kernels else Blocks
 
     def forward(self, tree: Tree) -> Tensor:
-        """The last hidden state of each node that predicts a target."""
-        device, wanted = self.model.get_input_embeddings().weight.device, tree.predictions.nodes
+        """The last hidden state of each node that predicts a target, or of this rank's `RowShare` of them."""
+        device = self.model.get_input_embeddings().weight.device
         if not self.shares_prefixes:
-            # Padding comes last, so no causal layer lets it reach a real token, recurrent ones included.
-            lengths = np.diff(tree.bounds)
-            is_real = np.arange(lengths.max()) < lengths[:, None]
-            ids = np.zeros(is_real.shape, np.int64)
-            ids[is_real] = tree.ids
-            hidden = self._decoder(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
-            return hidden.flatten(0, 1).index_select(0, to_device(np.flatnonzero(is_real)[wanted], device))
-        nodes = attention.TreeAttention(tree, device, self._kernel_for(tree), self.layout if self.mixers else None)
+            return self._plain_forward(tree, device)
+        layout = self.layout if self.mixers else None
+        nodes = attention.TreeAttention(tree, device, self._kernel_for(tree), layout, self.group)
         output = self._decoder(
             input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
         )
         self._require_every_layer_used(nodes)
-        return output.last_hidden_state.squeeze(0).index_select(0, to_device(wanted, device))
+        rows = RowShare(tree.predictions, self.group)
+        hidden = output.last_hidden_state.squeeze(0).index_select(0, to_device(rows.held(nodes.own), device))
+        return rows.deal(hidden, nodes.own)
+
+    def _plain_forward(self, tree: Tree, device: torch.device) -> Tensor:
+        # Padding comes last, so no causal layer lets it reach a real token, recurrent ones included.
+        lengths = np.diff(tree.bounds)
+        is_real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(is_real.shape, np.int64)
+        ids[is_real] = tree.ids
+        hidden = self._decoder(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
+        wanted = np.flatnonzero(is_real)[tree.predictions.nodes]
+        return hidden.flatten(0, 1).index_select(0, to_device(wanted, device))
 
     def _require_every_layer_used(self, nodes: attention.TreeAttention) -> None:
         """The comparison at start-up is shorter than any window, and could miss a small leak in bfloat16."""
@@ -96,6 +108,11 @@ class Backbone(nn.Module):
         # Hybrid models leave the first flag unset, because it also speaks for their recurrent layers.
         if not (self.model._supports_attention_backend or (self.mixers and self.model._can_set_attn_implementation())):
             return "it has its own attention code"
+        if self.mixers and self.group.size > 1:
+            return "its recurrent layers need a whole sequence on one rank"
+        for heads, _, _ in head_shapes(self.config):
+            if heads % self.group.size:
+                return f"its {heads} attention heads cannot be divided by {self.group.size}"
         return None
 
     def _knows_all_that_mixes(self) -> bool:

@@ -36,9 +36,8 @@ class FastPaths:
         for backbone in self._scorer.backbones:
             if not backbone.shares_prefixes:
                 continue
-            trial = functools.partial(
-                trials.attention, backbone.config, self._device, self._dtype, has_sinks=backbone.has_sinks
-            )
+            options = {"has_sinks": backbone.has_sinks, "ranks": backbone.group.size}
+            trial = functools.partial(trials.attention, backbone.config, self._device, self._dtype, **options)
             if self._agree("FlexAttention", "attention runs in slower blocks", trial, (Flex, True), (Blocks, True)):
                 backbone.kernels.add(Flex)
             # Its backward pass adds in no fixed order, and it has no float32, no cap on the scores and no sinks.

@@ -11,6 +11,7 @@ from rl.core.errors import UserError
 from rl.core.sequences import Path
 from rl.learner.backbone import Backbone
 from rl.learner.head import Head
+from rl.learner.parallel.sequence import ALONE, RowShare, SequenceGroup
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree, build_tree
 
@@ -32,11 +33,17 @@ class Critic(nn.Module):
 class Scorer(nn.Module):
     """The module that the learner trains. It stays in evaluation mode, so dropout is off."""
 
-    def __init__(self, model: Any, critic: Critic | None = None, float32_head: bool = False) -> None:
+    def __init__(
+        self, model: Any, critic: Critic | None = None, float32_head: bool = False, group: SequenceGroup = ALONE
+    ) -> None:
+        """The ranks of `group` must be called with the same paths, and each returns the whole result."""
         super().__init__()
         self.policy = Backbone(model)
         self.head = Head(model, float32_head)
         self.critic = critic
+        self._group = group
+        for backbone in self.backbones:
+            backbone.group = group
         self.eval()
 
     @property
@@ -51,11 +58,15 @@ class Scorer(nn.Module):
         hidden, predictions = self.policy(tree), tree.predictions
         pairs = to_device(predictions.of_target, hidden.device)
         rows = to_device(predictions.rows[predictions.of_target], hidden.device)
-        logprobs, entropy = self.head(hidden, predictions, temperature, entropy_gradient)
-        outputs = {"logprobs": logprobs.index_select(0, pairs), "entropy": entropy.index_select(0, rows)}
+        share = RowShare(predictions, self._group)
+        logprobs, entropy = self.head(hidden, share.predictions, temperature, entropy_gradient)
+        outputs = {
+            "logprobs": share.all_pairs(logprobs).index_select(0, pairs),
+            "entropy": share.all_rows(entropy).index_select(0, rows),
+        }
         if self.critic:
             states = self.critic.backbone(tree) if self.critic.backbone else hidden
-            outputs["values"] = self.critic.head(states).float().squeeze(1).index_select(0, rows)
+            outputs["values"] = share.all_rows(self.critic.head(states).float().squeeze(1)).index_select(0, rows)
         return outputs
 
     def _use_trees(self, share: bool) -> None:
@@ -87,6 +98,11 @@ class Scorer(nn.Module):
                 obstacle = None if agrees() else "a tree gave other log-probabilities than plain sequences"
             except NotImplementedError as error:
                 obstacle = str(error)
+        if obstacle and self._group.size > 1:
+            raise UserError(
+                f"learner.sequence_parallel: {type(model).__name__} cannot be split over ranks, because {obstacle}.\n"
+                "Set it to 1. For long contexts, use learner.activation_checkpointing."
+            )
         if obstacle:
             log.warning("Using plain sequences instead of prefix trees: %s.", obstacle)
             self._use_trees(False)

@@ -35,14 +35,21 @@ _CHUNK = 170
 
 
 def attention(
-    config: Any, device: torch.device, dtype: torch.dtype, kernel: type[Kernel], shared: bool, has_sinks: bool = False
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    kernel: type[Kernel],
+    shared: bool,
+    has_sinks: bool = False,
+    ranks: int = 1,
 ) -> list[Tensor]:
-    """For each shape of head that the model has."""
+    """For each shape of head that the model has, with one rank's share of the heads."""
     family, results = family_of(config), []
     chunk = _CHUNK if "chunked_attention" in (getattr(config, "layer_types", None) or ()) else None
     reaches = [(None, chunk) if chunk else (_WINDOW, None), (None, None)]
     cases = itertools.product(head_shapes(config), zip(_trees(device, shared), reaches, strict=True))
     for (heads, key_heads, size), (tree, (window, chunk)) in cases:
+        heads, key_heads = heads // ranks, math.lcm(key_heads, ranks) // ranks
         nodes = TreeAttention(tree, device, kernel)
         inputs = [_random((1, len(tree), count, size), device, dtype) for count in (heads, key_heads, key_heads)]
         sinks = [_random((heads,), device, dtype)] if has_sinks else []
