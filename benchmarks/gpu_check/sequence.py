@@ -48,10 +48,10 @@ def _memory(device: torch.device, group: SequenceGroup, report: Report) -> None:
     config, tokens = config_of("tiny"), 1024
     if device.type == "cuda":
         config, tokens = config_of("Qwen3-0.6B", num_hidden_layers=8), 32768
-    model = random_model(config, device, working_dtype(device))
     episode = random_groups(1, 1, tokens // 2, tokens // 2, config.vocab_size)
     peaks = []
     for ranks in (ALONE, group):
+        model = random_model(copy.deepcopy(config), device, working_dtype(device))
         scorer = tuned(model, device, Report(), group=ranks, compiles=False)
         _backward(scorer, episode)  # Gradients are no activations, so they are allocated beforehand.
         peaks.append(peak_allocated(lambda scorer=scorer: _backward(scorer, episode), device))
