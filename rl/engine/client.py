@@ -4,11 +4,14 @@ import asyncio
 import dataclasses
 import itertools
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
 
 from rl.core.errors import EngineLost, InfrastructureError, describe
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
+from rl.engine.routes import joined
 
 _MAX_REQUESTS = 8192
 _POLL_S = 1.0
@@ -29,6 +32,8 @@ class _Pending:
 
     output: Output
     done: asyncio.Future[None]
+    routes: list[np.ndarray] = field(default_factory=list)
+    """Joined only at the end, since a long reply arrives in hundreds of pieces."""
 
 
 class EngineClient:
@@ -46,8 +51,8 @@ class EngineClient:
         self._sender: asyncio.Task[None] | None = None
         self._collector: asyncio.Task[None] | None = None
 
-    async def generate(self, context: list[int], sampling: Sampling, seed: int) -> Output:
-        return await self.extend(Output(""), Request("", context, sampling, seed))
+    async def generate(self, context: list[int], sampling: Sampling, seed: int, routes_from: int = 0) -> Output:
+        return await self.extend(Output(""), Request("", context, sampling, seed, routes_from=routes_from))
 
     async def extend(self, output: Output, request: Request) -> Output:
         """Adds the request's tokens to `output` as they come, so they are kept if this raises `EngineLost`."""
@@ -66,6 +71,8 @@ class EngineClient:
                 raise
             finally:
                 del self._pending[name]
+                if pending.routes:
+                    output.routes = joined([output.routes, *pending.routes])
             return pending.output
 
     def close(self) -> None:
@@ -108,6 +115,8 @@ class EngineClient:
         pending.output.logprobs += news.logprobs
         pending.output.versions += news.versions
         pending.output.finish_reason = news.finish_reason
+        if news.routes is not None:
+            pending.routes.append(news.routes)
         if news.error:
             pending.done.set_exception(InfrastructureError(f"the engine refused a request: {news.error}"))
         elif news.behind:

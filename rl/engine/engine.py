@@ -10,9 +10,10 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from rl.core.errors import RunError, TransferFault, describe
@@ -20,6 +21,7 @@ from rl.core.heap import reuse_freed_memory
 from rl.core.types import FinishReason
 from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
+from rl.engine.routes import joined
 from rl.engine.self_check import require_consistent
 from rl.models.families import family_of
 from rl.models.towers import decoder_config
@@ -52,6 +54,15 @@ class _Outbox:
 
     outputs: dict[str, Output]
     has_final: bool = False
+    routes: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    """Each request's, in the pieces that its tokens brought."""
+
+    def contents(self) -> list[Output]:
+        for request, pieces in self.routes.items():
+            routes = joined(pieces)
+            # Kernels list a token's experts in no fixed order, and equal choices must look equal to the learner.
+            self.outputs[request].routes = None if routes is None else np.sort(routes, axis=2)
+        return list(self.outputs.values())
 
 
 class Engine:
@@ -95,7 +106,8 @@ class Engine:
         with self._delivery:
             self._delivery.wait_for(lambda: self._failure or self._outboxes[client].has_final, wait_s)
             self._require_healthy()
-            return list(self._outboxes.pop(client).outputs.values())
+            outbox = self._outboxes.pop(client)
+        return outbox.contents()
 
     def forget(self, clients: str) -> None:
         """Drops the requests and tokens of every client whose name begins so."""
@@ -296,10 +308,22 @@ class Engine:
         output.ids.append(token.id)
         output.logprobs.append(token.logprob)
         output.versions.append(self.version)
+        if token.routes is not None:
+            self._record_routes(running, token.routes)
         output.finish_reason = self._finish_reason(running)
         if output.finish_reason:
             self._finalise(running.client)
         return output.finish_reason is not None
+
+    def _record_routes(self, running: _Running, routes: np.ndarray) -> None:
+        request = running.request
+        end = len(request.context) + len(running.ids) - 1
+        # A backend may repeat positions that it computed again. They keep the experts that they were sampled with.
+        start = request.routes_from if len(running.ids) == 1 else max(request.routes_from, end - 1)
+        count = max(0, end - start)
+        if len(routes) < count:
+            raise RunError(f"The backend gave the experts of {len(routes)} positions, where {count} were due.")
+        self._outboxes[running.client].routes.setdefault(request.id, []).append(routes[len(routes) - count :])
 
     def _finish_reason(self, running: _Running) -> FinishReason | None:
         request, ids = running.request, running.ids

@@ -45,9 +45,12 @@ class FailoverClient:
             self._clients.pop(name).close()
         self._clients |= {name: EngineClient(links[name], self._owner) for name in links.keys() - self._clients.keys()}
 
-    async def generate(self, context: list[int], sampling: Sampling, seed: int, route: Route = _ANYWHERE) -> Output:
+    async def generate(
+        self, context: list[int], sampling: Sampling, seed: int, route: Route = _ANYWHERE, routes_from: int = 0
+    ) -> Output:
         """While there is no engine it waits, under the deadline of the episode or the grader that called."""
-        output, request = Output(""), Request("", context, sampling, seed, 0, route.min_version, route.cohort)
+        output = Output("")
+        request = Request("", context, sampling, seed, 0, route.min_version, route.cohort, routes_from)
         failed, lost = set[str](), set[str]()
         while True:
             name = route.engine
@@ -72,4 +75,6 @@ class FailoverClient:
                     sampling=dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - done),
                     seed=derive_seed(seed, done),  # The same one would draw the first tokens' random numbers again.
                     sampled=done,
+                    # The tokens so far keep the experts that they were sampled with.
+                    routes_from=max(routes_from, len(context) + done - 1),
                 )

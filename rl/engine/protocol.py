@@ -5,6 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from rl.models.files import ModelFiles
 
 if TYPE_CHECKING:
@@ -52,6 +54,8 @@ class Request:
     min_version: int = 0
     cohort: int | None = None
     """In a deterministic run, requests that were submitted together and have the same one form a batch."""
+    routes_from: int = 0
+    """How many leading positions the caller needs no routes for, because it has them already."""
 
 
 @dataclass
@@ -66,6 +70,10 @@ class Output:
     error: str | None = None
     behind: bool = False
     """The engine does not have the request's `min_version` yet."""
+    routes: np.ndarray | None = None
+    """The experts that a mixture chose, if the engine records them: [positions, expert layers, top_k], each position's
+    in rising order. A whole reply has those of `(context + ids[:-1])[routes_from:]`, or None if that is empty.
+    """
 
 
 class Token(NamedTuple):
@@ -74,6 +82,10 @@ class Token(NamedTuple):
     request: str
     id: int
     logprob: float
+    routes: np.ndarray | None = None
+    """Those of the position that predicted it. A request's first token also brings the context's, from `routes_from`
+    on or earlier.
+    """
 
 
 class UpdateReport(NamedTuple):
@@ -115,6 +127,8 @@ class EngineSpec:
     float32_logits: bool = False
     conservative: bool = False
     """Whether vLLM must run with its older model runner, one step at a time, and small batches."""
+    records_routes: bool = False
+    """Whether outputs tell which experts a mixture chose."""
 
     @property
     def overlaps_steps(self) -> bool:

@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from rl.core.errors import RunError
 from rl.engine.protocol import Backend, EngineSpec, Request, Sampling, Token
+from rl.engine.routes import joined
 from rl.weights.probe import UNTRAINED_LIMIT, Probe, gap
 
 _STREAMS, _TOKENS = 4, 16
@@ -30,6 +33,8 @@ def require_consistent(backend: Backend, spec: EngineSpec) -> None:
     backend.remove(running)
     if not all(replies.values()):
         raise RunError(f"vLLM left a trial request unanswered.\n{_REMEDY}")
+    if spec.records_routes and not all(_has_routes(len(context), tokens) for tokens in replies.values()):
+        raise RunError(f"vLLM did not tell the experts of every token of a trial request.\n{_REMEDY}")
 
     sampled, scored = list[float](), list[float]()
     for tokens in replies.values():
@@ -41,3 +46,11 @@ def require_consistent(backend: Backend, spec: EngineSpec) -> None:
         scored += scores.result(timeout=0)[-len(tokens) :]
     if (found := gap(sampled, scored)) > UNTRAINED_LIMIT:
         raise RunError(f"vLLM's log-probabilities differ by {found:.2g} between sampling and scoring.\n{_REMEDY}")
+
+
+def _has_routes(context_length: int, tokens: list[Token]) -> bool:
+    routes = joined(token.routes for token in tokens)
+    if routes is None or len(routes) != context_length + len(tokens) - 1:
+        return False
+    # A layer that vLLM fails to record stays at zero, and so names one expert several times.
+    return bool(np.diff(np.sort(routes, axis=2), axis=2).all())

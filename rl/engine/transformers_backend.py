@@ -5,16 +5,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
+from rl.engine.transformers_routes import RouteRecorder
 from rl.models.families import family_of
 from rl.models.loading import DecoderLoader
 from rl.weights.adapters import add_adapter, peft_config
 from rl.weights.layout import Source
-from rl.weights.naming import trained_parameters
+from rl.weights.naming import streamed_tensors
 
 _MAX_SEQUENCES = 128
 _MAX_TOKENS = 65536
@@ -27,6 +29,8 @@ class _Sequence:
     request: Request
     random: torch.Generator
     ids: list[int] = field(default_factory=list)
+    routes: np.ndarray | None = None
+    """Those of the positions that its last pass computed."""
 
     @property
     def reach(self) -> int:
@@ -61,7 +65,8 @@ class TransformersBackend:
             head = model.get_output_embeddings()
             head.forward = lambda hidden: float32_logits(hidden, head.weight, head.bias)
         self._model = model.to(self._device).eval()
-        self._parameters = trained_parameters(self._model)
+        self._parameters = streamed_tensors(self._model)
+        self._recorder = RouteRecorder(self._model) if spec.records_routes else None
         self._waiting: list[_Sequence] = []
         self._cohorts: list[_Cohort] = []
 
@@ -89,7 +94,9 @@ class TransformersBackend:
         ids, logprobs = (torch.cat(column).tolist() for column in zip(*drawn, strict=True))  # One wait for the device.
         for sequence, token in zip(sequences, ids, strict=True):
             sequence.ids.append(token)
-        return list(map(Token, (sequence.request.id for sequence in sequences), ids, logprobs))
+        return [
+            Token(s.request.id, s.ids[-1], logprob, s.routes) for s, logprob in zip(sequences, logprobs, strict=True)
+        ]
 
     def drain(self) -> list[Token]:
         return []
@@ -120,13 +127,21 @@ class TransformersBackend:
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in distinct], device=self._device)
         cohort = _Cohort(sequences, None, mask)
         logits = self._forward(cohort, ids)
+        if self._recorder:
+            routes = self._recorder.take(len(distinct))
+            for sequence, row in zip(sequences, rows, strict=True):
+                sequence.routes = routes[row, -(len(sequence.request.context) + len(sequence.ids)) :]
         cohort.keep(rows)
         self._cohorts.append(cohort)
         return logits[rows]
 
     def _decode(self, cohort: _Cohort) -> Tensor:
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        return self._forward(cohort, torch.tensor([s.ids[-1:] for s in cohort.sequences], device=self._device))
+        logits = self._forward(cohort, torch.tensor([s.ids[-1:] for s in cohort.sequences], device=self._device))
+        if self._recorder:
+            for sequence, routes in zip(cohort.sequences, self._recorder.take(len(logits)), strict=True):
+                sequence.routes = routes
+        return logits
 
     def _forward(self, cohort: _Cohort, ids: Tensor) -> Tensor:
         positions = (cohort.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -163,6 +178,7 @@ class TransformersBackend:
     def set_asleep(self, asleep: bool) -> None:
         self.recompute()
         self._model.to("cpu" if asleep else self._device)
+        self._parameters = streamed_tensors(self._model)  # Moving a model replaces its buffers.
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 

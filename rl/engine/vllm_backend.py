@@ -19,6 +19,7 @@ from rl.engine import vllm_cpu
 from rl.engine.protocol import EngineSpec, Request, Token
 from rl.models.families import family_of
 from rl.models.files import ModelFiles, heads_of
+from rl.models.routers import Routers
 from rl.models.towers import decoder_config, has_tower, loads_decoder_alone
 from rl.weights.adapters import peft_config, write_adapter
 from rl.weights.layout import Source
@@ -44,6 +45,17 @@ def set_environment(spec: EngineSpec) -> None:
         torch._dynamo.config.disable = os.environ.setdefault("TORCH_COMPILE_DISABLE", "1") == "1"
 
 
+def _uses_newer_runner(spec: EngineSpec) -> bool:
+    return os.environ.get("VLLM_USE_V2_MODEL_RUNNER", "1" if spec.overlaps_steps else "0") == "1"
+
+
+def _merges_adapter(spec: EngineSpec) -> bool:
+    """Whether the adapter is added to vLLM's weights at each update. Its kernels for adapted experts need Triton."""
+    if spec.lora is None:
+        return False
+    return spec.lora.experts or family_of(spec.model.config()).vllm_needs_merged_adapter
+
+
 def _cpu_cache_bytes(spec: EngineSpec) -> int:
     """1 GiB, or room for two sequences of full length if that is more."""
     config = spec.model.config().get_text_config()
@@ -64,9 +76,10 @@ def _model_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.device == "cpu" and skeleton(config)._is_stateful:
         # For recurrent layers vLLM can cache prefixes only by splitting prompts, which its CPU runner must not do.
         arguments["enable_prefix_caching"] = False
-    if spec.lora:
+    if spec.lora and not _merges_adapter(spec):
         # By default it prepares every layer for an adapter, including experts, which costs time and needs Triton.
-        arguments["lora_target_modules"] = sorted(peft_config(skeleton(config), spec.lora).target_modules)
+        targets = peft_config(skeleton(config), spec.lora).target_modules
+        arguments["lora_target_modules"] = sorted({target.rpartition(".")[2] for target in targets})
     return arguments
 
 
@@ -118,9 +131,18 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(spec.max_seq_len, 2048)}
     else:
         arguments |= {"enable_sleep_mode": spec.sleeps, "gpu_memory_utilization": spec.gpu_share or 0.85}
-    if spec.lora:
+    if spec.lora and not _merges_adapter(spec):
         arguments |= {"enable_lora": True, "max_lora_rank": min(r for r in _LORA_RANKS if r >= spec.lora.rank)}
-    return arguments | spec.vllm
+    return arguments | spec.vllm | _routing_arguments(spec)
+
+
+def _routing_arguments(spec: EngineSpec) -> dict[str, Any]:
+    if not spec.records_routes:
+        return {}
+    if _uses_newer_runner(spec):
+        return {"enable_return_routed_experts": True}
+    # `RouteCache` is attached after CUDA graphs would have been captured, and is read between two steps.
+    return {"enforce_eager": True, "async_scheduling": False}
 
 
 @contextmanager
@@ -159,12 +181,21 @@ class VllmBackend:
         # Requests go straight to vLLM's core. The layer above it would build several objects for every token.
         self._client, self._core = self._llm.engine_core, self._llm.engine_core.engine_core
         self._stop_ids = stop_ids
-        self._adapter_config = spec.lora and peft_config(skeleton(spec.model.config()), spec.lora)
+        self._merged_lora = spec.lora if _merges_adapter(spec) else None
+        self._adapter_config = None
+        if spec.lora and not self._merged_lora:
+            self._adapter_config = peft_config(skeleton(spec.model.config()), spec.lora)
         self._adapter: Any = None
         # vLLM still knows a removed request until its next step, so a name is never used twice.
         self._serial = itertools.count()
         self._aliases: dict[str, str] = {}
         self._scoring: dict[str, Future[list[float]]] = {}
+        self._expert_layers = Routers.of(spec.model.config()).layers if spec.records_routes else []
+        self._reads_routes = spec.records_routes and not self._llm.vllm_config.use_v2_model_runner
+        self._next_routes: dict[str, tuple[int, int]] = {}
+        """The positions whose routes each request's next token brings: the first, and the end."""
+        if self._reads_routes:
+            self._llm.collective_rpc("record_routes")
         log.info(self.describe())
 
     def describe(self) -> str:
@@ -178,7 +209,7 @@ class VllmBackend:
     def add(self, request: Request, salt: str) -> None:
         from vllm.sampling_params import SamplingParams
 
-        sampling = request.sampling
+        sampling, routes_from = request.sampling, min(request.routes_from, len(request.context) - 1)
         parameters = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -189,7 +220,9 @@ class VllmBackend:
             detokenize=False,
             ignore_eos=True,
             stop_token_ids=self._stop_ids,
+            routed_experts_prompt_start=routes_from,
         )
+        self._next_routes[request.id] = routes_from, len(request.context)
         self._aliases[request.id] = self._submit(request.id, request.context, parameters, salt)
 
     def score(self, ids: list[int]) -> Future[list[float]]:
@@ -218,8 +251,21 @@ class VllmBackend:
                 self._scoring.pop(output.request_id).set_result(scores)
             elif output.new_token_ids:
                 request = output.request_id.partition("/")[2]
-                tokens.append(Token(request, output.new_token_ids[0], output.new_logprobs.logprobs.item(0)))
-        return tokens
+                logprob = output.new_logprobs.logprobs.item(0)
+                tokens.append(Token(request, output.new_token_ids[0], logprob, output.routed_experts))
+        return self._with_routes(tokens) if self._expert_layers and tokens else tokens
+
+    def _with_routes(self, tokens: list[Token]) -> list[Token]:
+        """vLLM's routes have a place for every layer, dense ones too."""
+        routes: list[Any] = [token.routes for token in tokens]
+        if self._reads_routes:
+            spans = []
+            for token in tokens:
+                start, end = self._next_routes[token.request]
+                spans.append((self._aliases[token.request], start, end))
+                self._next_routes[token.request] = end, end + 1
+            routes = self._llm.collective_rpc("read_routes", args=(spans,))[0]
+        return [token._replace(routes=own[:, self._expert_layers]) for token, own in zip(tokens, routes, strict=True)]
 
     def drain(self) -> list[Token]:
         tokens: list[Token] = []
@@ -234,11 +280,15 @@ class VllmBackend:
         return self._core.scheduler.get_kv_cache_usage()
 
     def remove(self, requests: Iterable[str]) -> None:
-        self._client.abort_requests([self._aliases.pop(request) for request in requests])
+        aliases = []
+        for request in requests:
+            aliases.append(self._aliases.pop(request))
+            del self._next_routes[request]
+        self._client.abort_requests(aliases)
 
     def load(self, source: Source) -> None:
         if not self._adapter_config:
-            for fault in filter(None, self._llm.collective_rpc("load_new_weights", args=(source,))):
+            for fault in filter(None, self._llm.collective_rpc("load_new_weights", args=(source, self._merged_lora))):
                 raise TransferFault(*fault)
             return
         from vllm.lora.request import LoRARequest

@@ -1,10 +1,11 @@
-"""What runs inside each of vLLM's workers: loading a decoder without its tower, and updating weights."""
+"""What runs inside each of vLLM's workers: loading a decoder without its tower, updating weights and reading routes."""
 
 import functools
 import logging
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import replace, set_current_vllm_config
@@ -19,12 +20,17 @@ from vllm.platforms import current_platform
 from rl.core.errors import RunError, TransferFault
 from rl.engine.vllm_backend import DECODER_FORMAT
 from rl.engine.vllm_cpu import allow_small_blocks, keep_plain_experts
+from rl.engine.vllm_routes import RouteCache
 from rl.models.families import Family, family_of
 from rl.models.files import ModelFiles
 from rl.models.loading import stored_nesting
 from rl.models.towers import decoder_config
 from rl.weights.layout import Source
 from rl.weights.naming import published_form, skeleton
+from rl.weights.stored import merged_with_stored
+
+if TYPE_CHECKING:
+    from rl.config.recipe import LoraConfig
 
 # vLLM warns of rotary tables and tied heads, which have no weights of their own. A real gap raises an error below.
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
@@ -63,13 +69,29 @@ class WeightLoader:
     def _family(self) -> Family:
         return family_of(self._skeleton.config)
 
-    def _new_tensors(self, source: Source) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in published_form(self._skeleton, source.tensors(get_tensor_model_parallel_rank())):
+    def record_routes(self) -> None:
+        self._routes = RouteCache(self.model_runner)
+
+    def read_routes(self, spans: list[tuple[str, int, int]]) -> list[np.ndarray]:
+        """For each request, first position and end. All workers have the same, so only the first answers."""
+        return [self._routes.read(*span) for span in spans] if get_tensor_model_parallel_rank() == 0 else []
+
+    def _new_tensors(self, source: Source, lora: "LoraConfig | None") -> Iterator[tuple[str, Tensor]]:
+        tensors = source.tensors(get_tensor_model_parallel_rank())
+        if lora:
+            files, adapted = ModelFiles(self.vllm_config.model_config.model), skeleton(self._skeleton.config, lora)
+            tensors = merged_with_stored(files, adapted, tensors, self.model_runner.device)
+        else:
+            tensors = published_form(self._skeleton, tensors)
+        for name, tensor in tensors:
             yield from self._family.for_vllm_reload(name, tensor)
 
     @torch.no_grad()
-    def load_new_weights(self, source: Source) -> tuple[str, bool] | None:
-        """Returns the arguments of a `TransferFault`. vLLM takes any exception, even a returned one, for a failure."""
+    def load_new_weights(self, source: Source, lora: "LoraConfig | None" = None) -> tuple[str, bool] | None:
+        """With `lora`, the source is an adapter, to be merged into the model's stored weights.
+
+        Returns the arguments of a `TransferFault`. vLLM takes any exception, even a returned one, for a failure.
+        """
         model, loaded, fault = self.model_runner.get_model(), None, None
         expected = {name for name, _ in model.named_parameters()}
         SKIP_TENSORS.update(self._family.vllm_copies_directly)  # Those keep their storage during the reload.
@@ -79,7 +101,7 @@ class WeightLoader:
             # That leaves out the scales which quantisation derives from the weights.
             expected &= {name for name, _ in model.named_parameters()}
             try:
-                loaded = model.load_weights(self._new_tensors(source))
+                loaded = model.load_weights(self._new_tensors(source, lora))
             except TransferFault as error:
                 fault = error.cause, error.lasting
             dropped = _never_reached(model)

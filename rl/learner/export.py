@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
 from rl.core.errors import RunError
 from rl.learner.storage import rank_and_count, write_shards
 from rl.models.files import ModelFiles, classifier_of, pad_id
 from rl.models.loading import empty_decoder, loaded_nesting, stored_nesting
-from rl.models.towers import decoder_config, has_tower, stored_tensors
+from rl.models.towers import has_tower, stored_tensors
 from rl.models.turns import ends_of_turn
 from rl.weights import adapters
-from rl.weights.naming import published_form
+from rl.weights.naming import persistent_buffers, published_form
+from rl.weights.stored import StoredDecoder
 
 Tensors = Iterable[tuple[str, Tensor]]
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
@@ -32,14 +32,15 @@ def merged_tensors(
     model: Any, gathered: Callable[[list[Any]], AbstractContextManager[Any]] = nullcontext
 ) -> Iterator[tuple[str, Tensor]]:
     """Every parameter of the model, with the adapter added in if there is one. Each is whole until the next."""
-    layers = adapters.adapter_layers(model)
-    for name, parameter in model.named_parameters():
-        if layer := layers.get(name.removesuffix(".base_layer.weight")):
-            with gathered(list(layer.parameters())):
-                yield name.replace(".base_layer.", "."), adapters.merged_weight(layer)
+    adapted = adapters.adapted_weights(model)
+    for wrapped_name, parameter in model.named_parameters():
+        name = wrapped_name.replace(".base_layer.", ".")
+        if weight := adapted.get(name):
+            with gathered([weight.base, weight.a, weight.b]):
+                yield name, weight.merged()
         elif ".lora_" not in name:
             with gathered([parameter]):
-                yield name.replace(".base_layer.", "."), parameter.data
+                yield name, parameter.data
 
 
 def write_model(folder: Path, model: Any, source: ModelFiles, tensors: Tensors) -> None:
@@ -75,7 +76,8 @@ def write_adapter(folder: Path, config: Any, source: ModelFiles, tensors: Tensor
         nesting = loaded_nesting(source)
         tensors = [(nesting.outer(name), tensor) for name, tensor in tensors]
         # A tower has layers of the same names, to which peft would add adapters too.
-        layers = {re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name.partition(".lora_")[0])) for name, _ in tensors}
+        linear = [name.partition(".lora_A.")[0] for name, _ in tensors if ".lora_A." in name]
+        layers = {re.sub(r"\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in linear}
         config = dataclasses.replace(config, target_modules="|".join(sorted(layers)))
     adapters.write_adapter(folder, config, tensors)
     source.tokenizer().save_pretrained(folder)
@@ -83,25 +85,20 @@ def write_adapter(folder: Path, config: Any, source: ModelFiles, tensors: Tensor
 
 def read_adapter(folder: Path, source: ModelFiles, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
     """What `write_adapter` wrote, by the decoder's own names."""
-    stored = load_file(folder / adapters.FILE)
-    nesting = loaded_nesting(source) if has_tower(source.config()) else None
-    for name in names:
-        yield name, stored[adapters.stored_name(nesting.outer(name) if nesting else name)]
+    inner = list(names)
+    outer = map(loaded_nesting(source).outer, inner) if has_tower(source.config()) else inner
+    return zip(inner, adapters.read_adapter(folder, outer), strict=True)
 
 
 def _with_buffers(model: Any, tensors: Tensors) -> Tensors:
-    kept = model.state_dict().keys()
-    return itertools.chain(tensors, ((name, buffer) for name, buffer in model.named_buffers() if name in kept))
+    return itertools.chain(tensors, persistent_buffers(model).items())
 
 
 def _with_tower(source: ModelFiles, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
     """The tensors of `source` under its own names: the decoder's from `tensors`, and all others as they are stored."""
-    stored, nesting = stored_tensors(source.folder()), stored_nesting(source)
-    decoder, untouched = empty_decoder(decoder_config(source)), dict(stored)
+    decoder, nesting, untouched = StoredDecoder(source), stored_nesting(source), stored_tensors(source.folder())
     for name, tensor in tensors:
-        # Checkpoints of one family store their experts stacked, as in memory, or one by one.
-        pieces = [(name, tensor)] if nesting.outer(name) in stored else published_form(decoder, [(name, tensor)])
-        for inner, piece in pieces:
+        for inner, piece in decoder.pieces(name, tensor):
             if untouched.pop(outer := nesting.outer(inner), None) is None:
                 raise RunError(f"The trained tensor {outer} has no place in {source.name}, so it cannot be exported.")
             yield outer, piece

@@ -9,6 +9,9 @@ import numpy as np
 
 from rl.core.sequences import Path
 
+NO_ROUTE = -1
+"""In place of the experts of a node that no engine has routed."""
+
 
 class Predictions(NamedTuple):
     """The distinct pairs of a node and a token that it must score, sorted by node."""
@@ -32,6 +35,8 @@ class Tree:
     predictors: np.ndarray
     """For each target, in the order of the paths, the node whose output predicts it."""
     targets: np.ndarray
+    routes: np.ndarray | None = None
+    """The experts that the engine chose, [nodes, expert layers, top_k], if any path tells them."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -67,13 +72,26 @@ class Tree:
 
     def padded(self, size: int) -> "Tree":
         """With one more sequence, which nothing sees and which predicts nothing."""
-        extra = size - len(self)
+        extra, routes = size - len(self), self.routes
+        if routes is not None:
+            routes = np.pad(routes, ((0, extra), (0, 0), (0, 0)), constant_values=NO_ROUTE)
         return replace(
             self,
             ids=np.pad(self.ids, (0, extra)),
             positions=np.append(self.positions, np.arange(extra)),
             ends=np.append(self.ends, np.full(extra, size)),
+            routes=routes,
         )
+
+    def routes_of(self, rows: slice | np.ndarray) -> np.ndarray | None:
+        """Those of a run of nodes. Given a mask of padded rows instead, one for each of its places."""
+        if self.routes is None:
+            return None
+        if isinstance(rows, slice):
+            return self.routes[rows]
+        routes = np.full((rows.size, *self.routes.shape[1:]), NO_ROUTE, self.routes.dtype)
+        routes[rows.ravel()] = self.routes
+        return routes
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
@@ -82,38 +100,71 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differ[0]) if len(differ) else length
 
 
+def node_keys(path: Path) -> np.ndarray:
+    """What two paths must agree on, up to a node, to share it: the token, and a hash of its experts.
+
+    If one path's experts stood in for another's, the gradient would depend on which paths share a micro-batch.
+    """
+    inputs = path.ids[:-1].astype(np.int64)
+    if path.routes is None:
+        return inputs
+    data = np.ascontiguousarray(path.routes).reshape(len(inputs), -1).view(np.uint8)
+    words = np.pad(data, ((0, 0), (0, -data.shape[1] % 4))).view(np.uint32)
+    hashes = (words @ _hash_factors(words.shape[1])).view(np.int64)
+    return (hashes >> 32 | 1) << 32 | inputs  # Never 0 above the token, which stands for no experts.
+
+
+@functools.cache
+def _hash_factors(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(1 << 64, size=count, dtype=np.uint64)
+
+
 def sort_key(path: Path) -> bytes:
     """Sorting by this puts paths that share a prefix side by side."""
-    return path.ids[:-1].tobytes()
+    return node_keys(path).tobytes()
 
 
 def count_nodes(paths: Iterable[Path], share: bool = True) -> int:
-    count, previous = 0, np.empty(0, np.int32)
-    for path in sorted(paths, key=sort_key):
-        count += len(path.ids) - 1 - (common_prefix(previous, path.ids[:-1]) if share else 0)
-        previous = path.ids[:-1]
+    return _count_distinct(map(node_keys, paths), share)
+
+
+def _count_distinct(keys_by_path: Iterable[np.ndarray], share: bool) -> int:
+    count, previous = 0, np.empty(0, np.int64)
+    for keys in sorted(keys_by_path, key=np.ndarray.tobytes):
+        count += len(keys) - (common_prefix(previous, keys) if share else 0)
+        previous = keys
     return count
 
 
 def build_tree(paths: list[Path], share: bool = True) -> Tree:
     """A path's last token predicts nothing, so it gets no node. Without `share`, each path stands alone."""
-    capacity = count_nodes(paths, share)
+    keys = [node_keys(path) for path in paths]
+    capacity = _count_distinct(keys, share)
+    routes = _empty_routes(paths, capacity)
     ids, positions, ends = (np.empty(capacity, np.int64) for _ in range(3))
     predictors: dict[int, np.ndarray] = {}
-    size, nodes = 0, np.empty(0, np.int64)
-    for index in sorted(range(len(paths)), key=lambda index: sort_key(paths[index])):
-        inputs = paths[index].ids[:-1]
-        shared = common_prefix(ids[nodes], inputs) if share else 0
+    size, nodes, previous = 0, np.empty(0, np.int64), np.empty(0, np.int64)
+    for index in sorted(range(len(paths)), key=lambda index: keys[index].tobytes()):
+        path, inputs = paths[index], paths[index].ids[:-1]
+        shared = common_prefix(previous, keys[index]) if share else 0
         new = np.arange(size, size + len(inputs) - shared)
         ids[new], positions[new] = inputs[shared:], np.arange(shared, len(inputs))
-        size += len(new)
+        if routes is not None and path.routes is not None:
+            routes[new] = path.routes[shared:]
+        size, previous = size + len(new), keys[index]
         nodes = np.concatenate([nodes[:shared], new])
         ends[nodes] = size
-        predictors[index] = nodes[paths[index].targets - 1]
+        predictors[index] = nodes[path.targets - 1]
     return Tree(
         ids,
         positions,
         ends,
         np.concatenate([predictors[index] for index in range(len(paths))]),
         np.concatenate([path.ids[path.targets] for path in paths]).astype(np.int64),
+        routes,
     )
+
+
+def _empty_routes(paths: list[Path], nodes: int) -> np.ndarray | None:
+    shapes = [path.routes.shape[1:] for path in paths if path.routes is not None]
+    return np.full((nodes, *shapes[0]), NO_ROUTE, np.int16) if shapes else None

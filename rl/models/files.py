@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl.core.buckets import is_url
 from rl.core.errors import UserError
+from rl.core.transfers import fetch_model
 from rl.models import hub, scales
 from rl.models.quantised import REMEDY, Quantisation, quantisation_of, read_settings
 from rl.models.tokenizer import has_tokenizer, load_tokenizer
@@ -42,7 +44,7 @@ class ModelFiles:
             _require_model(folder, is_local)
         elif not has_tokenizer(folder):
             raise UserError(f"model: {folder} holds no tokenizer.\nName a folder that transformers saved.")
-        return cls(name, None if is_local else folder.name, as_stored)
+        return cls(name, None if is_local or is_url(name) else folder.name, as_stored)
 
     def folder(self, weights: bool = True) -> Path:
         """The model on this machine, downloaded if need be. For quantised weights, it is a plain copy."""
@@ -71,6 +73,8 @@ class ModelFiles:
         return quantisation
 
     def _stored_folder(self, weights: bool) -> Path:
+        if is_url(self.name):
+            return fetch_model(self.name, weights)
         if Path(self.name).is_dir():
             folder = Path(self.name)
             if weights:

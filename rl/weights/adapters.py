@@ -1,21 +1,28 @@
 """LoRA through peft. The adapter sits beside the base weights, which are never written to."""
 
+import dataclasses
+import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rl.core.errors import UserError, nearest
+from rl.models.experts import add_factors, factor_names, is_adapted, projections, stacked_experts
 
 if TYPE_CHECKING:
     from rl.config.recipe import LoraConfig
 
 # Routers of experts, and heads. Engines apply no adapter to these.
 _NEVER = {"lm_head", "gate", "router"}
-FILE = "adapter_model.safetensors"
+# Beside stacked experts, peft takes these names to mean the experts too, as they did before transformers 5.
+_AMBIGUOUS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+_EXPERT_FACTOR = re.compile(r"(?P<experts>.+)\.lora_(?P<factor>[AB])_(?P<projection>\w+)")
+_FILE = "adapter_model.safetensors"
 
 
 def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
@@ -24,29 +31,53 @@ def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
     from transformers.pytorch_utils import Conv1D
 
     layers = {
-        name.rpartition(".")[2]: module
+        name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and _NEVER.isdisjoint(name.split("."))
     }
-    linear = sorted(layers)
+    by_kind = {name.rpartition(".")[2]: module for name, module in layers.items()}
+    linear = sorted(by_kind)
     for target in lora.targets:
         if target not in linear:
             raise UserError(f"learner.lora.targets: the model has no linear layer {target}. {nearest(target, linear)}")
+    targets = lora.targets or linear
+    if stacked_experts(model):
+        targets = sorted({_exact_target(name) for name in layers if name.rpartition(".")[2] in targets})
     return peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
-        target_modules=lora.targets or linear,
-        fan_in_fan_out=isinstance(layers[linear[0]], Conv1D),
+        target_modules=targets,
+        target_parameters=_expert_targets(model) if lora.experts else None,
+        fan_in_fan_out=isinstance(by_kind[linear[0]], Conv1D),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
     )
+
+
+def _exact_target(layer: str) -> str:
+    parts = layer.split(".")
+    return ".".join(parts[-2:]) if parts[-1] in _AMBIGUOUS else parts[-1]
+
+
+def _expert_targets(model: Any) -> list[str]:
+    stacked = stacked_experts(model)
+    if not stacked:
+        raise UserError(
+            f"learner.lora.experts: {model.config.model_type} has no stacked experts that can take an adapter.\n"
+            "Set it to false."
+        )
+    name, experts = next(iter(stacked.items()))
+    return [f"{name.rpartition('.')[2]}.{projection}" for projection in projections(experts)]
 
 
 def add_adapter(model: Any, config: Any) -> None:
     """Afterwards only the adapter is trained, and so only the adapter travels."""
     import peft
 
-    peft.inject_adapter_in_model(config, model)
+    peft.inject_adapter_in_model(dataclasses.replace(config, target_parameters=None), model)
+    if config.target_parameters:
+        for experts in stacked_experts(model).values():
+            add_factors(experts, config.r, config.lora_alpha)
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
@@ -56,25 +87,58 @@ def adapter_layers(model: nn.Module) -> dict[str, Any]:
 @contextmanager
 def without_adapter(model: nn.Module) -> Iterator[None]:
     """The base model, which makes a second copy needless as the reference."""
-    layers = adapter_layers(model).values()
-    for layer in layers:
-        layer.enable_adapters(False)
+    _enable(model, False)
     try:
         yield
     finally:
-        for layer in layers:
-            layer.enable_adapters(True)
+        _enable(model, True)
 
 
-def merged_weight(layer: Any) -> Tensor:
-    """A new tensor, added in float32 and rounded once."""
-    base = layer.base_layer.weight
-    delta = layer.lora_B["default"].weight.float() @ layer.lora_A["default"].weight.float() * layer.scaling["default"]
-    return (base.float() + (delta.T if layer.fan_in_fan_out else delta)).to(base.dtype).detach()
+def _enable(model: nn.Module, enabled: bool) -> None:
+    for layer in adapter_layers(model).values():
+        layer.enable_adapters(enabled)
+    for experts in filter(is_adapted, stacked_experts(model).values()):
+        experts.lora_enabled = enabled
+
+
+class AdaptedWeight(NamedTuple):
+    """A base weight with its adapter: of a linear layer, or of stacked experts."""
+
+    base: Tensor
+    a: Tensor
+    b: Tensor
+    scale: float
+    is_transposed: bool
+
+    def change(self) -> Tensor:
+        """What the adapter adds to the base weight, in float32."""
+        change = self.b.detach().float() @ self.a.detach().float() * self.scale
+        return change.mT if self.is_transposed else change
+
+    def merged(self) -> Tensor:
+        """A new tensor, added in float32 and rounded once."""
+        return (self.base.detach().float() + self.change()).to(self.base.dtype)
+
+
+def adapted_weights(model: nn.Module) -> dict[str, AdaptedWeight]:
+    """By the names that they have in the model without an adapter."""
+    weights = {}
+    for name, layer in adapter_layers(model).items():
+        a, b, scale = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+        weights[f"{name}.weight"] = AdaptedWeight(layer.base_layer.weight, a, b, scale, layer.fan_in_fan_out)
+    for name, experts in stacked_experts(model).items():
+        for projection in projections(experts) if is_adapted(experts) else ():
+            base, a, b = (getattr(experts, part) for part in (projection, *factor_names(projection)))
+            weights[f"{name}.{projection}"] = AdaptedWeight(base, a, b, experts.lora_scale, experts.is_transposed)
+    return weights
 
 
 def stored_name(name: str) -> str:
     """peft's name in a file for an adapter's parameter."""
+    if found := _EXPERT_FACTOR.fullmatch(name):
+        # peft wraps the experts once for each weight, and the last one, `down_proj`, is outermost.
+        nesting = "" if found["projection"] == "down_proj" else "base_layer."
+        name = f"{found['experts']}.{nesting}lora_{found['factor']}.weight"
     return f"base_model.model.{name.replace('.default.', '.')}"
 
 
@@ -82,6 +146,29 @@ def write_adapter(folder: Path, config: Any, tensors: Iterable[tuple[str, Tensor
     """In peft's format, which vLLM reads too."""
     folder.mkdir(parents=True, exist_ok=True)
     config.save_pretrained(str(folder))
-    named = {stored_name(name): tensor.to("cpu", copy=True) for name, tensor in tensors}
-    save_file(named, path := folder / FILE)
+    named = {stored_name(name): _flattened(name, tensor).to("cpu", copy=True) for name, tensor in tensors}
+    save_file(named, path := folder / _FILE)
     path.chmod(folder.stat().st_mode & 0o666)
+
+
+def read_adapter(folder: Path, names: Iterable[str]) -> Iterator[Tensor]:
+    """What `write_adapter` wrote under these names."""
+    stored, rank = load_file(folder / _FILE), json.loads((folder / "adapter_config.json").read_text())["r"]
+    return (_by_expert(name, stored[stored_name(name)], rank) for name in names)
+
+
+def _flattened(name: str, tensor: Tensor) -> Tensor:
+    """peft holds the experts' A as [experts * rank, inputs], and their B as [outputs, rank * experts]."""
+    found = _EXPERT_FACTOR.fullmatch(name)
+    if not found:
+        return tensor
+    return tensor.flatten(0, 1) if found["factor"] == "A" else tensor.permute(1, 2, 0).flatten(1).contiguous()
+
+
+def _by_expert(name: str, tensor: Tensor, rank: int) -> Tensor:
+    found = _EXPERT_FACTOR.fullmatch(name)
+    if not found:
+        return tensor
+    if found["factor"] == "A":
+        return tensor.unflatten(0, (-1, rank))
+    return tensor.unflatten(1, (rank, -1)).permute(2, 0, 1)

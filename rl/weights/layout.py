@@ -55,6 +55,11 @@ class Layout:
             offset = slots[-1].end
         return cls(tuple(slots), offset)
 
+    def plus(self, name: str, shape: Iterable[int], dtype: torch.dtype) -> "Layout":
+        """With one more tensor at the end."""
+        slot = Slot(name, tuple(shape), dtype, self.size)
+        return Layout((*self.slots, slot), slot.end)
+
     def tensors(self, buffer: Tensor) -> Iterator[tuple[str, Tensor]]:
         return ((slot.name, slot.view(buffer)) for slot in self.slots)
 

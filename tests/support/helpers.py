@@ -18,7 +18,7 @@ from rl.core.sequences import Sequence
 from rl.core.types import Rollout
 from rl.rollout.grading.runner import GraderRunner
 from rl.weights.manifest import WeightManifest
-from rl.weights.naming import layout_of, trained_parameters
+from rl.weights.naming import layout_of, streamed_tensors
 from tests.support import models
 from tests.support.processes import in_process as in_process
 
@@ -76,7 +76,7 @@ def rl_command(*arguments, cwd, timeout=400, env=None):
 
 def publish(publisher, model, version):
     layout = layout_of(model, model.dtype)
-    return WeightManifest(version, layout, (publisher.publish(list(layout.slots), trained_parameters(model).items()),))
+    return WeightManifest(version, layout, (publisher.publish(list(layout.slots), streamed_tensors(model).items()),))
 
 
 def call(context, sampled, logprobs=None):

@@ -141,6 +141,34 @@ RECENT = {
 }
 """More text decoders for `build` and `save`. Most are published with a vision tower, which `save_with_tower` adds."""
 
+_BIASED_ROUTING = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 0,
+}
+_DEEPSEEK_V3 = {
+    "n_group": 4,
+    "topk_group": 2,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    # vLLM's kernel for CPUs takes no other sizes of the latent cache.
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "head_dim": 64,
+}
+MIXTURES = {
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek_v3": ("deepseek_v3", _BIASED_ROUTING | _DEEPSEEK_V3),
+    "glm4_moe": ("glm4_moe", _BIASED_ROUTING | {"use_qk_norm": True}),
+}
+"""More mixtures of experts for `build` and `save`."""
+
 _IN_THREE_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 4, 4]}}
 _ONLY_WITH_TOWER = {"qwen3_vl": ("qwen3_vl_text", _IN_THREE_AXES), "qwen2_5_vl": ("qwen2_5_vl_text", _IN_THREE_AXES)}
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -192,7 +220,7 @@ def tokenizer(template=TEMPLATE):
 
 
 def _text_config(family, changes):
-    kind, options = (FAMILIES | RECENT | _ONLY_WITH_TOWER)[family]
+    kind, options = (FAMILIES | RECENT | MIXTURES | _ONLY_WITH_TOWER)[family]
     return transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SIZES | options | changes))
 
 
@@ -210,7 +238,11 @@ def build(family="llama", seed=0, **changes):
         )
     else:
         config = _text_config(family, changes)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # It starts at zero, where losing it would not show.
+            buffer.normal_(std=0.1)
+    return model
 
 
 def build_with_tower(family, seed=0, **changes):

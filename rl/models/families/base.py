@@ -61,6 +61,11 @@ class Family:
         """What vLLM must be told so that it computes what transformers does."""
         return {}
 
+    @property
+    def vllm_needs_merged_adapter(self) -> bool:
+        """Whether vLLM would pass over part of an adapter. Latent attention decodes with a copy of `kv_b_proj`."""
+        return bool(getattr(self.config, "kv_lora_rank", None))
+
     def before_vllm_starts(self) -> None:
         """Runs in the engine's process, once vLLM is imported."""
 

@@ -27,6 +27,7 @@ _GAUGES = {
     "lr": ("rl_learning_rate", "Learning rate."),
     "clipped": ("rl_clipped_ratio", "Share of trained tokens whose gradient the loss clipped away."),
     "logprob_gap": ("rl_logprob_gap_nats", "Mean absolute difference of engine and learner log-probabilities."),
+    "routing_mismatch": ("rl_routing_mismatch_ratio", "Share of replayed routes that the learner would have changed."),
     "staleness_max": ("rl_staleness_max_steps", "Staleness of the last step's oldest group."),
     "staleness_mean": ("rl_staleness_mean_steps", "Mean staleness of the last step's groups."),
     "step_s": ("rl_step_duration_seconds", "Wall time of the last step."),
