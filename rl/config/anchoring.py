@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rl.config.layers import Keys, Layers
-from rl.config.paths import lasting, portable
+from rl.config.paths import lasting, portable, run_location
 from rl.config.recipe import Recipe
 from rl.config.section import Use
 from rl.core.api import Env
+from rl.core.buckets import Url, is_url
 from rl.core.errors import UserError, describe
 from rl.core.objects import ObjectName
 from rl.core.plugins import path_kind, split_command
@@ -23,7 +24,7 @@ _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".tx
 
 def anchor_recipe(recipe: Recipe, layers: Layers) -> Recipe:
     """Also loads every plugin, and checks its options."""
-    values: dict[Keys, Any] = {("run_dir",): str(lasting(recipe.run_dir))}
+    values: dict[Keys, Any] = {("run_dir",): str(run_location(recipe.run_dir))}
     if recipe.metrics.targets:
         values["metrics", "targets"] = str(lasting(recipe.metrics.targets))
 
@@ -88,7 +89,9 @@ def require_sendable(value: Any, keys: Keys = ()) -> None:
 
 
 def anchor_model(name: str, folder: Path) -> str:
-    """A name that is no folder is one on the hub."""
+    """A name that is no folder or URL is one on the hub."""
+    if is_url(name):
+        return str(Url.parse(name, "model"))
     for path in (folder / Path(name).expanduser(), Path(name), lasting(name)):
         if path.is_dir():
             return portable(path)

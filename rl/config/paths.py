@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rl.core.buckets import Url, is_url
 from rl.core.errors import UserError
 
 
@@ -26,6 +27,7 @@ def portable(path: Path) -> str:
 
 def lasting(path: str | Path) -> Path:
     """Where a run, or anything else that is written, belongs."""
+    _require_local(path)
     start = Path.cwd() if _job_config() is None else Path.home() / "inflight"
     found = Path(os.path.abspath(start / Path(os.environ.get("RL_HOME", "")).expanduser() / Path(path).expanduser()))
     if _is_temporary(found):
@@ -35,4 +37,19 @@ def lasting(path: str | Path) -> Path:
 
 def output(path: str | Path) -> Path:
     """A file or folder named on the command line. Outside a job it is where the shell has it."""
+    _require_local(path)
     return Path(path).absolute() if _job_config() is None else lasting(path)
+
+
+def run_location(run_dir: str) -> Path | str:
+    """A folder, or the URL of a place in a bucket."""
+    return str(Url.parse(run_dir)) if is_url(run_dir) else lasting(run_dir)
+
+
+def _require_local(path: str | Path) -> None:
+    # `Path` has made one slash of a URL's two, and the rest would be taken for a folder named `s3:`.
+    if str(path).startswith(("s3:/", "gs:/")):
+        raise UserError(
+            f"A URL of {str(path)[:2]}:// was given where only a path on this machine will do.\n"
+            "Give a path. docs/storage.md lists what may be in a bucket."
+        )

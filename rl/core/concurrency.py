@@ -107,6 +107,6 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
                 log.debug("A task had already failed", exc_info=outcome)
 
 
-async def in_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """A thread cannot be cancelled, so a cancellation waits for it, and no file is written behind anyone's back."""
-    return await to_the_end(own_thread(lambda: work(*arguments)))
+async def in_thread(work: Callable[..., T], *arguments: Any, hurry: Callable[[], object] = lambda: None) -> T:
+    """A thread cannot be cancelled, so a cancellation calls `hurry` and waits, and no file is written afterwards."""
+    return await to_the_end(own_thread(lambda: work(*arguments)), hurry)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from rl.config.load import Override, RecipeSource
 from rl.config.paths import output
+from rl.core.buckets import is_url
 from rl.core.environment import called_from, is_users_process
 from rl.core.errors import UserError
 from rl.core.heap import free_unused
@@ -20,10 +21,10 @@ from rl.orchestrator.placement import choose_backend
 from rl.rollout.frozen import declared
 from rl.runs.analysis.statistics import paired
 from rl.runs.analysis.summary import task_scores
-from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, difference_text, score_text, short
 from rl.runs.storage.files import to_lines
 from rl.runs.storage.lineage import Lineage
+from rl.runs.storage.opening import is_run, open_run
 from rl.trainer.evaluation import Evaluation
 from rl.trainer.extraction import extract, is_adapter, kept_steps, require_kept
 from rl.workflows.loading import load_recipe
@@ -47,7 +48,7 @@ class Subject:
 
     name: str
     overrides: tuple[Override, ...]
-    step_of: tuple[Path, int] | None = None
+    step_of: tuple[Path | str, int] | None = None
     """A run's step that has to be made into a model first."""
 
 
@@ -104,25 +105,27 @@ def _subjects(
 
 def _model(name: str, common: _Common) -> Subject:
     folder, _, number = name.rpartition("@")
-    if folder and not number.isdigit() and (output(folder) / "run.json").is_file():
+    if is_url(name) and not number.isdigit() and folder.count("/") < 3:  # This @ comes before the bucket's name.
+        folder = ""
+    if folder and not number.isdigit() and is_run(folder):
         raise UserError(f"--model {name}: after @ comes a step's number.\n`rl select {folder}` finds the best.")
     folder, step = (folder, int(number)) if folder and number.isdigit() else (name, None)
-    if common.url or (step is None and not (output(folder) / "run.json").is_file()):
+    if common.url or (step is None and not is_run(folder)):
         return Subject(name, (_use(name),))
-    run = RunFolder.open(output(folder))
+    run = open_run(folder)
     if run.stages():
         if step is not None or not run.model.is_dir():
             raise UserError(f"--model {name}: this pipeline has no such model.\nName one of its stages' folders.")
-        return Subject(name, (_use(run.model),))
+        return Subject(name, (_use(run.address(run.model)),))
     if step is None and (lineage := Lineage.read(run)).versions:
         step = lineage.step  # A later checkpoint may have failed the gate.
     if step == 0:
         return Subject(name, (_use(run.base_model().folder()),))
     step = require_kept(run, step)
     source, name = kept_steps(run)[step], f"{folder.rstrip('/')}@{step}"
-    if isinstance(source, Path) and not is_adapter(source):
-        return Subject(name, (_use(source),))
-    return Subject(name, (), (run.path, step))
+    if isinstance(source, Path) and not is_adapter(run.fetch(source, weights=False)):
+        return Subject(name, (_use(run.address(source)),))
+    return Subject(name, (), (run.address(), step))
 
 
 def _use(model: str | Path) -> str:
@@ -132,7 +135,7 @@ def _use(model: str | Path) -> str:
 def _evaluate(common: _Common, subject: Subject) -> Evaluation:
     with tempfile.TemporaryDirectory(prefix="rl-model-") as folder:
         if subject.step_of:
-            extract(RunFolder(subject.step_of[0]), subject.step_of[1], Path(folder), merged=True)
+            extract(open_run(subject.step_of[0]), subject.step_of[1], Path(folder), merged=True)
         recipe = load_recipe(common.recipe, [*subject.overrides, *[_use(folder)] * bool(subject.step_of)])
         return evaluate_once(recipe, common.url, common.key_variable)
 

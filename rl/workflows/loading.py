@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from rl.config.implied import for_serving, with_correction
 from rl.config.layers import Layers
 from rl.config.load import Override, RecipeSource, read_interpolated
-from rl.config.paths import lasting
+from rl.config.paths import run_location
 from rl.config.recipe import Recipe
+from rl.core.buckets import is_url
 from rl.core.errors import UserError
 from rl.methods.recipes import build_recipe
 from rl.workflows.pipeline.linking import Pipeline, in_stage
@@ -19,7 +20,7 @@ def load_training(recipe: RecipeSource, overrides: Sequence[Override] = ()) -> R
     if len(parts) < 2:
         return build_recipe(next((part.layers for part in parts.values()), without_stages(layers)))
 
-    pipeline = Pipeline(lasting(str(layers.values["run_dir"])))
+    pipeline = Pipeline(run_location(str(layers.values["run_dir"])))
     for name, part in parts.items():
         try:
             pipeline.add(name, part, list(parts))
@@ -56,4 +57,6 @@ def _read_unstaged(recipe: RecipeSource, overrides: Sequence[Override], suffix: 
     layers = read_interpolated(recipe, overrides, suffix)
     if layers.values.get("stages"):
         raise UserError("stages: this command runs none.\nAdd stages=null, and model=FOLDER for what they trained.")
+    if is_url(layers.values["run_dir"]):
+        raise UserError("run_dir: this command cannot keep its run in a bucket.\nGive a folder, with run_dir=PATH.")
     return layers

@@ -32,7 +32,7 @@ def show_result(run: RunFolder, display: Display) -> None:
     if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in ("start", "scale")):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
-    display.say(f"Data: {run.data}" if rows else f"Model: {run.model}", "green")
+    display.say(f"Data: {run.address(run.data)}" if rows else f"Model: {run.address(run.model)}", "green")
 
 
 def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None:

@@ -63,7 +63,7 @@ def adopt_earlier_tokens(prepared: Prepared, run: RunFolder, display: Display) -
         current["held_out"] = prepared.held_out_fingerprint()
     if current["data"] != info["data"]:
         display.warn(
-            f"An earlier release made other tokens of the rows of {run.path}, or they have been edited since. "
+            f"An earlier release made other tokens of the rows of {run.address()}, or they have been edited since. "
             "What it trained is kept. To train it all on today's tokens, delete that folder."
         )
         run.update_info(**current)
@@ -74,8 +74,8 @@ def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any],
     checkpoint = run.checkpoints.latest(display.warn)
     if checkpoint is None and run.model.exists():
         raise UserError(
-            f"{run.path} has a trained model but no checkpoint, so training would start again and replace it.\n"
-            f"To go on from that model, start a new run with model={run.model} run_dir=PATH."
+            f"{run.address()} has a trained model but no checkpoint, so training would start again and replace it.\n"
+            f"To go on from that model, start a new run with model={run.address(run.model)} run_dir=PATH."
         )
     if checkpoint is None and not run.promoted.all():
         return None
@@ -90,7 +90,7 @@ def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any],
         refused.append(f"steps: {prepared.recipe.steps} is before the checkpoint")
     if refused:
         raise UserError(
-            f"{run.path} cannot resume from step {step} with these changes:\n  "
+            f"{run.address()} cannot resume from step {step} with these changes:\n  "
             + "\n  ".join(refused)
             + "\nUndo them, or start a new run with run_dir=PATH."
         )

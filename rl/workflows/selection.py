@@ -30,7 +30,7 @@ def select(
         )
     if run.stages():
         raise UserError(
-            f"{run.path} is a pipeline.\nName one of its stages' folders, or add a stage with `use: select`."
+            f"{run.address()} is a pipeline.\nName one of its stages' folders, or add a stage with `use: select`."
         )
     candidates = candidates_of(run)
     goal = goal_of(candidates, objective, regressions, max_tokens)

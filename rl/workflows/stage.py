@@ -12,6 +12,7 @@ from typing import Any
 from rl.config.recipe import Recipe
 from rl.core.debugging import run_plugins
 from rl.core.errors import RunError, UserError, describe, is_disk_full
+from rl.methods.base import Method
 from rl.methods.recipes import method_of
 from rl.models.files import ModelFiles
 from rl.orchestrator.cluster import Cluster, cluster_address, this_machine, uses_this_machine
@@ -94,15 +95,24 @@ async def _train(
         await trainer.train(source, evaluators, checkpoint)
 
 
-def run_stage(prepared: Prepared, display: Display, cluster_for: Connect, launch: Launch = _train, **info: Any) -> None:
-    """`info` goes into `run.json`."""
-    run, method = RunFolder(Path(prepared.recipe.run_dir)), method_of(prepared.recipe)
+def run_stage(
+    prepared: Prepared,
+    display: Display,
+    cluster_for: Connect,
+    launch: Launch = _train,
+    run: RunFolder | None = None,
+    **info: Any,
+) -> None:
+    """`run` is by default the folder that the recipe names. `info` goes into `run.json`."""
+    run, method = run or RunFolder(Path(prepared.recipe.run_dir)), method_of(prepared.recipe)
     info |= {"gives": list(method.gives)}
     show_data(prepared, display)
     if method.runs_loop:
         require_room(prepared)
     elif run.recipe() and run.stage_use() != prepared.recipe.stage.use:
-        raise UserError(f"run_dir: {run.path} is another run, whose model would be replaced.\nChoose another folder.")
+        raise UserError(
+            f"run_dir: {run.address()} is another run, whose model would be replaced.\nChoose another folder."
+        )
 
     with explaining_full_disk(run), run.locked(), logging_to(run.logs / "driver.log"):
         if method.runs_loop:
@@ -111,6 +121,9 @@ def run_stage(prepared: Prepared, display: Display, cluster_for: Connect, launch
             run.update_info(status="running", error=None, **info)
             run.write_recipe(resolve(prepared.recipe))
         with _recording_failure(run):
+            if type(method).finish is not Method.finish:  # It may read or add to these, as if on a disk.
+                run.fetch(run.model)
+                run.fetch(run.data)
             written = method.finish(prepared, run, display)
         run.finish(**written)
     if method.runs_loop:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rl.config.layers import shipped_recipes
 from rl.config.load import read_job, read_layers
+from rl.core.buckets import Url, is_url
 from rl.core.errors import RunError, UserError
 from rl.core.secrets import scrub
 from rl.orchestrator.runtime.ray.jobs import JobServer
@@ -19,6 +20,10 @@ from rl.runs.monitoring.display import Display
 from rl.workflows.bundle import Bundle, bundle
 
 _STOP_WAIT_S = 600  # Ray's own 3 s leave a run no time to save.
+_S3_VARIABLES = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION"),
+)
 
 
 def submit(name: str, overrides: Sequence[str], address: str, check: bool, follow: bool, display: Display) -> int:
@@ -33,6 +38,9 @@ def submit(name: str, overrides: Sequence[str], address: str, check: bool, follo
             "An override holds a key, and Ray shows a job's command to everyone.\n"
             "Put the key in a variable, list that in job.secrets, and write '${oc.env:NAME}' instead."
         )
+    run_dir = layers.interpolated()["run_dir"]
+    if is_url(run_dir):
+        _describe_bucket(Url.parse(run_dir), job.secrets, display)
     server = JobServer(address)
     _describe(files, set(re.findall(r"oc\.env:(\w+)", str(layers.values))) - set(job.secrets), display)
     with tempfile.TemporaryDirectory(prefix="rl-job-") as folder:
@@ -57,6 +65,13 @@ def _describe(files: Bundle, variables: set[str], display: Display) -> None:
         display.say(f"Not shipped, so the nodes must have: {', '.join(sorted(files.elsewhere))}")
     if variables:
         display.say(f"Not in job.secrets, so the nodes must set: {', '.join(sorted(variables))}")
+
+
+def _describe_bucket(url: Url, shipped: Sequence[str], display: Display) -> None:
+    """The bucket is not tried from here, since only the cluster may be able to reach it."""
+    left_behind = [name for name in _S3_VARIABLES if os.environ.get(name) and name not in shipped]
+    if url.scheme == "s3" and left_behind:
+        display.say(f"Not in job.secrets, so the nodes must reach {url} by themselves: {', '.join(left_behind)}")
 
 
 def _check(folder: Path, name: str, overrides: Sequence[str], display: Display) -> None:

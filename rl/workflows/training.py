@@ -1,7 +1,5 @@
 """`rl.train` and `rl train`, for a recipe of one stage or of many."""
 
-from pathlib import Path
-
 from rl.config.load import Override, RecipeSource
 from rl.config.recipe import Recipe
 from rl.core.environment import called_from
@@ -10,6 +8,7 @@ from rl.methods.recipes import method_of
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.reading import Run
+from rl.runs.storage.opening import open_run, run_to_write
 from rl.workflows.checking import prepare_gated
 from rl.workflows.loading import load_training
 from rl.workflows.pipeline.gates import require_passed
@@ -33,25 +32,29 @@ def train(recipe: RecipeSource, *overrides: Override) -> Run:
         loaded = load_training(recipe, overrides)
         stages = list(loaded.stages.values()) if isinstance(loaded, Pipeline) else [loaded]
         display.say(f"Run folder: {loaded.run_dir}")
-        with display.live(not any(stage.is_local for stage in stages)), one_cluster(display) as cluster_for:
+        patience_s = max(stage.learner.timeout_s for stage in stages)
+        with (
+            run_to_write(loaded.run_dir, patience_s, display.warn) as run,
+            display.live(not any(stage.is_local for stage in stages)),
+            one_cluster(display) as cluster_for,
+        ):
             if isinstance(loaded, Pipeline):
-                train_pipeline(loaded, display, cluster_for)
+                train_pipeline(loaded, run, display, cluster_for)
             else:
-                _train_stage(loaded, display, cluster_for)
-        return Run(Path(loaded.run_dir))
+                _train_stage(loaded, run, display, cluster_for)
+        return Run.of(open_run(loaded.run_dir))
 
 
-def _train_stage(recipe: Recipe, display: Display, cluster_for: Connect) -> None:
-    run = RunFolder(Path(recipe.run_dir))
+def _train_stage(recipe: Recipe, run: RunFolder, display: Display, cluster_for: Connect) -> None:
     run.require_command("train")
     if run.stages():
         raise UserError(
-            f"run_dir: {run.path} holds a pipeline, but this recipe is none.\nChoose another, with run_dir=PATH."
+            f"run_dir: {run.address()} holds a pipeline, but this recipe is none.\nChoose another, with run_dir=PATH."
         )
     display.phase("Checking the recipe, the data and the graders")
     # Before the folder exists, so that a recipe that is refused leaves nothing behind.
     prepared = prepare_gated(recipe, {})
     has_steps = method_of(recipe).runs_loop
     if not (has_steps and is_finished(run, resolve(prepared.recipe), display)):
-        run_stage(prepared, display, cluster_for)
+        run_stage(prepared, display, cluster_for, run=run)
     require_passed(recipe.stage_name, recipe.stage.gate, run)

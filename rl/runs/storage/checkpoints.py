@@ -4,16 +4,20 @@ import gzip
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from rl.core.disk import sync, write_atomically
-from rl.core.errors import UserError
+from rl.core.errors import RunError, UserError
 from rl.runs.storage.files import by_step, remove_folder, replace_folder, to_json
 
-FORMAT = 1
+FORMAT = 2
+MANIFEST = "manifest.json"
+STATE = "state.json.gz"
+PARTIAL = ".partial"
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,51 @@ class Checkpoint:
     step: int
 
     @property
-    def learner(self) -> Path:
+    def learner(self) -> Path | str:
+        """Where the ranks write and read, which is a URL for a run in a bucket."""
         return self.path / "learner"
 
     def damage(self) -> str | None:
-        return _damage(self.path)
+        try:
+            manifest = json.loads(self._read(MANIFEST))
+            if manifest["format"] > FORMAT:
+                raise UserError(f"{self.path} was written by a newer Inflight.\nUpgrade to resume it.")
+            return self._compare(manifest)
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValueError, KeyError, TypeError):
+            return "its manifest cannot be read"
 
     def state(self) -> dict[str, Any]:
-        return json.loads(gzip.decompress((self.path / "state.json.gz").read_bytes()))
+        return json.loads(gzip.decompress(self._read(STATE)))
+
+    def manifest(self, sizes: dict[str, int]) -> bytes:
+        """Of the files with these sizes. Each rank reports the checksums of its own, so no tensor is read again."""
+        reports = [json.loads(self._read(name)) for name in sizes if fnmatchcase(name, "learner/rank-*.json")]
+        if reports and len(reports) != reports[0]["ranks"]:
+            raise RunError(f"Only {len(reports)} of {reports[0]['ranks']} ranks' files reached {self.learner}.")
+        sums = {}
+        for report in reports:
+            for name, written in report["files"].items():
+                if sizes.get(f"learner/{name}") != written["bytes"]:
+                    raise RunError(f"{name} did not reach {self.learner} whole.")
+                sums[f"learner/{name}"] = written["checksum"]
+        sums |= {name: self._checksum(name) for name in sizes if name not in sums}
+        return json.dumps({"format": FORMAT, "files": sums, "bytes": sizes}, indent=1, sort_keys=True).encode()
+
+    def _compare(self, manifest: dict[str, Any]) -> str | None:
+        wrong = (name for name, checksum in manifest["files"].items() if self._checksum(name) != checksum)
+        return next((f"{name} fails its checksum" for name in wrong), None)
+
+    def _read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def _checksum(self, name: str) -> str:
+        digest = xxhash.xxh3_128()
+        with (self.path / name).open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+        return digest.hexdigest()
 
 
 class Checkpoints:
@@ -39,6 +80,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._address: Path | str = folder
 
     def all(self) -> list[Checkpoint]:
         """Newest first."""
@@ -49,29 +91,35 @@ class Checkpoints:
 
     def begin(self, step: int) -> Checkpoint:
         """An empty checkpoint for the learner to fill. Nothing reads it before `commit`."""
-        partial = Checkpoint(self._folder / ".partial", step)
+        partial = Checkpoint(self._folder / PARTIAL, step)
         remove_folder(partial.path)
-        partial.learner.mkdir(parents=True)
+        (partial.path / "learner").mkdir(parents=True)
         return partial
 
     def commit(self, partial: Checkpoint, state: dict[str, Any], keep: int | None = None) -> None:
-        write_atomically(partial.path / "state.json.gz", gzip.compress(to_json(state).encode(), 1))
-        files = sorted(path for path in partial.path.rglob("*") if path.is_file())
-        for path in (*files, partial.learner):
-            sync(path)
-        sums = {str(path.relative_to(partial.path)): _checksum(path) for path in files}
-        write_atomically(partial.path / "manifest.json", json.dumps({"format": FORMAT, "files": sums}, indent=1))
-        sync(partial.path)
-        replace_folder(partial.path, self._folder / f"step-{partial.step:06d}")
+        self._store(partial, gzip.compress(to_json(state).encode(), 1))
         for old in self.all()[keep:] if keep else ():
             self.remove(old)
 
+    def _store(self, partial: Checkpoint, state: bytes) -> None:
+        write_atomically(partial.path / STATE, state)
+        files = sorted(path for path in partial.path.rglob("*") if path.is_file())
+        for path in (*files, partial.path / "learner"):
+            sync(path)
+        sizes = {str(path.relative_to(partial.path)): path.stat().st_size for path in files}
+        write_atomically(partial.path / MANIFEST, partial.manifest(sizes))
+        sync(partial.path)
+        replace_folder(partial.path, self._folder / f"step-{partial.step:06d}")
+
+    def _set_aside(self, path: Path, target: Path) -> None:
+        replace_folder(path, target)
+
     def remove(self, checkpoint: Checkpoint) -> None:
         self.remove_partial()
-        remove_folder(checkpoint.path.rename(self._folder / ".partial"))
+        remove_folder(checkpoint.path.rename(self._folder / PARTIAL))
 
     def remove_partial(self) -> None:
-        remove_folder(self._folder / ".partial")
+        remove_folder(self._folder / PARTIAL)
 
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""
@@ -82,33 +130,12 @@ class Checkpoints:
                 continue
             for path, why in damaged.items():
                 warn(f"The checkpoint {path.name} is damaged: {why}. Falling back to {checkpoint.path.name}.")
-                replace_folder(path, path.with_name(f"damaged-{path.name}"))
+                self._set_aside(path, path.with_name(f"damaged-{path.name}"))
             return checkpoint
         if damaged:
             faults = "; ".join(f"{path.name}: {why}" for path, why in damaged.items())
             raise UserError(
-                f"Every checkpoint in {self._folder} is damaged ({faults}).\n"
+                f"Every checkpoint in {self._address} is damaged ({faults}).\n"
                 "Restore one from a copy, or delete that folder to train again from the first step."
             )
         return None
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def _damage(path: Path) -> str | None:
-    try:
-        manifest = json.loads((path / "manifest.json").read_text())
-        if manifest["format"] > FORMAT:
-            raise UserError(f"{path} was written by a newer Inflight.\nUpgrade to resume it.")
-        wrong = [name for name, checksum in manifest["files"].items() if _checksum(path / name) != checksum]
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (ValueError, KeyError, TypeError):
-        return "its manifest cannot be read"
-    return f"{wrong[0]} fails its checksum" if wrong else None

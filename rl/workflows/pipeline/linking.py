@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from rl.config.recipe import Recipe
+from rl.core.buckets import inside
 from rl.core.errors import UserError
 from rl.methods.base import DATA_FILES, Artifact
 from rl.methods.recipes import build_recipe, find_method, method_of
+from rl.runs.storage.opening import working_folder
 from rl.workflows.pipeline.splitting import Part
 
 _MODELS: tuple[Artifact, ...] = ("policy", "reward_model")
@@ -18,13 +20,16 @@ _MODELS: tuple[Artifact, ...] = ("policy", "reward_model")
 class Pipeline:
     """A recipe for each stage, in order. An option that named an earlier stage holds the path of its result."""
 
-    run_dir: Path
+    run_dir: Path | str
     stages: dict[str, Recipe] = field(default_factory=dict)
     _origins: dict[str, str | None] = field(default_factory=dict)
     """What stages will write: for a model, the one that it descends from, and for data, None."""
 
-    def folder(self, name: str) -> Path:
-        return self.run_dir / "stages" / name
+    def _folder(self, name: str) -> str:
+        return inside(self.run_dir, f"stages/{name}")
+
+    def _model(self, name: str) -> str:
+        return inside(self._folder(name), "model")
 
     def giving(self, artifact: Artifact) -> list[str]:
         return [name for name, recipe in self.stages.items() if artifact in method_of(recipe).gives]
@@ -64,7 +69,7 @@ class Pipeline:
             values["model"] = policies[-1]
         if values.get("model"):
             values["model"] = linked("model", values["model"], ("policy",))
-        values["run_dir"] = str(self.folder(name))
+        values["run_dir"] = self._folder(name)
 
         for key, artifact in method.takes.items():
             if artifact == "policy" and key in options:
@@ -84,14 +89,15 @@ class Pipeline:
         recipe = build_recipe(part.layers)
         for key in method.options_taking("runs"):
             models = [linked(key, entry, ("policy",)) for entry in getattr(recipe.stage, key) or policies]
-            runs = [str(Path(model).parent) if model in self._origins else model for model in models]
+            makers = {self._model(earlier): self._folder(earlier) for earlier in self.stages}
+            runs = [makers.get(model, model) for model in models]
             recipe = recipe.with_value(("stages", name, key), runs)
         if recipe.learner.lora:  # The next stage needs a whole model.
             recipe = recipe.with_value(("learner", "lora", "export"), "merged")
         if not recipe.metrics.targets:
-            recipe = recipe.with_value(("metrics", "targets"), str(self.run_dir.parent / ".targets"))
+            recipe = recipe.with_value(("metrics", "targets"), str(working_folder(self.run_dir).parent / ".targets"))
         self.stages[name] = recipe
-        self._origins[str(self.folder(name) / "model")] = self._ancestor(recipe.model)
+        self._origins[self._model(name)] = self._ancestor(recipe.model)
 
     def _result(self, key: str, name: str, wanted: tuple[Artifact, ...]) -> str:
         """Where the stage `name` will put one of the wanted things."""
@@ -107,8 +113,9 @@ class Pipeline:
         if not is_given:
             raise UserError(f"{key}: the stage {name} makes no model that can be used here.\nName another.")
         if not file:
-            return str(self.folder(name) / "model")
-        path = str(self.folder(name) / "data" / file)
+            return self._model(name)
+        # Only the driver reads data, so that is on its disk even if the run is in a bucket.
+        path = str(working_folder(self._folder(name)) / "data" / file)
         self._origins[path] = None
         return path
 

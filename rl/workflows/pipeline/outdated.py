@@ -1,10 +1,9 @@
 """Whether what a stage's folder holds is still what the pipeline asks for."""
 
-import json
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
+from rl.core.buckets import is_url
 from rl.runs.folder import RunFolder
 from rl.workflows.resuming import recipe_changes
 
@@ -27,9 +26,33 @@ def _is_operational(key: str) -> bool:
 
 def follow_move(run: RunFolder) -> None:
     """A pipeline's folder may have been moved, and with it the models and data that its stages name."""
-    if (stored := run.recipe()) and stored["run_dir"] != str(run.path):
-        old, new = (json.dumps(f"{Path(path).parent}/")[1:-1] for path in (stored["run_dir"], run.path))
-        run.write_recipe(json.loads(json.dumps(stored).replace(old, new)))
+    stored = run.recipe()
+    if not stored:
+        return
+    # A run in a bucket names its data by the working copy, which each machine keeps in a place of its own.
+    places = (stored["run_dir"], run.info().get("working_copy", stored["run_dir"]))
+    if places == (str(run.address()), str(run.path)):
+        return
+    prefixes = [_without_options(place).rpartition("/")[0] + "/" for place in places]
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [moved(item) for item in value]
+        for prefix in prefixes:
+            if isinstance(value, str) and value.startswith(prefix):
+                path = run.path.parent / _without_options(value).removeprefix(prefix)
+                return str(path if path.parent.name == "data" and path.suffix else run.address(path))
+        return value
+
+    run.write_recipe(moved(stored))
+    if "working_copy" in run.info():
+        run.update_info(working_copy=str(run.path))
+
+
+def _without_options(place: str) -> str:
+    return place.partition("?")[0] if is_url(place) else place
 
 
 def why_outdated(

@@ -22,11 +22,12 @@ from rl.workflows.resuming import adopt_earlier_tokens, resolve
 from rl.workflows.stage import Connect, prepare_stage, run_stage
 
 
-def train_pipeline(pipeline: Pipeline, display: Display, cluster_for: Connect) -> None:
-    top = RunFolder(pipeline.run_dir)
+def train_pipeline(pipeline: Pipeline, top: RunFolder, display: Display, cluster_for: Connect) -> None:
     top.require_command("train")
     if top.info() and not top.stages():
-        raise UserError(f"run_dir: {top.path} holds a run that is no pipeline.\nChoose another, with run_dir=PATH.")
+        raise UserError(
+            f"run_dir: {top.address()} holds a run that is no pipeline.\nChoose another, with run_dir=PATH."
+        )
     display.phase("Checking every stage")
     learners = [prepared.recipe.stage_name for prepared in prepare_all(pipeline, place=True) if prepared.has_learner]
     model = pipeline.stages[(learners or list(pipeline.stages))[0]].model
@@ -34,7 +35,7 @@ def train_pipeline(pipeline: Pipeline, display: Display, cluster_for: Connect) -
         top.update_info(status="running", error=None, stages=list(pipeline.stages))
         recipes = {name: resolve(recipe) for name, recipe in pipeline.stages.items()}
         top.write_recipe(
-            {"model": model, "run_dir": str(top.path), "stages": {n: r["stages"][n] for n, r in recipes.items()}}
+            {"model": model, "run_dir": str(top.address()), "stages": {n: r["stages"][n] for n, r in recipes.items()}}
         )
         done: dict[str, RunFolder] = {}
         try:
@@ -42,6 +43,7 @@ def train_pipeline(pipeline: Pipeline, display: Display, cluster_for: Connect) -
                 display.say(f"\nStage {number} of {len(pipeline.stages)}: {name}", "bold")
                 upstream = next(reversed(done.values())).info()["result"] if done else None
                 done[name] = _run_stage(top, recipe, upstream, display, cluster_for)
+                done[name].fetch(done[name].data)  # A later stage may read it.
                 _summarise(top, done)
                 require_passed(name, recipe.stage.gate, done[name])
             _pass_on(top, pipeline)
@@ -60,7 +62,7 @@ def _was_stopped(top: RunFolder) -> bool:
 def _run_stage(
     top: RunFolder, recipe: Recipe, upstream: str | None, display: Display, cluster_for: Connect
 ) -> RunFolder:
-    run = RunFolder(Path(recipe.run_dir))
+    run = top.stages()[recipe.stage_name]
     display.begin_again()
     follow_move(run)
     prepared = prepare_stage(recipe)
@@ -74,15 +76,17 @@ def _run_stage(
     elif run.info().get("status") == "finished" and resolved["steps"] <= run.recipe()["steps"]:
         display.say("It has already finished.")
         return run
-    remove_folder(top.model)  # It came from stages that are now out of date, whose folders still have it.
-    run_stage(prepared, display, cluster_for, upstream=upstream, held_out=held_out)
+    top.remove(top.model)  # It came from stages that are now out of date, whose folders still have it.
+    run_stage(prepared, display, cluster_for, run=run, upstream=upstream, held_out=held_out)
     return run
 
 
-def _set_aside(top: RunFolder, run: RunFolder) -> Path:
+def _set_aside(top: RunFolder, run: RunFolder) -> Path | str:
     (attic := top.path / "discarded").mkdir(exist_ok=True)
     number = max((int(path.name[:3]) for path in attic.glob("[0-9][0-9][0-9]-*")), default=0) + 1
-    return run.path.rename(attic / f"{number:03d}-{run.path.name}")
+    target = attic / f"{number:03d}-{run.path.name}"
+    top.move(run.path, target)
+    return top.address(target)
 
 
 def _summarise(top: RunFolder, done: dict[str, RunFolder]) -> None:
@@ -116,7 +120,8 @@ def _pass_on(top: RunFolder, pipeline: Pipeline) -> None:
     if not makers:
         return
     remove_folder(top.partial_model)
-    shutil.copytree(pipeline.folder(makers[-1]) / "model", top.partial_model, copy_function=_link_or_copy)
+    maker = top.stages()[makers[-1]]
+    shutil.copytree(maker.fetch(maker.model), top.partial_model, copy_function=_link_or_copy)
     write_atomically(top.partial_model / "README.md", pipeline_card(top, is_policy=bool(policies)))
     replace_folder(top.partial_model, top.model)
 
@@ -136,4 +141,4 @@ def _show(top: RunFolder, display: Display) -> None:
         rows = [row for row in evals if row["env"] == env]
         display.say(f"Held-out {env}\n  first  {score_text(rows[0])}\n  last   {score_text(rows[-1])}")
     if top.model.is_dir():
-        display.say(f"Model, with its card: {top.model}", "green")
+        display.say(f"Model, with its card: {top.address(top.model)}", "green")
