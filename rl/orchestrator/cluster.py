@@ -23,6 +23,8 @@ class Cluster:
     """The memory of the smallest GPU, where that can be found."""
     is_local: bool = False
     """Whether actors stay in this process, without Ray."""
+    is_described: bool = False
+    """Whether the user only described it. It is then taken to have vLLM, whatever is installed here."""
 
 
 def cluster_address() -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rl.config.recipe import FrozenConfig, LearnerConfig, RolloutConfig
+from rl.learner.memory import Estimate, Workload, estimate
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,25 @@ class Demand:
             return False
         could_share = self.share_gpu != "never" and self.learner.ranks == self.rollout.engines == 1
         return self.rollout.transport == "collective" or (could_share and self.learner.offload == "none")
+
+    @property
+    def resources(self) -> set[str]:
+        """The names of the custom Ray resources that any role asks for."""
+        return {name for role in (self.learner, self.rollout, *self.frozen.values()) for name in role.resources}
+
+    def memory(self, workload: Workload, gpu_bytes: float | None) -> Estimate:
+        return estimate(
+            workload,
+            self.learner,
+            gpu_bytes,
+            tensor_parallel=self.rollout.tensor_parallel,
+            engine_bits=8 if self.rollout.quantization else None,
+            has_engines=self.has_engines,
+            snapshots_on_gpu=self.may_snapshot_on_gpu,
+        )
+
+    def host_bytes(self, memory: Estimate) -> float:
+        """Of all engines and ranks together."""
+        engines = self.rollout.engines + self.servers if self.has_engines else 0
+        ranks = self.learner.ranks if self.has_learner else 0
+        return engines * memory.engine_host + ranks * memory.learner_host

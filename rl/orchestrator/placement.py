@@ -15,7 +15,7 @@ from rl.orchestrator.colocation import Colocation, choose_colocation
 from rl.orchestrator.demand import Demand
 
 Resources = dict[str, float]
-Role = Literal["engine", "learner", "env", "grader", "frozen", "server"]
+Role = Literal["engine", "learner", "env", "grader", "frozen", "server", "writer"]
 
 _WORKER_CPUS = 0.05  # They mostly wait, and a fraction lets a whole run fit on two cores.
 _COUNT_KEYS = "rollout.engines, rollout.tensor_parallel or learner.ranks"
@@ -71,7 +71,7 @@ class Placement:
 def place_actors(demand: Demand, cluster: Cluster, memory: Estimate | None = None) -> Placement:
     """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
     device, dtype = choose_device(demand.device, demand.dtype, cluster)
-    backend = choose_backend(demand.rollout, cluster.is_local)
+    backend = choose_backend(demand.rollout, cluster.is_local, cluster.is_described)
     _require_supported(demand, device, dtype, backend)
     if cluster.is_local:
         return _place_in_one_process(demand, cluster, memory, Placement(device, dtype, backend, ()))
@@ -214,8 +214,10 @@ def has_bfloat16_products() -> bool:
     return not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(flags)
 
 
-def choose_backend(rollout: RolloutConfig, is_local: bool = False) -> Literal["vllm", "transformers"]:
-    installed = importlib.util.find_spec("vllm") is not None
+def choose_backend(
+    rollout: RolloutConfig, is_local: bool = False, assume_vllm: bool = False
+) -> Literal["vllm", "transformers"]:
+    installed = assume_vllm or importlib.util.find_spec("vllm") is not None
     if rollout.backend == "vllm" and not installed:
         raise UserError(
             "rollout.backend is vllm, which is not installed.\n"

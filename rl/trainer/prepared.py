@@ -1,5 +1,6 @@
 """What is known about a stage before weights load."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,8 @@ from rl.core.errors import UserError
 from rl.core.sequences import Sequence
 from rl.core.types import Task
 from rl.data.tasks import TaskSet
-from rl.learner.memory import Estimate, estimate
+from rl.learner.memory import Estimate, Workload
+from rl.learner.shape import ModelShape
 from rl.models.files import ModelFiles
 from rl.orchestrator.demand import Demand
 
@@ -84,21 +86,20 @@ class Prepared:
             share_gpu=recipe.share_gpu,
         )
 
+    @functools.cached_property
+    def workload(self) -> Workload:
+        """Not to be read before `prepare` has returned."""
+        lora = self.recipe.learner.lora
+        policy = ModelShape.of(self.model.config(), lora)
+        reference = policy if self.needs_reference and not lora else None  # Under LoRA, the adapter is switched off.
+        if self.teacher:
+            reference = ModelShape.of(self.teacher.config())
+        critic = ModelShape.of(self.critic_model.config()) if self.critic_model else None
+        dtype = "float32" if self.recipe.dtype == "float32" else "bfloat16"  # As it would be on GPUs.
+        return Workload(policy, dtype, self.max_seq_len, reference, critic)
+
     def memory(self, gpu_bytes: float | None) -> Estimate:
-        demand = self.demand
-        return estimate(
-            demand.learner,
-            demand.dtype,
-            self.model.config(),
-            self.max_seq_len,
-            gpu_bytes,
-            tensor_parallel=demand.rollout.tensor_parallel,
-            has_engines=demand.has_engines,
-            snapshots_on_gpu=demand.may_snapshot_on_gpu,
-            has_reference=self.needs_reference,
-            critic_config=self.critic_model and self.critic_model.config(),
-            teacher_config=self.teacher and self.teacher.config(),
-        )
+        return self.demand.memory(self.workload, gpu_bytes)
 
     def fingerprints(self) -> dict[str, str]:
         """What identifies each set of training data, by its key in the recipe."""

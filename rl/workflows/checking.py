@@ -4,14 +4,15 @@ import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
-from rl.config.load import Override, RecipeSource
+from rl.config.load import Override, RecipeSource, read_interpolated
 from rl.config.paths import lasting
 from rl.config.recipe import Recipe
+from rl.core.buckets import is_url, require_writable
 from rl.core.debugging import run_plugins
 from rl.core.environment import called_from
 from rl.core.errors import UserError
 from rl.methods.recipes import method_of
-from rl.orchestrator.cluster import this_machine, uses_this_machine
+from rl.orchestrator.cluster import Cluster, this_machine, uses_this_machine
 from rl.rollout.frozen import declared
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
@@ -21,9 +22,11 @@ from rl.workflows.cluster_check import check_cluster
 from rl.workflows.loading import load_serving, load_training
 from rl.workflows.pipeline.gates import require_measurable
 from rl.workflows.pipeline.linking import Pipeline, in_stage
-from rl.workflows.planning import checked_placement, show_memory, show_placement
+from rl.workflows.planning import checked_placement, show_memory, show_placement, warn_for_assumed_gpus
 from rl.workflows.references import BUDGET_S, check_references
 from rl.workflows.resuming import resolve
+from rl.workflows.sizing.hardware import Hardware
+from rl.workflows.sizing.proposal import propose
 from rl.workflows.stage import Connect, fetch_models, one_cluster, prepare_stage, require_room, show_data
 
 
@@ -34,40 +37,83 @@ def check(
     cluster: bool = False,
     serve: bool = False,
     budget_s: float = BUDGET_S,
-) -> None:
+    plan: bool = False,
+    gpus: str | None = None,
+    gpus_per_node: int | None = None,
+) -> list[str] | None:
     """Validates a recipe's keys, data, plugins and resources, as `rl check` does. Raises `UserError` at a fault.
 
     `rewards` also tries right answers and cheap tricks on the graders. `cluster` also loads the model, and tries an
     update on this hardware. `serve` checks it for `rl serve` instead of for training. `budget_s` is the time for
     grading the rows' own references, in each stage.
+
+    `gpus`, such as `"16xH100"`, judges it for another cluster, whose nodes have `gpus_per_node` each, or 8. `plan`
+    reads only the recipe and the model's config.json, and returns the overrides that suit the GPUs.
     """
     with called_from("python"):
+        _require_compatible(plan, gpus, gpus_per_node, rewards, cluster)
+        described = None if gpus is None else Hardware.parse(str(gpus), gpus_per_node)
         display = Display()
         loaded = load_serving(recipe, overrides) if serve else load_training(recipe, overrides)
-        is_pipeline = isinstance(loaded, Pipeline)
-        with one_cluster(display) as cluster_for:
+        with one_cluster(display) as connect:
+            if plan:
+                written_stages = read_interpolated(recipe, overrides).values.get("stages") or {}
+                hardware = described or Hardware.of(_own_cluster(False, connect))
+                return propose(loaded, written_stages, hardware, display)
+            if is_url(loaded.run_dir) and not described:  # Another cluster reaches the bucket with its own keys.
+                require_writable(str(loaded.run_dir))
+
+            is_pipeline = isinstance(loaded, Pipeline)
             for prepared in prepare_all(loaded):
                 name = prepared.recipe.stage_name
                 if is_pipeline:
                     display.say(f"\nStage {name}", "bold")
                 try:
-                    _check_stage(prepared, display, rewards, cluster, cluster_for)
+                    _check_stage(prepared, display, rewards, cluster, connect, described)
                     with declared(prepared.recipe.frozen, load=False):
                         check_references(prepared, display, budget_s)
                 except UserError as error:
                     raise (in_stage(name, error) if is_pipeline else error) from None
+        where = f" on {described}" if described else ""
         display.say(
-            f"The recipe is ready to {'serve' if serve else 'train'}. Its run folder is {loaded.run_dir}", "green"
+            f"The recipe is ready to {'serve' if serve else 'train'}{where}. Its run folder is {loaded.run_dir}",
+            "green",
         )
+    return None
 
 
-def _check_stage(prepared: Prepared, display: Display, rewards: bool, hardware: bool, cluster_for: Connect) -> None:
+def _require_compatible(plan: bool, gpus: str | None, per_node: int | None, rewards: bool, cluster: bool) -> None:
+    if per_node is not None and gpus is None:
+        raise UserError(
+            "--gpus-per-node describes the GPUs of --gpus, which is missing.\nAdd it, as in --gpus 16xH100."
+        )
+    if cluster and gpus is not None:
+        raise UserError("--cluster tries the hardware here, but --gpus describes another.\nUse one of them.")
+    if plan and (cluster or rewards):
+        flag = "--cluster" if cluster else "--rewards"
+        raise UserError(f"--plan reads no data or weights, which {flag} needs.\nPlan first, and then check the result.")
+
+
+def _own_cluster(is_local: bool, connect: Connect) -> Cluster:
+    """Ray is joined only if that is the way to learn its resources."""
+    return this_machine(is_local) if uses_this_machine(is_local) else connect(is_local)
+
+
+def _check_stage(
+    prepared: Prepared, display: Display, rewards: bool, hardware: bool, connect: Connect, described: Hardware | None
+) -> None:
     recipe, hardware = prepared.recipe, hardware and prepared.has_learner
-    if hardware:
+    if described:
+        cluster = described.cluster(prepared.demand.resources, recipe.is_local)
+    elif hardware:
         fetch_models(prepared, display)
-    must_connect = hardware or not uses_this_machine(recipe.is_local)
-    cluster = cluster_for(recipe.is_local) if must_connect else this_machine(recipe.is_local)
+        cluster = connect(recipe.is_local)
+    else:
+        cluster = _own_cluster(recipe.is_local, connect)
     show_memory(prepared, cluster, display)
+    warn_for_assumed_gpus(prepared, cluster, display)
+    if recipe.device == "cuda" and not any(node.get("GPU") for node in cluster.nodes):
+        display.say("To check it for a cluster that you are not on, name its GPUs, as in --gpus 8xH100.")
     placement = checked_placement(prepared, cluster, display)
     show_placement(prepared, placement, display)
     show_data(prepared, display)

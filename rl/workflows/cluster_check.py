@@ -11,6 +11,7 @@ import numpy as np
 
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
+from rl.core.buckets import is_url
 from rl.core.concurrency import first, together
 from rl.core.errors import RunError, UserError
 from rl.core.sequences import Path as TokenPath
@@ -147,16 +148,19 @@ async def check_cluster(prepared: Prepared, placement: Placement, cluster: Clust
             faults.append(kind.replace("_", " "))
             display.warn(text)
 
-    # Beside the run's folder, to show that the learner's nodes share that file system.
+    # Beside the run's folder, to show that the learner's nodes share that file system. Of a bucket, each rank tries
+    # the run's own address.
+    in_bucket = is_url(recipe.run_dir)
+    parent = Path(tempfile.gettempdir()) if in_bucket else Path(recipe.run_dir).parent
     try:
-        (parent := Path(recipe.run_dir).parent).mkdir(parents=True, exist_ok=True)
+        parent.mkdir(parents=True, exist_ok=True)
         scratch = RunFolder(Path(tempfile.mkdtemp(prefix="cluster-check-", dir=parent)))
     except OSError as error:
         raise UserError(f"run_dir: {error.filename} cannot be written: {error.strerror}.\nChoose another.") from error
     scratch.logs.mkdir()
 
     async def start_learner() -> None:
-        for warning in await actors.learner.start(scratch.path):
+        for warning in await actors.learner.start(recipe.run_dir if in_bucket else scratch.path):
             display.warn(warning)
 
     reserved = reserved_actors(prepared, placement, cluster, scratch.logs, {}, report, display, asyncio.Event())

@@ -4,6 +4,7 @@ from rl.config.recipe import Recipe
 from rl.core.errors import UserError
 from rl.models.families import family_of
 from rl.models.files import ModelFiles, is_classifier
+from rl.models.routers import Routers
 from rl.models.towers import decoder_obstacle, has_tower
 from rl.weights.naming import skeleton
 
@@ -35,11 +36,31 @@ def max_seq_len_of(model: ModelFiles, given: int | None, reply: int) -> int:
     return length
 
 
+def require_room_for_prompt(reply: int, max_seq_len: int) -> None:
+    if reply >= max_seq_len:
+        raise UserError(
+            f"max_new_tokens is {reply}, which leaves no room for a prompt in sequences of {max_seq_len} tokens.\n"
+            "Lower it, or raise rollout.max_seq_len as far as the model allows."
+        )
+
+
+def require_replayable(model: ModelFiles, recipe: Recipe) -> None:
+    if not recipe.learner.replay_routing:
+        return
+    Routers.of(model.config())  # It refuses dense models, and routers that cannot be steered.
+    if recipe.device != "cpu" and recipe.rollout.vllm.get("enable_prefix_caching") is False:
+        raise UserError(
+            "learner.replay_routing: on GPUs, vLLM records its choice of experts only with its prefix cache.\n"
+            "Remove rollout.vllm.enable_prefix_caching, or set device=cpu."
+        )
+
+
 def require_lora(model: ModelFiles, recipe: Recipe) -> None:
     if recipe.learner.lora:
         skeleton(model.config(), recipe.learner.lora)  # It refuses unknown targets.
         may_use_vllm = recipe.rollout.backend == "vllm" or (recipe.rollout.backend == "auto" and not recipe.is_local)
-        if recipe.envs and may_use_vllm and not family_of(model.config()).vllm_has_lora:
+        needs_adapters = recipe.envs and may_use_vllm and not recipe.learner.lora.experts  # Those are merged.
+        if needs_adapters and not family_of(model.config()).vllm_has_lora:
             raise UserError(
                 f"learner.lora: vLLM has no adapters for {model.config().model_type}.\n"
                 "Set rollout.backend=transformers."

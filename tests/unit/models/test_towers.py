@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rl.config.recipe import LearnerConfig, LoraConfig
+from rl.config.recipe import LoraConfig
 from rl.core.errors import UserError
 from rl.learner import export, storage
-from rl.learner.memory import estimate
+from rl.learner.shape import ModelShape
 from rl.methods.common.model_checks import max_seq_len_of, require_trainable
 from rl.models.files import ModelFiles
 from rl.models.loading import DecoderLoader
@@ -146,4 +146,4 @@ def test_limits_and_estimates_are_the_decoders(tmp_path):
     files = ModelFiles(str(models.save_with_tower(tmp_path, "gemma4")))
     assert max_seq_len_of(files, None, 8) == 1024
     whole, alone = files.config(), models.build("gemma4").config
-    assert estimate(LearnerConfig(), "float32", whole, 256) == estimate(LearnerConfig(), "float32", alone, 256)
+    assert ModelShape.of(whole) == ModelShape.of(alone)

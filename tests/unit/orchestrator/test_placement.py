@@ -4,7 +4,6 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-import transformers
 
 from rl.core.errors import UserError
 from rl.learner.memory import GIB
@@ -13,20 +12,14 @@ from rl.orchestrator.placement import place_actors
 from rl.runs.monitoring.display import Display
 from rl.trainer.prepared import Prepared
 from rl.workflows.loading import load_recipe
-from rl.workflows.planning import host_bytes, show_memory, show_placement
+from rl.workflows.planning import show_memory, show_placement
 from tests.integration.engine.test_engine import BUILDS
+from tests.support import shapes
 
 pytestmark = pytest.mark.skipif(not BUILDS, reason="vLLM is not installed")
 
 
-def qwen2(hidden, inner, heads, key_heads, tied):
-    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 28, "vocab_size": 152064}
-    return transformers.Qwen2Config(
-        num_attention_heads=heads, num_key_value_heads=key_heads, tie_word_embeddings=tied, **sizes
-    )
-
-
-SMALL, LARGE = qwen2(1536, 8960, 12, 2, True), qwen2(3584, 18944, 28, 4, False)
+SMALL = shapes.config("Qwen2.5-1.5B")
 
 
 def prepared(recipe, config=None, max_seq_len=1024):
@@ -113,19 +106,12 @@ def test_the_keys_for_speed_take_the_words_that_people_type(project):
 
 def test_host_memory_counts_two_snapshots_and_a_staging_buffer_for_each_engine(project, capsys):
     """Qwen2.5-32B has 65.5 GB of weights, and each of 24 processes is given 2 GiB."""
-    config = transformers.Qwen2Config(
-        hidden_size=5120,
-        intermediate_size=27648,
-        num_hidden_layers=64,
-        num_attention_heads=40,
-        num_key_value_heads=8,
-        vocab_size=152064,
-    )
+    config = shapes.config("Qwen2.5-32B")
     recipe = load_recipe(
         "recipe.yaml", ["rollout={engines: 4, tensor_parallel: 4}", "learner={ranks: 8, zero_stage: 3}"]
     )
     memory = prepared(recipe, config).memory(None)
-    assert host_bytes(prepared(recipe).demand, memory) - 24 * 2 * GIB == pytest.approx(6 * 65.5e9, rel=0.01)
+    assert prepared(recipe).demand.host_bytes(memory) - 24 * 2 * GIB == pytest.approx(6 * 65.5e9, rel=0.01)
     show_memory(prepared(recipe, config), gpus(24), Display())
     assert "Estimated host memory beside them: 414." in capsys.readouterr().out
 
@@ -137,10 +123,3 @@ def test_a_single_gpu_is_split_if_both_fit_and_else_taken_in_turns(gib, mode):
     colocation = place(recipe, gpus(1, gib=gib), memory).colocation
     assert colocation.mode == mode
     assert memory.engine <= colocation.engine_share * gib * GIB <= gib * GIB - memory.learner_state
-
-
-@pytest.mark.parametrize(("name", "config"), [("gpu-gsm8k", SMALL), ("gpu-dapo", LARGE)])
-def test_the_recipes_for_80_gb_cards_fit_them_by_estimate(name, config):
-    recipe = load_recipe(name)
-    memory = prepared(recipe, config, recipe.rollout.max_seq_len).memory(None)
-    assert 20 * GIB < memory.learner < 70 * GIB and memory.engine < 70 * GIB

@@ -1,0 +1,103 @@
+"""When no layout fits: what stands in the way, and what would fit instead."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rl.config.recipe import LoraConfig
+from rl.learner.memory import GIB
+from rl.trainer.prepared import Prepared
+from rl.workflows.sizing.hardware import Hardware
+from rl.workflows.sizing.needs import USABLE, Need
+from rl.workflows.sizing.search import Layout, Search
+
+_MOST_GPUS = 1024
+_LARGER_CARDS = ("H100", "H200", "B200")
+_SHORTEST = 512
+
+
+def nothing_fits(search: Search) -> str:
+    """Every remedy that it names has been planned, and fits."""
+    prepared, hardware = search.prepared, search.hardware
+    remedies = [*_other_hardware(prepared, hardware), *_other_recipes(prepared, hardware)]
+    advice = "Use a smaller model, or change several of these at once: the GPUs, learner.lora, rollout.max_seq_len."
+    if remedies:
+        advice = "Any one of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
+    return f"Nothing fits {hardware}: {_obstacle(search)}.\n{advice}"
+
+
+def _obstacle(search: Search) -> str:
+    demand, hardware = search.demand, search.hardware
+
+    def beyond(need: Need) -> str:
+        allowed = min(need.share, USABLE) * hardware.gpu_bytes
+        return f"{need.role} needs {need.bytes / GIB:,.1f} GiB on each GPU, and a plan allows it {allowed / GIB:.1f}"
+
+    for name, size in search.frozen_parallelism.items():
+        if size is None:
+            return f"frozen.{name} is too large for the GPUs of one node"
+    gpus = hardware.count - sum(filter(None, search.frozen_parallelism.values()))
+    if demand.has_engines:
+        rollouts = [demand.rollout.replace(tensor_parallel=size) for size in search.tensor_parallel_sizes]
+        needs = {rollout.tensor_parallel: search.needs(replace(demand, rollout=rollout))[0] for rollout in rollouts}
+        fitting = [size for size, need in needs.items() if need.fits_with_margin(hardware.gpu_bytes)]
+        if not fitting:
+            return f"even with tensor_parallel {max(needs)}, {beyond(needs[max(needs)])}"
+        gpus -= min(fitting) * (1 + demand.servers)
+    if gpus < 1 or not demand.has_learner:
+        return "there are too few GPUs to give each role its own, and too little memory to share them"
+
+    alone = replace(demand, has_engines=False)
+    learners = [learner for ranks in search.rank_counts(gpus) for learner in search.learners(ranks, "none")]
+    least = min((search.needs(replace(alone, learner=learner))[0] for learner in learners), key=lambda need: need.bytes)
+    if least.fits_with_margin(hardware.gpu_bytes):
+        return "each role fits by itself, but the nodes cannot hold them all"
+    return f"with {gpus} for training and every saving, {beyond(least)}. Offloading does not make it fit either"
+
+
+def _best(prepared: Prepared, hardware: Hardware) -> Layout | None:
+    return next(Search(prepared, hardware).layouts(), None)
+
+
+def _fits(prepared: Prepared, hardware: Hardware) -> bool:
+    return _best(prepared, hardware) is not None
+
+
+def _described(prepared: Prepared, hardware: Hardware) -> str:
+    layout = _best(prepared, hardware)
+    offloads = layout and layout.demand.has_learner and layout.demand.learner.offload != "none"
+    return f"{hardware}, with offloading to the hosts, which is slow" if offloads else str(hardware)
+
+
+def _other_hardware(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
+    enough = 2 * hardware.count
+    while enough <= _MOST_GPUS and not _fits(prepared, hardware.with_count(enough)):
+        enough *= 2
+    if enough <= _MOST_GPUS:
+        per_node = hardware.with_count(enough).nodes[0]
+        whole_nodes = [count for count in range(enough // 2 + 1, enough) if count % per_node == 0]
+        first = bisect.bisect_left(whole_nodes, True, key=lambda count: _fits(prepared, hardware.with_count(count)))
+        yield _described(prepared, hardware.with_count([*whole_nodes, enough][first]))
+
+    for card in _LARGER_CARDS:
+        larger = hardware.with_card(card)
+        if larger.gpu_bytes > 1.05 * hardware.gpu_bytes and _fits(prepared, larger):
+            yield _described(prepared, larger)
+            break
+
+
+def _other_recipes(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
+    recipe = prepared.recipe
+    if prepared.has_learner and not recipe.learner.lora:
+        adapted = recipe.with_value(("learner", "lora"), LoraConfig())
+        if _fits(replace(prepared, recipe=adapted), hardware):
+            yield "an adapter instead of all weights: learner.lora=true"
+
+    length = prepared.max_seq_len // 2
+    while length >= _SHORTEST:
+        reply = min(recipe.rollout.max_new_tokens, length * 3 // 4)
+        shorter = recipe.with_value(("rollout", "max_new_tokens"), reply)
+        if _fits(replace(prepared, recipe=shorter, max_seq_len=length), hardware):
+            yield f"shorter sequences: rollout.max_seq_len={length} rollout.max_new_tokens={reply}"
+            break
+        length //= 2

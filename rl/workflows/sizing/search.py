@@ -1,0 +1,241 @@
+"""The layouts in which a stage fits a cluster, best first."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rl.config.recipe import LearnerConfig
+from rl.core.errors import UserError
+from rl.learner.parallel.expert import check_expert_parallel
+from rl.methods.common.parallel_checks import sequence_parallel_obstacle, tensor_parallel_obstacle
+from rl.models.families import family_of
+from rl.orchestrator.demand import Demand
+from rl.orchestrator.placement import place_actors
+from rl.trainer.prepared import Prepared
+from rl.workflows.sizing import speed
+from rl.workflows.sizing.hardware import Hardware
+from rl.workflows.sizing.needs import FrozenSize, Need, engine_room, needs_of
+
+OFFLOADS = ("none", "optimizer", "all")
+MICRO_BATCHES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512, 256)
+MOST_STALENESS = 4
+"""More would often be faster, but the samples would be far from the policy that learns from them."""
+_WORTH_STALENESS = 1.05  # A step of staleness must save this much time.
+_LARGEST_GROUP = 64
+_RANK_COUNTS = 32  # How many are tried. Larger clusters go in steps of several GPUs.
+_HOST_FOR_GPU = 3  # Offloading is proposed only if the hosts need at most this many times their GPUs' memory.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A stage's demand on the GPUs, with every key that a plan decides."""
+
+    demand: Demand
+    seconds: float
+    """Of a step, by `speed`."""
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.demand.share_gpu != "never"
+
+    @property
+    def preference(self) -> tuple[int, bool, float]:
+        """Lower is better. Offloading, and sharing GPUs in an asynchronous run, are only for what fits no other way."""
+        offload = OFFLOADS.index(self.demand.learner.offload) if self.demand.has_learner else 0
+        return offload, self.shares_gpus and self.demand.rollout.max_staleness > 0, self.seconds
+
+
+class Search:
+    """One stage on one cluster. It changes how the work is divided, and never the batch, the lengths or LoRA."""
+
+    def __init__(self, prepared: Prepared, hardware: Hardware) -> None:
+        self.prepared, self.hardware = prepared, hardware
+        self.workload, self.batch = prepared.workload, speed.Batch.of(prepared)
+        self.demand = replace(prepared.demand, device="cuda", share_gpu="never")
+        self._per_node, self._gpu_bytes = hardware.nodes[0], hardware.gpu_bytes
+
+    def layouts(self) -> Iterator[Layout]:
+        """Each can be placed, and fits with a margin."""
+        frozen = self.frozen_parallelism
+        if None in frozen.values():
+            return
+        sized = {name: config.replace(tensor_parallel=frozen[name]) for name, config in self.demand.frozen.items()}
+        demand = replace(self.demand, frozen=sized)
+        gpus = self.hardware.count - sum(config.tensor_parallel for config in sized.values())
+        for offload in OFFLOADS if demand.has_learner else OFFLOADS[:1]:
+            found = [*self._apart(demand, gpus, offload), *self._sharing(demand, gpus, offload)]
+            for layout in sorted(found, key=lambda layout: layout.preference):
+                if self.holds(layout.demand):
+                    yield layout
+
+    def needs(self, demand: Demand) -> list[Need]:
+        sharing = "never" if demand.share_gpu == "never" else "turns"
+        return needs_of(demand, demand.memory(self.workload, self._gpu_bytes), sharing)
+
+    def holds(self, demand: Demand) -> bool:
+        """Whether the cluster has a place and the memory for each actor."""
+        memory = demand.memory(self.workload, self._gpu_bytes)
+        offloads = demand.has_learner and demand.learner.offload != "none"
+        if offloads and demand.host_bytes(memory) > _HOST_FOR_GPU * self.hardware.count * self._gpu_bytes:
+            return False
+        if not all(need.fits_with_margin(self._gpu_bytes) for need in self.needs(demand)):
+            return False
+        try:
+            place_actors(demand, self.hardware.cluster(demand.resources), memory)
+        except UserError:  # This layout is passed over. If all are, the recipe as written shows the reason.
+            return False
+        return True
+
+    # The sizes that the model allows.
+
+    @functools.cached_property
+    def uses_vllm(self) -> bool:
+        has_obstacle = family_of(self.prepared.model.config()).vllm_obstacle("cuda", self.workload.dtype)
+        return self.demand.rollout.backend != "transformers" and not has_obstacle
+
+    def _tensor_parallel_sizes(self, config: Any) -> list[int]:
+        """An engine's GPUs are on one node."""
+        most = self._per_node if self.uses_vllm else 1
+        return [n for n in range(1, most + 1) if not tensor_parallel_obstacle(config, n)]
+
+    @functools.cached_property
+    def tensor_parallel_sizes(self) -> list[int]:
+        return self._tensor_parallel_sizes(self.workload.policy.config)
+
+    @functools.cached_property
+    def sequence_parallel_sizes(self) -> list[int]:
+        shapes = list(filter(None, (self.workload.policy, self.workload.reference, self.workload.critic)))
+        sizes = range(1, min(_LARGEST_GROUP, self.hardware.count) + 1)
+        return [n for n in sizes if not any(sequence_parallel_obstacle(shape, n) for shape in shapes)]
+
+    @functools.cached_property
+    def expert_parallel_sizes(self) -> list[int]:
+        policy, sizes = self.workload.policy, [1]
+        for size in range(2, min(policy.experts, _LARGEST_GROUP, self.hardware.count) + 1):
+            with contextlib.suppress(UserError):  # A size that the learner refuses is not proposed.
+                check_expert_parallel(policy.skeleton, self.demand.learner.replace(expert_parallel=size))
+                sizes.append(size)
+        return sizes
+
+    @functools.cached_property
+    def frozen_parallelism(self) -> dict[str, int | None]:
+        """Each frozen model keeps its GPUs if it fits them, and else gets the fewest that hold it, if any do."""
+        chosen = {}
+        for name, config in self.demand.frozen.items():
+            model = FrozenSize(name, config)
+            sizes = self._tensor_parallel_sizes(model.config) if model.uses_vllm else [1]
+            needs = {n: model.need(self.workload.dtype, self._gpu_bytes, n) for n in sizes}
+            fitting = [n for n, need in needs.items() if need.fits_with_margin(self._gpu_bytes)]
+            chosen[name] = config.tensor_parallel if config.tensor_parallel in fitting else min(fitting, default=None)
+        return chosen
+
+    # The learner.
+
+    def learners(self, ranks: int, offload: str) -> Iterator[LearnerConfig]:
+        """Every way to divide the work among `ranks`, each with its smallest micro-batch."""
+        stages = range(OFFLOADS.index(offload) + 1, 4)
+        sequence_sizes = [n for n in self.sequence_parallel_sizes if ranks % n == 0]
+        expert_sizes = [n for n in self.expert_parallel_sizes if ranks % n == 0]
+        for stage, sequence, expert, checkpointing in itertools.product(
+            stages, sequence_sizes, expert_sizes, (False, True)
+        ):
+            # A rank must hold its part of the longest context in any case, so a smaller budget would save nothing.
+            least = math.ceil(self.workload.max_seq_len / sequence / MICRO_BATCHES[-1]) * MICRO_BATCHES[-1]
+            yield self.demand.learner.replace(
+                ranks=ranks,
+                zero_stage=stage,
+                sequence_parallel=sequence,
+                expert_parallel=expert,
+                activation_checkpointing=checkpointing,
+                micro_batch_tokens=least,
+                offload=offload,
+            )
+
+    def _best_learner(self, demand: Demand, ranks: int, offload: str) -> tuple[LearnerConfig, float] | None:
+        """The fastest that fits, and its time."""
+
+        def fits(learner: LearnerConfig) -> bool:
+            needs = self.needs(replace(demand, learner=learner))
+            return all(need.fits_with_margin(self._gpu_bytes) for need in needs if "learner" in need.role)
+
+        timed = []
+        for smallest in filter(fits, self.learners(ranks, offload)):
+            sizes = [size for size in MICRO_BATCHES if size > (smallest.micro_batch_tokens or 0)]
+            larger = (smallest.replace(micro_batch_tokens=size) for size in sizes)
+            learner = next(filter(fits, larger), smallest)
+            timed.append((learner, speed.training_s(self.workload, self.batch, learner, self._per_node)))
+        return min(timed, key=lambda pair: pair[1], default=None)
+
+    def rank_counts(self, gpus: int) -> list[int]:
+        step = 2 ** max(0, math.ceil(math.log2(max(1, gpus) / _RANK_COUNTS)))
+        small = [2**power for power in range(step.bit_length() - 1)]
+        return sorted({count for count in (*small, *range(step, gpus + 1, step), gpus) if 0 < count <= gpus})
+
+    # The engines, and both together.
+
+    def _apart(self, demand: Demand, gpus: int, offload: str) -> Iterator[Layout]:
+        """Engines and ranks on GPUs of their own."""
+        if not demand.has_learner:
+            for count in self.rank_counts(gpus):
+                yield from self._with_engines(demand, count, training=0.0)
+            return
+        for ranks in self.rank_counts(gpus):
+            best = self._best_learner(demand, ranks, offload)
+            if best is None:
+                continue
+            learner, seconds = best
+            if demand.has_engines:
+                yield from self._with_engines(replace(demand, learner=learner), gpus - ranks, seconds)
+            else:
+                yield Layout(replace(demand, learner=learner), seconds)
+
+    def _with_engines(self, demand: Demand, gpus: int, training: float) -> Iterator[Layout]:
+        for size in self.tensor_parallel_sizes:
+            places = min(gpus // size, sum(node // size for node in self.hardware.nodes)) - demand.servers
+            engines = min(places, self._most_engines)
+            if engines > 0:
+                rollout = demand.rollout.replace(engines=engines, tensor_parallel=size)
+                yield self._timed(replace(demand, rollout=rollout), training)
+
+    def _sharing(self, demand: Demand, gpus: int, offload: str) -> Iterator[Layout]:
+        """An engine beside each rank."""
+        if not (demand.has_engines and demand.has_learner):
+            return
+        for ranks in self.rank_counts(min(gpus - demand.servers, self._most_engines)):
+            rollout = demand.rollout.replace(engines=ranks, tensor_parallel=1)
+            # On a single GPU, `auto` splits the memory if there is room for that.
+            shared = replace(demand, rollout=rollout, share_gpu="auto" if gpus - demand.servers == 1 else "turns")
+            if best := self._best_learner(shared, ranks, offload):
+                yield self._timed(replace(shared, learner=best[0]), best[1])
+
+    @property
+    def _most_engines(self) -> int:
+        """More would have no group to sample."""
+        return 1 if self.prepared.recipe.deterministic else self.batch.groups
+
+    def _timed(self, demand: Demand, training: float) -> Layout:
+        """With the least staleness that keeps both sides busy."""
+        rollout, shares_gpus = demand.rollout, demand.share_gpu != "never"
+        if not self.batch.is_sampled:  # The engines only evaluate, so they get what the learner cannot use.
+            return Layout(demand, training)
+        memory = demand.memory(self.workload, self._gpu_bytes)
+        room = engine_room(demand, memory, self._gpu_bytes, "turns" if shares_gpus else "never")
+        engines = speed.Engines(rollout.engines, rollout.tensor_parallel, memory.engine_memory, room)
+
+        times = {}
+        for staleness in range(1, MOST_STALENESS + 1) if self.decides_staleness else [rollout.max_staleness]:
+            sampling, longest_reply = speed.sampling_s(self.workload, self.batch, engines, staleness)
+            times[staleness] = speed.step_s(training, sampling, longest_reply, staleness, shares_gpus)
+        best = min(times.values())
+        staleness = min(value for value, seconds in times.items() if seconds <= best * _WORTH_STALENESS)
+        return Layout(replace(demand, rollout=rollout.replace(max_staleness=staleness)), best)
+
+    @property
+    def decides_staleness(self) -> bool:
+        """A recipe that asks for synchronous training keeps it, since that is a choice of algorithm."""
+        trains_on_samples = self.demand.has_learner and self.batch.is_sampled and not self.prepared.recipe.serves
+        return trains_on_samples and self.demand.rollout.max_staleness > 0
