@@ -22,7 +22,7 @@ from rl.learner.step import Division, accumulate
 from rl.models.files import ModelFiles
 from rl.weights.direct import Direct
 from rl.weights.layout import SharedBuffer, Staged, fill
-from rl.weights.naming import layout_of, trained_parameters
+from rl.weights.naming import layout_of, streamed_tensors
 from rl.weights.snapshot import DeviceSnapshot
 from rl.weights.transports.ipc import IpcTransport
 
@@ -49,7 +49,7 @@ class Sampler:
 
     def load(self) -> list[Token]:
         """The model's weights as they are now. Returns the last tokens of the old ones."""
-        fill(self._staging.tensor, self._layout.slots, trained_parameters(self._model).items())
+        fill(self._staging.tensor, self._layout.slots, streamed_tensors(self._model).items())
         tokens = self._backend.drain()
         self._backend.load(Staged(self._layout, self._staging.place))
         return tokens
@@ -57,7 +57,7 @@ class Sampler:
     def load_directly(self, damaged: bool) -> None:
         """As from a rank's device. A copy stands for the mapping, since CUDA cannot map a process's own memory."""
         snapshot = DeviceSnapshot(list(self._layout.slots), "cpu")
-        fill(snapshot.buffer, self._layout.slots, trained_parameters(self._model).items())
+        fill(snapshot.buffer, self._layout.slots, streamed_tensors(self._model).items())
         share = snapshot.share()
         if damaged:
             snapshot.buffer.zero_()

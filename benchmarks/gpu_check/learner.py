@@ -123,7 +123,7 @@ def caps(device: torch.device, report: Report) -> None:
 
 def lora(device: torch.device, report: Report) -> None:
     model = random_model(config_of("tiny"), device, working_dtype(device), "eager")
-    settings: Any = SimpleNamespace(rank=8, alpha=16.0, targets=[])
+    settings: Any = SimpleNamespace(rank=8, alpha=16.0, targets=[], experts=False)
     adapter = peft_config(model, settings)
     add_adapter(model, adapter)
     for name, parameter in model.named_parameters():

@@ -27,6 +27,7 @@ PARTS = {
     "caps": "learner:caps",
     "head": "learner:head",
     "lora": "learner:lora",
+    "experts": "experts:replay",
     "deltas": "weights:deltas",
     "ipc": "weights:ipc",
     "broadcast": "weights:broadcast",
@@ -36,6 +37,7 @@ PARTS = {
     "sequence": "sequence:two_ranks",
     "speed-0.6b": "speed:small",
     "speed-8b": "speed:large",
+    "speed-experts": "experts:speed",
     "speed-deepspeed": "stack:deepspeed_speed",
     "vllm": "stack:vllm_engine",
     "vllm-fp8": "stack:vllm_fp8",
@@ -43,7 +45,7 @@ PARTS = {
 # Each of these claims torch's process group.
 _OWN_PROCESS = ("deepspeed", "sequence", "speed-deepspeed", "vllm")
 # These need the GPU to themselves. The rest spend their time compiling, and so run side by side.
-_OWN_GPU = ("speed-0.6b", "speed-8b", "speed-deepspeed", "vllm", "vllm-fp8")
+_OWN_GPU = ("speed-0.6b", "speed-8b", "speed-experts", "speed-deepspeed", "vllm", "vllm-fp8")
 _JOB_TIMEOUT_S = 420
 _LAST_START_S = 480  # So that it all ends in about ten minutes.
 

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl.learner import attention
+from rl.learner.experts import group_products
 from rl.learner.kernels import Blocks, Flash, Flex, Kernel
 from rl.learner.mixers import Rows, mixers_of
 from rl.learner.parallel.sequence import ALONE, RowShare
+from rl.learner.routing import Replay
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree
 from rl.models.families import family_of
@@ -38,6 +40,9 @@ class Backbone(nn.Module):
         self.mixers = mixers_of(model)
         self.layout = Rows
         """How the mixers get a tree's paths. Only a trial may make it `Packed`."""
+        self.replay = Replay()
+        """It does nothing until it is attached to the model."""
+        group_products(model, False)  # Until they have passed their trial.
         self.has_sinks = any("sink" in name for name, _ in model.named_parameters())
         self._kinds: list[str] = list(getattr(self.config, "layer_types", None) or ())
         self._native = "eager" if self.family.attention_cap else model.config._attn_implementation
@@ -66,9 +71,10 @@ class Backbone(nn.Module):
             return self._plain_forward(tree, device)
         layout = self.layout if self.mixers else None
         nodes = attention.TreeAttention(tree, device, self._kernel_for(tree), layout, self.group)
-        output = self._decoder(
-            input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
-        )
+        with self.replay.following(nodes.tree.routes_of(nodes.own), device):
+            output = self._decoder(
+                input_ids=nodes.ids[None], position_ids=nodes.positions[None], use_cache=False, tree=nodes
+            )
         self._require_every_layer_used(nodes)
         rows = RowShare(tree.predictions, self.group)
         hidden = output.last_hidden_state.squeeze(0).index_select(0, to_device(rows.held(nodes.own), device))
@@ -80,7 +86,8 @@ class Backbone(nn.Module):
         is_real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(is_real.shape, np.int64)
         ids[is_real] = tree.ids
-        hidden = self._decoder(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
+        with self.replay.following(tree.routes_of(is_real), device):
+            hidden = self._decoder(input_ids=to_device(ids, device), use_cache=False).last_hidden_state
         wanted = np.flatnonzero(is_real)[tree.predictions.nodes]
         return hidden.flatten(0, 1).index_select(0, to_device(wanted, device))
 

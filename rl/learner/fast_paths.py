@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from rl.core.errors import describe
-from rl.learner import trials
+from rl.learner import experts, trials
 from rl.learner.backbone import Backbone
 from rl.learner.compiler import Compiler, for_any_size
 from rl.learner.kernels import Blocks, Flash, Flex
 from rl.learner.mixers import Packed, Rows
 from rl.learner.scorer import Scorer
+from rl.models.experts import stacked_experts
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class FastPaths:
             # Its backward pass adds in no fixed order, and it has no float32, no cap on the scores and no sinks.
             if exact or self._dtype != torch.bfloat16 or backbone.family.attention_cap or backbone.has_sinks:
                 continue
+            if getattr(backbone.config, "kv_lora_rank", None):  # Its values must be as large as its keys.
+                continue
             if self._agree("Flash attention", "plain sequences count as trees", trial, (Flash, False), (Blocks, False)):
                 backbone.kernels.add(Flash)
 
@@ -54,6 +57,14 @@ class FastPaths:
             trial = functools.partial(trials.mixers, backbone, self._device)
             if self._agree("Packing for recurrent layers", "they run on padded rows", trial, (Packed,), (Rows,)):
                 backbone.layout = Packed
+
+    def experts(self) -> None:
+        for backbone in self._scorer.backbones:
+            if not stacked_experts(backbone.model):
+                continue
+            trial = functools.partial(experts.trial, backbone.model, self._device)
+            if self._agree("Grouping the experts' products", "they run in a loop", trial, (True,), (False,)):
+                experts.group_products(backbone.model, True)
 
     def head(self, compiler: Compiler = for_any_size) -> None:
         trial = functools.partial(trials.head, self._scorer.head, self._device)
@@ -111,6 +122,7 @@ def speed_up(
 ) -> FastPaths:
     """Turns on what suits the device. `divided` is for ZeRO-3, and `exact` for runs that must repeat bit for bit."""
     paths = FastPaths(scorer, device)
+    paths.experts()
     if device.type == "cuda":
         paths.attention(exact)
         # Every mixer begins with a convolution, which heeds boundaries only in this package's kernel.

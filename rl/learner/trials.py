@@ -51,7 +51,10 @@ def attention(
     for (heads, key_heads, size), (tree, (window, chunk)) in cases:
         heads, key_heads = heads // ranks, math.lcm(key_heads, ranks) // ranks
         nodes = TreeAttention(tree, device, kernel)
-        inputs = [_random((1, len(tree), count, size), device, dtype) for count in (heads, key_heads, key_heads)]
+        # Latent attention has larger queries and keys than values.
+        key_size, value_size = getattr(config, "qk_head_dim", size), getattr(config, "v_head_dim", size)
+        shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size)
+        inputs = [_random((1, len(tree), *shape), device, dtype) for shape in shapes]
         sinks = [_random((heads,), device, dtype)] if has_sinks else []
         padding = (0, 0, 0, 0, 0, len(nodes.ids) - len(tree))
         query, key, value = (nn.functional.pad(tensor, padding).transpose(1, 2) for tensor in inputs)

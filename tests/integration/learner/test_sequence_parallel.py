@@ -40,6 +40,7 @@ def test_the_gradient_is_that_of_plain_sequences(two, tiny, stage):
         ("gpt_oss", {}, {}),  # A sink for each head, and experts.
         ("llama4", {}, {}),  # Chunks, and a temperature that grows with the position.
         ("gemma4", {}, {}),  # Layers that reuse keys and values.
+        ("deepseek_v3", {}, {}),  # Keys that are larger than the values.
     ],
     ids=str,
 )
