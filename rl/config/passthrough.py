@@ -22,13 +22,16 @@ _VLLM = {
         ("logprobs_mode", "generation_config", "override_generation_config", "logits_processors", "hf_overrides"),
         _MISMATCH,
     ),
-    **dict.fromkeys(("pipeline_parallel_size", "enable_expert_parallel", "speculative_config"), UNSUPPORTED),
+    "enable_expert_parallel": "set rollout.tensor_parallel. learner.expert_parallel divides the learner's experts.",
+    **dict.fromkeys(("pipeline_parallel_size", "speculative_config"), UNSUPPORTED),
 }
 _DEEPSPEED = {
     **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), _STEP),
     **dict.fromkeys(("optimizer", "scheduler"), "set learner.lr, learner.betas and learner.weight_decay."),
     **dict.fromkeys(("fp16", "bf16.enabled", "torch_autocast"), "set `dtype` at the top of the recipe."),
-    **dict.fromkeys(("pipeline", "tensor_parallel", "sequence_parallel_size", "expert_parallel"), UNSUPPORTED),
+    **dict.fromkeys(("pipeline", "tensor_parallel"), UNSUPPORTED),
+    "sequence_parallel_size": "set learner.sequence_parallel.",
+    "expert_parallel": "set learner.expert_parallel.",
     "gradient_clipping": "set learner.max_grad_norm.",
     "zero_optimization.stage": "set learner.zero_stage.",
 }

@@ -20,7 +20,7 @@ from rl.core.errors import nearest
 from rl.core.objects import KEEP_OBJECT
 from rl.core.plugins import Kind, Plugin
 
-_OUT_OF_SCOPE = ("pipeline_parallel", "expert_parallel", "sequence_parallel", "context_parallel", "fp8")
+_OUT_OF_SCOPE = ("pipeline_parallel", "fp8")
 # What other systems call our keys.
 _ELSEWHERE = {
     "learning_rate": "learner.lr",
@@ -29,6 +29,19 @@ _ELSEWHERE = {
     **dict.fromkeys(("kl_coef", "beta"), "algorithm.kl"),
     **dict.fromkeys(("num_generations", "n"), "algorithm.group_size"),
     **dict.fromkeys(("max_completion_length", "max_tokens"), "rollout.max_new_tokens"),
+    **dict.fromkeys(
+        ("expert_parallel", "expert_parallel_size", "expert_model_parallel_size"), "learner.expert_parallel"
+    ),
+    **dict.fromkeys(
+        (
+            "sequence_parallel",
+            "sequence_parallel_size",
+            "ulysses_sequence_parallel_size",
+            "context_parallel",
+            "context_parallel_size",
+        ),
+        "learner.sequence_parallel",
+    ),
 }
 UNSUPPORTED = "Inflight does not support this. Remove it; the README lists the limits."
 

@@ -1,7 +1,6 @@
 """One rank of the learner. All ranks are called alike, and each works on its share."""
 
 import dataclasses
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -16,14 +15,20 @@ from torch import Tensor
 
 from rl.algorithms.objective import Likelihood
 from rl.config.recipe import LearnerConfig
+from rl.core.buckets import require_writable
 from rl.core.heap import reuse_freed_memory, settle_heap
 from rl.core.plugins import Plugin
 from rl.core.sequences import Sequence
+from rl.core.transfers import staged
 from rl.core.types import derive_seed
-from rl.learner import export, step, storage, zero
+from rl.learner import checkpoint, export, step, zero
+from rl.learner.checkpoint_files import CheckpointReader, CheckpointWriter
 from rl.learner.export import Tensors
 from rl.learner.fast_paths import speed_up
 from rl.learner.memory import token_budget
+from rl.learner.parallel.expert import check_expert_parallel, divide_experts
+from rl.learner.parallel.sequence import SequenceGroup
+from rl.learner.routing import without_routes
 from rl.learner.scorer import Critic, Scorer
 from rl.models.files import ModelFiles
 from rl.models.loading import DecoderLoader
@@ -31,7 +36,7 @@ from rl.weights import adapters
 from rl.weights.direct import Sender
 from rl.weights.layout import Layout
 from rl.weights.manifest import Part
-from rl.weights.naming import layout_of, trained_parameters
+from rl.weights.naming import layout_of, streamed_tensors
 from rl.weights.publisher import Publisher
 from rl.weights.rendezvous import Rendezvous
 from rl.weights.snapshot import DeviceSnapshot
@@ -69,7 +74,7 @@ class LearnerRank:
         self._publisher = Publisher(host, secret)
         self._part: Part | None = None
         self._updates = 0
-        self._writer = storage.BackgroundWriter(has_spare_memory)
+        self._writer = CheckpointWriter(has_spare_memory)
 
     def close(self) -> None:
         """For a rank whose process goes on. No file is written after this."""
@@ -79,11 +84,16 @@ class LearnerRank:
     def sees(self, path: Path) -> bool:
         return path.exists()
 
+    def reach(self, url: str) -> None:
+        """Raises unless this node may write to the run's bucket."""
+        require_writable(url, f"run_dir, on the learner's node {self._host}")
+
     def open(self) -> Rendezvous:
         return Rendezvous.open(self._host)
 
     def join(self, spec: LearnerSpec, at: Rendezvous, rank: int) -> None:
         self._rank, self._ranks = rank, spec.config.ranks
+        self._writer.timeout_s = spec.config.timeout_s
         if spec.device == "cpu":
             reuse_freed_memory()
         if spec.deterministic:
@@ -97,6 +107,8 @@ class LearnerRank:
         config = spec.config
         if spec.method:
             spec.method.load()
+        self._group = SequenceGroup.join(config.sequence_parallel, config.timeout_s)
+        self._replica = self._rank // config.sequence_parallel
         torch.manual_seed(spec.seed)
         self._model = self._load(spec.model)
         self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name) if config.lora else None
@@ -104,7 +116,10 @@ class LearnerRank:
             adapters.add_adapter(self._model, self._adapter)
         own_critic = self._load(spec.critic_model, with_head=False) if spec.critic_model else None
         critic = Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
-        self.scorer = Scorer(self._model, critic, spec.float32_logits)
+        check_expert_parallel(self._model, config)
+        self.scorer = self._scorer(self._model, critic)
+        if config.replay_routing:
+            self.scorer.policy.replay.attach(self._model)
         self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
         self._share = self._layout.share(self._rank, self._ranks)
@@ -114,12 +129,14 @@ class LearnerRank:
         obstacle = self.scorer.choose_attention()
         warnings = [f"The learner uses plain sequences instead of prefix trees, because {obstacle}."] * bool(obstacle)
         warnings += self._speed_up(self.scorer, self._adapter)
-        self._division = step.Division(self._token_budget(), not obstacle, self._rank, self._ranks)
+        self._division = step.Division(
+            self._token_budget() * self._group.size, not obstacle, self._replica, config.replicas
+        )
         for backbone in self.scorer.backbones if config.activation_checkpointing else ():
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward
         if spec.teacher or (spec.reference and not config.lora):
-            frozen = Scorer(self._load(spec.teacher or spec.model), None, spec.float32_logits)
+            frozen = self._scorer(self._load(spec.teacher or spec.model))
             self._reference = zero.frozen(frozen, config, spec.dtype, spec.device)
             if spec.teacher:
                 frozen.choose_attention()
@@ -128,6 +145,13 @@ class LearnerRank:
             warnings += self._speed_up(frozen)
         settle_heap(700)  # Python's default, since a cycle here may hold tensors.
         return warnings
+
+    def _scorer(self, model: Any, critic: Critic | None = None) -> Scorer:
+        """Divided among the ranks by sequence and by expert."""
+        scorer = Scorer(model, critic, self._spec.float32_logits, self._group)
+        for backbone in scorer.backbones:
+            divide_experts(backbone.model, self._spec.config.expert_parallel)
+        return scorer
 
     def _speed_up(self, scorer: Scorer, adapter: Any = None) -> list[str]:
         spec, config = self._spec, self._spec.config
@@ -150,17 +174,21 @@ class LearnerRank:
             return loader.load(self._spec.dtype, with_head)
 
     def accumulate(self, sequences: list[Sequence], objective: step.Objective) -> dict[str, float]:
-        return step.accumulate(self.sharded.forward, sequences, objective, self.sharded.backward, self._division)
+        sums = step.accumulate(self.sharded.forward, sequences, objective, self.sharded.backward, self._division)
+        replica = self._group.process_group if self._group.size > 1 else None
+        return sums | self.scorer.policy.replay.take_counts(torch.device(self._spec.device), replica)
 
     def update(
         self, sequences: list[Sequence], objective: step.Objective, rates: Mapping[str, float]
     ) -> tuple[dict[str, float], float]:
         """One optimizer update. Returns this rank's sums, and the norm of the whole gradient."""
-        torch.manual_seed(derive_seed(self._spec.seed, self._updates, self._rank))  # So the count is the random state.
+        # So the count is the random state, and the ranks of a replica compute the same loss.
+        torch.manual_seed(derive_seed(self._spec.seed, self._updates, self._replica))
         sums = self.accumulate(sequences, objective)
         if math.isfinite(norm := self.sharded.step(rates)):
             self._updates, self._part = self._updates + 1, None
-        return sums, norm
+        # The ranks of a replica have the same sums, which must count once.
+        return (sums if self._group.index == 0 else {}), norm
 
     def repeat(self, sequences: list[Sequence]) -> np.ndarray:
         """The log-probabilities of one micro-batch, the same on every rank, to compare devices by."""
@@ -170,14 +198,17 @@ class LearnerRank:
         return np.concatenate([outputs["logprobs"] for outputs in scored])
 
     def micro_batch_tokens(self) -> int:
-        return self._division.budget
+        return self._division.budget // self._group.size
 
     def score(self, sequences: list[Sequence], temperature: float, reference: bool) -> list[step.Outputs] | None:
-        """Under the policy or the reference model. Only rank 0 returns the result."""
+        """Under the policy or the reference model. Of a whole batch, only rank 0 returns the result."""
+        is_share = isinstance(sequences, step.Share)
+        if reference:
+            sequences = step.Share(without_routes(sequences)) if is_share else without_routes(sequences)
         with adapters.without_adapter(self._model) if reference else nullcontext():
             forward = self._reference if reference else self.sharded.forward
             scored = step.score(forward, sequences, temperature, self._division)
-        return scored if self._rank == 0 else None
+        return scored if is_share or self._rank == 0 else None
 
     def release_memory(self) -> None:
         """Hands the GPU memory of past activations back, for an engine that shares the GPU."""
@@ -186,9 +217,9 @@ class LearnerRank:
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor that engines need, whole until the next is taken."""
-        for name, parameter in trained_parameters(self._model).items():
-            with self.sharded.gathered([parameter]):
-                yield name, parameter.data
+        for name, tensor in streamed_tensors(self._model).items():
+            with self.sharded.gathered([tensor]):
+                yield name, tensor.data
 
     def publish(self) -> tuple[Layout, Part]:
         """Offers this rank's share of the weights to engines."""
@@ -196,33 +227,32 @@ class LearnerRank:
             self._part = self._publisher.publish(self._share, self._tensors(), self._sender)
         return self._layout, self._part
 
-    def save(self, folder: Path, with_optimizer: bool = True) -> None:
-        """Returns when training may go on. The files are whole once every rank says `has_saved`."""
-        updates = self._updates * with_optimizer
-        for kind in ("weights", *(zero.MOMENTS if updates else ())):
-            tensors = ((name, self.sharded.read(p, kind)) for name, p in self.sharded.parameters.items())
-            storage.write_shards(folder, kind, tensors, self._writer.write)
-        if self._rank == 0:
-            (folder / "learner.json").write_text(json.dumps({"updates": updates}))
+    def save(self, folder: Path | str, with_optimizer: bool = True) -> None:
+        """To a folder or a URL. Returns when training may go on, and the files are whole once `has_saved`."""
+        updates = self._updates if with_optimizer else 0
+        pieces = checkpoint.pieces_to_save(self.sharded, with_moments=updates > 0)
+        self._writer.write(folder, pieces, self._rank, self._ranks, updates)
 
     def has_saved(self) -> bool:
         return self._writer.is_done()
 
-    def load(self, folder: Path) -> None:
-        self._updates, self._part = json.loads((folder / "learner.json").read_text())["updates"], None
-        if self._updates:
+    def load(self, folder: Path | str) -> int:
+        """Returns how many bytes this rank has read."""
+        saved = CheckpointReader(folder, self._spec.config.timeout_s)
+        if saved.updates:
             # The optimizer makes its state at its first update, so run an empty one to have it there.
             self.accumulate([], Likelihood())
             self.sharded.step({})
-            self.sharded.set_update_count(self._updates)
-        else:
-            self.sharded.forget_updates()
-        for kind in ("weights", *(zero.MOMENTS if self._updates else ())):
-            saved = storage.ShardReader(folder, kind)
-            for name, parameter in self.sharded.parameters.items():
-                self.sharded.write(parameter, kind, saved[name])
+        checkpoint.restore(self.sharded, saved)
+        self._updates, self._part = saved.updates, None
+        return saved.bytes_read
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path | str) -> None:
+        """To a folder or a URL."""
+        with staged(folder, self._spec.config.timeout_s) as local:
+            self._export(local)
+
+    def _export(self, folder: Path) -> None:
         lora, source = self._spec.config.lora, self._spec.model
         merged = export.merged_tensors(self._model, self.sharded.gathered)
         if kind := self._spec.reward_kind:

@@ -1,9 +1,9 @@
-"""Everything that touches DeepSpeed: one interface to a model and its optimizer under ZeRO 0 to 3."""
+"""One interface to a model and its optimizer under DeepSpeed's ZeRO 0 to 3."""
 
 import datetime
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rl.config.recipe import LearnerConfig
 from rl.core.errors import UserError
+from rl.learner.parallel.expert import announce_experts, group_of
 from rl.weights.rendezvous import Rendezvous
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -108,17 +109,32 @@ def partitioned_loading(config: LearnerConfig, dtype: str) -> Iterator[None]:
         del held
 
 
+def _parameter_groups(parameters: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
+    """One for each role, `policy` or `critic`, and more for divided experts, which ZeRO shards among fewer ranks."""
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as with_expert_groups
+
+    roles: dict[str, list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        roles.setdefault(name.partition(".")[0], []).append(parameter)
+    groups = [{"params": members, "role": role, "name": role} for role, members in roles.items()]
+    return [group for group in with_expert_groups(groups) if group["params"]]
+
+
 class Sharded:
-    """Every method is a collective: all ranks must call it, in the same order."""
+    """A module and its optimizer, divided among the ranks.
+
+    `span`, `own_span`, `read` and `write` touch only this rank's shard. Every other method is a collective: all ranks
+    must call it, in the same order.
+    """
 
     def __init__(self, module: nn.Module, config: LearnerConfig, dtype: str) -> None:
         self._config = config
         self._stage = config.stage(dtype)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        roles: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in self.parameters.items():
-            roles.setdefault(name.partition(".")[0], []).append(parameter)
-        groups = [{"params": parameters, "role": role} for role, parameters in roles.items()]
+        self._experts = [parameter for parameter in self.parameters.values() if group_of(parameter)]
+        if self._experts:
+            announce_experts(module)
+        groups = _parameter_groups(self.parameters)
         self._adam = torch.optim.AdamW(groups, 0.0, config.betas, weight_decay=config.weight_decay, fused=True)
         self.forward = _initialize(module, deepspeed_config(config, dtype), self._adam)
         if self._stage == 0 and config.ranks == 1:
@@ -139,50 +155,102 @@ class Sharded:
         if self._stage:
             self.forward.step()
             return float(self.forward.get_global_grad_norm())
-        norm = nn.utils.clip_grad_norm_(self.parameters.values(), self._config.max_grad_norm or torch.inf)
+        norm = self._unsharded_norm()
+        nn.utils.clip_grads_with_norm_(self.parameters.values(), self._config.max_grad_norm or torch.inf, norm)
         if not norm.isfinite():  # From stage 1 on, DeepSpeed does this itself.
             self._adam.zero_grad(set_to_none=True)
         self.forward.step()
         return float(norm)
 
-    def gathered(self, parameters: list[Any], modify: bool = False) -> AbstractContextManager[Any]:
-        import deepspeed
+    def _unsharded_norm(self) -> Tensor:
+        """At stage 0 every rank has the whole gradient, except for the experts of other ranks."""
+        common = [p.grad for p in self.parameters.values() if p.grad is not None and not group_of(p)]
+        norm = nn.utils.get_total_norm(common)
+        if not self._experts:
+            return norm
+        squares = nn.utils.get_total_norm([p.grad for p in self._experts if p.grad is not None]).square()
+        torch.distributed.all_reduce(squares, group=self._experts[0].expert_group.ranks)
+        return (norm.square() + squares).sqrt()
 
-        if self._stage < 3:
-            return nullcontext()
-        return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0 if modify else None)
+    @contextmanager
+    def gathered(self, parameters: list[Any]) -> Iterator[None]:
+        """Makes these parameters whole on every rank, with all experts, for reading only."""
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with ExitStack() as stack:
+            # One at a time, since experts are sharded among other ranks than the rest.
+            for parameter in parameters:
+                stack.enter_context(GatheredParameters([parameter], enabled=self._stage == 3))
+                if experts := group_of(parameter):
+                    stack.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = experts.gather(parameter.data)
+            yield
 
     def gradient(self, parameter: Any) -> Tensor:
         """The whole gradient, between the last `backward` and `step`."""
         from deepspeed.utils import safe_get_full_grad
 
-        if self._stage in (1, 2):
-            return parameter.get_full_hp_grad()
-        return safe_get_full_grad(parameter)
+        gradient = parameter.get_full_hp_grad() if self._stage in (1, 2) else safe_get_full_grad(parameter)
+        experts = group_of(parameter)
+        return experts.gather(gradient) if experts else gradient
+
+    def span(self, parameter: Any) -> range:
+        """The elements of the whole flattened tensor whose float32 weights and moments this rank holds."""
+        if self._stage == 3:  # Every rank has an equal part of every tensor, and the last ones are padded.
+            size = parameter.ds_tensor.ds_numel
+            start = size * torch.distributed.get_rank(parameter.ds_process_group)
+            stop = min(start + size, parameter.ds_numel)
+        elif self._stage == 0:
+            start, stop = 0, parameter.numel()
+        elif parameter._hp_mapping:  # The tensors are laid end to end, and then cut into one part for each rank.
+            address = parameter._hp_mapping.lp_fragment_address
+            start, stop = address.start, address.start + address.numel
+        else:
+            return range(0)
+        experts = group_of(parameter)
+        first = experts.first_element(parameter) if experts else 0
+        return range(first + start, first + stop)
+
+    def own_span(self, parameter: Any) -> range:
+        """The part of `span` that no other rank calls its own. Only at stage 0 do ranks hold the same elements."""
+        held = self.span(parameter)
+        if self._stage:
+            return held
+        experts = group_of(parameter)
+        holders = experts.copies if experts else None
+        place, count = torch.distributed.get_rank(holders), torch.distributed.get_world_size(holders)
+        return held[len(held) * place // count : len(held) * (place + 1) // count]
 
     def read(self, parameter: Any, kind: str) -> Tensor:
-        """The whole float32 `weights`, or one of `MOMENTS`."""
-        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+        """The `span` of the float32 `weights`, or of one of `MOMENTS`. Below stage 3 it is a view."""
+        moment = None if kind == "weights" else kind
+        if self._stage == 3:
+            return self.forward.optimizer.get_local_fp32_param(parameter, moment).data[: len(self.span(parameter))]
+        if self._stage:
+            # DeepSpeed's own views of the moments exist only for the optimizer's first group.
+            mapping = parameter._hp_mapping
+            (partition,) = self._adam.param_groups[mapping.param_group_index]["params"]
+            flat = self._adam.state[partition][moment] if moment else partition.data
+            return flat.narrow(0, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
+        return (self._adam.state[parameter][moment] if moment else parameter.data).view(-1)
 
-        if self._stage == 0:
-            return parameter.data if kind == "weights" else self._adam.state[parameter][kind]
-        if kind == "weights":
-            return safe_get_full_fp32_param(parameter)
-        return safe_get_full_optimizer_state(parameter, kind)
+    def write(self, parameter: Any, kind: str, values: Tensor) -> None:
+        """The reverse of `read`. The model computes with new weights only after `spread_weights`."""
+        if self._stage < 3:
+            self.read(parameter, kind).copy_(values)
+            return
+        padded = nn.functional.pad(values, (0, parameter.ds_tensor.ds_numel - len(values)))
+        self.forward.optimizer.set_local_hp_param(padded, parameter, None if kind == "weights" else kind)
 
-    def write(self, parameter: Any, kind: str, value: Tensor) -> None:
-        value, moment = value.to(self.forward.device), None if kind == "weights" else kind
-        if not moment:
-            with self.gathered([parameter], modify=True):
-                parameter.data.copy_(value)
-        if self._stage == 3:  # DeepSpeed's own setter fails where the ranks do not divide the tensor evenly.
-            size = parameter.ds_tensor.numel()
-            mine = value.flatten()[size * torch.distributed.get_rank() :][:size]
-            self.forward.optimizer.set_local_hp_param(nn.functional.pad(mine, (0, size - len(mine))), parameter, moment)
+    def spread_weights(self) -> None:
+        """Brings the model's own weights up to date with the float32 ones, as the end of an update does."""
+        if self._stage == 3:
+            optimizer = self.forward.optimizer
+            self.forward.empty_partition_cache()  # Small tensors stay whole between updates, with the old values.
+            for group in range(len(optimizer.fp16_groups)):
+                optimizer._reassign_or_swap_out_partitioned_parameters(group)
         elif self._stage:
-            parameter.set_full_hp_param(value, moment)
-        elif moment:
-            self._adam.state[parameter][moment].copy_(value)
+            self.forward.optimizer.update_lp_params()
 
     def set_update_count(self, count: int) -> None:
         for state in self._adam.state.values():

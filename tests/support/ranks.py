@@ -12,6 +12,7 @@ from rl.config.recipe import LearnerConfig
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.models.files import ModelFiles
 from rl.weights.manifest import WeightManifest
+from rl.weights.naming import full_shape
 from tests import DEVICE
 from tests.support.helpers import SECRET, in_process
 from tests.support.runs import wait_for
@@ -50,17 +51,31 @@ class Inspected(LearnerRank):
         found = {_plain(name): self.sharded.gradient(p).float().cpu().numpy().copy() for name, p in parameters}
         return found, self.sharded.step({})
 
-    def masters(self):
-        parameters = self.sharded.parameters.items()
-        return {_plain(name): self.sharded.read(p, "weights").cpu().numpy().copy() for name, p in parameters}
+    def apply(self, function, *arguments):
+        """Runs a test's own module-level function on this rank."""
+        return function(self, *arguments)
+
+    def masters(self, kind="weights"):
+        """The whole float32 weights, or one of Adam's moments, put together from every rank's own span."""
+        found = {}
+        for name, parameter in self.sharded.parameters.items():
+            whole = torch.zeros(full_shape(parameter), device=DEVICE)
+            held, own = self.sharded.span(parameter), self.sharded.own_span(parameter)
+            if own:
+                values = self.sharded.read(parameter, kind)
+                whole.view(-1)[own.start : own.stop] = values[own.start - held.start : own.stop - held.start]
+            torch.distributed.all_reduce(whole)
+            found[_plain(name)] = whole.cpu().numpy()
+        return found
 
     def perturb(self, match):
         self._part = None
         for name, parameter in self.sharded.parameters.items():
-            if match in name:
+            if match in name and (span := self.sharded.span(parameter)):
+                noise = torch.randn(full_shape(parameter), generator=torch.Generator().manual_seed(0)).flatten()
                 weights = self.sharded.read(parameter, "weights").cpu()
-                noise = torch.randn(weights.shape, generator=torch.Generator().manual_seed(0))
-                self.sharded.write(parameter, "weights", weights + 0.05 * noise)
+                self.sharded.write(parameter, "weights", weights + 0.05 * noise[span.start : span.stop])
+        self.sharded.spread_weights()
 
     def frozen_bits(self):
         frozen = [p for p in self._model.parameters() if not p.requires_grad]

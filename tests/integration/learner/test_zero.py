@@ -19,7 +19,7 @@ from tests.support.helpers import (
     random_episodes,
     sequences_of,
 )
-from tests.support.ranks import DEVICE, Fitting, Poisoned, learner
+from tests.support.ranks import Fitting, Poisoned
 from tests.unit.algorithms.test_algorithms import as_groups
 from tests.unit.learner.test_step import CLIPPED
 from tests.unit.methods.test_batches import batch_of
@@ -28,25 +28,6 @@ pytestmark = pytest.mark.gpu
 GRPO, STAGES = PolicyObjective(CLIPPED), [0, 1, 2, 3]
 EPISODES = random_episodes(4)
 ADVANTAGES = np.linspace(-1, 1, len(EPISODES))
-
-
-@pytest.fixture(scope="module")
-def one():
-    with learner(1) as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def two():
-    if DEVICE == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs a GPU for each rank")
-    with learner(2) as ranks:
-        yield ranks
-
-
-@pytest.fixture(params=["one", "two"])
-def ranks(request):
-    return request.getfixturevalue(request.param)
 
 
 def batch(folder, episodes=EPISODES, advantages=ADVANTAGES):
