@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rl.learner.shape import ModelShape, Parameters, active_experts, first_field
+from rl.learner.shape import ModelShape, Parameters, active_experts, first_field, inner_size
 from rl.models.files import heads_of
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class _Activations(NamedTuple):
 
 def _activations_of(config: Any, dtype: str) -> _Activations:
     (heads, key_heads, size), hidden, width = heads_of(config), config.hidden_size, WIDTHS[dtype]
-    inner, routed = _inner_size(config), 0
+    inner, routed = inner_size(config), 0
     if active := active_experts(config):
         expert = first_field(config, "moe_intermediate_size") or inner
         routed = active * (expert + hidden)
@@ -144,10 +144,6 @@ def _activations_of(config: Any, dtype: str) -> _Activations:
         key_head=width * 2 * size,
         key_heads=key_heads,
     )
-
-
-def _inner_size(config: Any) -> int:
-    return first_field(config, "intermediate_size") or 4 * config.hidden_size
 
 
 def activation_bytes(config: Any, dtype: str, checkpointing: bool = False) -> float:
@@ -179,8 +175,8 @@ def engine_memory(
     cached = shape.latent_size or 2 * math.ceil(shape.key_heads / tensor_parallel) * shape.head_size
 
     tokens, sequences = (16384, 1024) if gpu_bytes >= 70 * GIB else (8192, 256)  # vLLM's defaults.
-    activations = tokens * width * (3 * _inner_size(shape.config) + 4 * shape.hidden)
-    logits = sequences * shape.config.vocab_size * 4 * 4  # Its sampler holds about four float32 copies.
+    activations = tokens * width * (3 * shape.inner + 4 * shape.hidden)
+    logits = sequences * shape.vocabulary * 4 * 4  # Its sampler holds about four float32 copies.
     cache = shape.caching_layers * cached * width * max_seq_len
     return EngineMemory(weights / tensor_parallel, cache, activations + logits)
 
@@ -211,7 +207,7 @@ def _gathered_bytes(workload: Workload, learner: "LearnerConfig") -> float:
         return 0
     policy, width = workload.policy, WIDTHS[workload.dtype]
     layer = policy.largest_layer.on_rank(learner.expert_parallel)
-    largest = max(layer, policy.config.vocab_size * policy.hidden)
+    largest = max(layer, policy.vocabulary * policy.hidden)
     return width * (layer + largest) + (0 if learner.lora else width * largest)
 
 
@@ -244,7 +240,7 @@ def estimate(
         on_host = max(on_host, policy.parameters.total * WIDTHS[workload.dtype])
 
     tokens = rank_tokens(workload, learner, gpu_bytes)
-    logits = min(LOGITS, tokens * policy.config.vocab_size * 4 * 4)  # Few tokens do not fill the head's chunks.
+    logits = min(LOGITS, tokens * policy.vocabulary * 4 * 4)  # Few tokens do not fill the head's chunks.
     return Estimate(
         engine_memory(policy, workload.dtype, workload.max_seq_len, tensor_parallel, gpu_bytes, engine_bits),
         learner_state=state + snapshot * snapshots_on_gpu + _RUNTIME,

@@ -31,6 +31,11 @@ def first_field(config: Any, *names: str) -> int:
     return 0
 
 
+def inner_size(config: Any) -> int:
+    """The width inside a dense feed-forward layer."""
+    return first_field(config, "intermediate_size") or 4 * config.hidden_size
+
+
 def expert_count(config: Any) -> int:
     """Routed experts in a layer. A dense model has 0."""
     count = first_field(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -77,6 +82,8 @@ class ModelShape:
     """Parameters outside the layers: the embedding, and the head unless it is tied."""
     layers: int
     hidden: int
+    inner: int
+    vocabulary: int
     heads: int
     key_heads: int
     head_size: int
@@ -121,6 +128,8 @@ class ModelShape:
             embeddings=embeddings,
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
+            inner=inner_size(config),
+            vocabulary=config.vocab_size,
             heads=heads,
             key_heads=key_heads,
             head_size=head_size,

@@ -72,7 +72,7 @@ def place_actors(demand: Demand, cluster: Cluster, memory: Estimate | None = Non
     """Raises a `UserError` with the numbers if the cluster cannot hold the run."""
     device, dtype = choose_device(demand.device, demand.dtype, cluster)
     backend = choose_backend(demand.rollout, cluster.is_local, cluster.is_described)
-    _require_supported(demand, device, dtype, backend)
+    require_supported(demand, device, dtype, backend)
     if cluster.is_local:
         return _place_in_one_process(demand, cluster, memory, Placement(device, dtype, backend, ()))
 
@@ -90,7 +90,7 @@ def place_actors(demand: Demand, cluster: Cluster, memory: Estimate | None = Non
     return placement
 
 
-def _require_supported(demand: Demand, device: str, dtype: str, backend: str) -> None:
+def require_supported(demand: Demand, device: str, dtype: str, backend: str) -> None:
     rollout, has_lora = demand.rollout, bool(demand.learner.lora)
     is_vllm_on_gpus = (device, backend) == ("cuda", "vllm")
     if rollout.tensor_parallel > 1 and not is_vllm_on_gpus:

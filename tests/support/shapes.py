@@ -7,7 +7,6 @@ _QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 4096
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _TIED = {"tie_word_embeddings": True}
 SHAPES = {
-    "Qwen3-4B": ("qwen3", (2560, 9728, 36, 32, 8), _QWEN3 | _TIED),
     "Qwen3-8B": ("qwen3", (4096, 12288, 36, 32, 8), _QWEN3),
     "Qwen3-30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), _QWEN3 | _EXPERTS),
     "Qwen2.5-1.5B": ("qwen2", (1536, 8960, 28, 12, 2), {"vocab_size": 151936} | _TIED),

@@ -76,11 +76,11 @@ def _could_share(recipe: Recipe, demand: Demand) -> bool:
 
 
 def _of_engines(search: Search, layout: Layout) -> Iterator[Choice]:
-    demand, rollout = layout.demand, layout.demand.rollout
+    rollout = layout.demand.rollout
     gpus = f"{rollout.engines * rollout.tensor_parallel} of {search.hardware.count} GPUs"
     if layout.shares_gpus:
         reason = "One beside each rank"
-    elif search.batch.is_sampled:
+    elif not search.trains_on_rows:
         reason = f"Sampling gets {gpus}"
     else:
         reason = f"Only evaluation samples, on {gpus}"
@@ -89,15 +89,14 @@ def _of_engines(search: Search, layout: Layout) -> Iterator[Choice]:
     smaller = [size for size in search.tensor_parallel_sizes if size < rollout.tensor_parallel]
     reason = "The model fits one GPU, so engines need not talk" if search.uses_vllm else "Only vLLM can divide a model"
     if smaller:
-        fewer = replace(demand, rollout=rollout.replace(tensor_parallel=smaller[-1]))
-        need = search.needs(fewer)[0]
+        need = search.engine_need(smaller[-1])
         reason = "Fewer copies of the weights leave more cache, and a long reply ends sooner"
         if not need.fits_with_margin(search.hardware.gpu_bytes):
             reason = f"With {smaller[-1]}, each GPU would need {need.bytes / GIB:.0f} GiB"
     yield Choice("rollout.tensor_parallel", rollout.tensor_parallel, reason)
 
     if search.decides_staleness:
-        reason = "The least that keeps the engines full, and the learner from waiting for long replies"
+        reason = "The least that keeps engines and learner busy"
         if rollout.max_staleness == MOST_STALENESS:
             reason = "More batches in flight keep the engines full. A plan goes no higher"
         yield Choice("rollout.max_staleness", rollout.max_staleness, reason)
@@ -116,7 +115,7 @@ def _of_learner(search: Search, layout: Layout) -> Iterator[Choice]:
         return f"{alternative}, a GPU would need {max(exceeded) / GIB:.0f} GiB" if exceeded else otherwise
 
     reason = f"Training gets {learner.ranks} of {counted(search.hardware.count, 'GPU')}"
-    if demand.has_engines and search.batch.is_sampled and not layout.shares_gpus:
+    if demand.has_engines and not search.trains_on_rows and not layout.shares_gpus:
         reason += ", the best balance with sampling that fits"
     yield Choice("learner.ranks", learner.ranks, reason)
 
@@ -137,7 +136,8 @@ def _of_learner(search: Search, layout: Layout) -> Iterator[Choice]:
         shares = f"Each rank runs {experts // learner.expert_parallel} of {experts} experts, so fewer weights travel"
         yield Choice("learner.expert_parallel", learner.expert_parallel, shares)
     elif experts or written.expert_parallel > 1:
-        reason = "Sending tokens to other ranks would gain nothing here" if experts else "The model has no experts"
+        can_divide = any(size > 1 and learner.ranks % size == 0 for size in search.expert_parallel_sizes)
+        reason = "Sending tokens to other ranks would gain nothing" if can_divide else "No experts can be divided here"
         yield Choice("learner.expert_parallel", 1, reason)
 
     reason = "The activations fit, so no layer is computed twice"

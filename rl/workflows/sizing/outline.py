@@ -55,4 +55,12 @@ def _configured(key: str, name: str) -> ModelFiles:
         raise UserError(f"{key}: {cause}\n{remedy}") from error
     if not (folder / "config.json").is_file():
         raise UserError(f"{key}: {name} has no config.json.\n{remedy}")
-    return ModelFiles(name, None if Path(name).is_dir() else folder.name)
+    files = ModelFiles(name, None if Path(name).is_dir() else folder.name)
+    try:
+        files.config()
+    except UserError:
+        raise
+    except Exception as error:  # A file that was copied or written by hand can be wrong in any way.
+        cause = " ".join(str(error).split())
+        raise UserError(f"{key}: the config.json of {name} is not valid: {cause}\nCopy it again.") from error
+    return files

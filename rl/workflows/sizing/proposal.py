@@ -1,5 +1,6 @@
 """`rl check --plan`: judges each stage as it is written, and proposes the overrides that suit the cluster."""
 
+import itertools
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from rl.workflows.sizing.hardware import Hardware
 from rl.workflows.sizing.needs import USABLE
 from rl.workflows.sizing.outline import outline
 from rl.workflows.sizing.remedies import nothing_fits
-from rl.workflows.sizing.search import Search
+from rl.workflows.sizing.search import Layout, Search
 
 
 def propose(
@@ -73,13 +74,10 @@ def _by_written_stage(loaded: Recipe | Pipeline, written: Collection[str]) -> It
 def _choose(stages: list[Prepared], hardware: Hardware) -> list[Choice]:
     """The last stage trains, and any before it samples its data."""
     *earlier, last = (Search(prepared, hardware) for prepared in stages)
-    for search in (*earlier, last):
-        if next(search.layouts(), None) is None:
-            raise UserError(nothing_fits(search))
-    for layout in last.layouts():
+    sampling = [choice for search in earlier for choice in choices(search, next(_layouts(search)))]
+    for layout in _layouts(last):
         chosen = choices(last, layout)
         if not last.demand.has_engines:  # Then the keys of the engines are free for the stage that samples.
-            sampling = [choice for search in earlier for choice in choices(search, next(search.layouts()))]
             chosen = list({choice.key: choice for choice in (*sampling, *chosen)}.values())
         if all(_fits_as_written(_applied(search.prepared, chosen), hardware) for search in earlier):
             return chosen
@@ -87,6 +85,15 @@ def _choose(stages: list[Prepared], hardware: Hardware) -> list[Choice]:
         f"its sampling and its training each fit {hardware}, but not with the same engines.\n"
         "Write the sampling as a stage of its own, with use: rejection_sampling."
     )
+
+
+def _layouts(search: Search) -> Iterator[Layout]:
+    search.require_supported()
+    layouts = search.layouts()
+    best = next(layouts, None)
+    if best is None:
+        raise UserError(nothing_fits(search))
+    return itertools.chain([best], layouts)
 
 
 def _applied(prepared: Prepared, chosen: list[Choice]) -> Prepared:
@@ -152,4 +159,4 @@ def _show_proposal(stages: list[Prepared], chosen: list[Choice], hardware: Hardw
         show_memory(prepared, cluster, display, placement)
         idle = hardware.count - round(sum(bundle.get("GPU", 0) for bundle in placement.bundles))
         if idle:
-            display.say(f"It leaves {counted(idle, 'GPU')} free, which would not make a step of this size faster.")
+            display.say(f"It leaves {counted(idle, 'GPU')} free, since no layout that uses them looks faster.")

@@ -20,7 +20,9 @@ def nothing_fits(search: Search) -> str:
     """Every remedy that it names has been planned, and fits."""
     prepared, hardware = search.prepared, search.hardware
     remedies = [*_other_hardware(prepared, hardware), *_other_recipes(prepared, hardware)]
-    advice = "Use a smaller model, or change several of these at once: the GPUs, learner.lora, rollout.max_seq_len."
+    advice = (
+        "No single change would. Use a smaller model, or combine larger GPUs, learner.lora and rollout.quantization."
+    )
     if remedies:
         advice = "Any one of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
     return f"Nothing fits {hardware}: {_obstacle(search)}.\n{advice}"
@@ -38,12 +40,10 @@ def _obstacle(search: Search) -> str:
             return f"frozen.{name} is too large for the GPUs of one node"
     gpus = hardware.count - sum(filter(None, search.frozen_parallelism.values()))
     if demand.has_engines:
-        rollouts = [demand.rollout.replace(tensor_parallel=size) for size in search.tensor_parallel_sizes]
-        needs = {rollout.tensor_parallel: search.needs(replace(demand, rollout=rollout))[0] for rollout in rollouts}
-        fitting = [size for size, need in needs.items() if need.fits_with_margin(hardware.gpu_bytes)]
-        if not fitting:
-            return f"even with tensor_parallel {max(needs)}, {beyond(needs[max(needs)])}"
-        gpus -= min(fitting) * (1 + demand.servers)
+        if not search.fitting_tensor_parallel_sizes:
+            most = search.tensor_parallel_sizes[-1]
+            return f"even with tensor_parallel {most}, {beyond(search.engine_need(most))}"
+        gpus -= search.fitting_tensor_parallel_sizes[0] * (1 + demand.servers)
     if gpus < 1 or not demand.has_learner:
         return "there are too few GPUs to give each role its own, and too little memory to share them"
 
@@ -69,21 +69,28 @@ def _described(prepared: Prepared, hardware: Hardware) -> str:
     return f"{hardware}, with offloading to the hosts, which is slow" if offloads else str(hardware)
 
 
-def _other_hardware(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
-    enough = 2 * hardware.count
+def _enough(prepared: Prepared, hardware: Hardware) -> Hardware | None:
+    """The fewest whole nodes that fit, or within one node the lowest power of two."""
+    enough = 2 ** hardware.count.bit_length()
     while enough <= _MOST_GPUS and not _fits(prepared, hardware.with_count(enough)):
         enough *= 2
-    if enough <= _MOST_GPUS:
-        per_node = hardware.with_count(enough).nodes[0]
-        whole_nodes = [count for count in range(enough // 2 + 1, enough) if count % per_node == 0]
-        first = bisect.bisect_left(whole_nodes, True, key=lambda count: _fits(prepared, hardware.with_count(count)))
-        yield _described(prepared, hardware.with_count([*whole_nodes, enough][first]))
+    if enough > _MOST_GPUS:
+        return None
+    per_node = hardware.with_count(enough).nodes[0]
+    between = [count for count in range(max(enough // 2, hardware.count) + 1, enough) if count % per_node == 0]
+    first = bisect.bisect_left(between, True, key=lambda count: _fits(prepared, hardware.with_count(count)))
+    return hardware.with_count([*between, enough][first])
 
-    for card in _LARGER_CARDS:
-        larger = hardware.with_card(card)
-        if larger.gpu_bytes > 1.05 * hardware.gpu_bytes and _fits(prepared, larger):
-            yield _described(prepared, larger)
-            break
+
+def _other_hardware(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
+    cards = [hardware.with_card(card) for card in _LARGER_CARDS]
+    larger = [other for other in cards if other.gpu_bytes > 1.05 * hardware.gpu_bytes]
+    more = _enough(prepared, hardware)
+    bigger = next((other for other in larger if _fits(prepared, other)), None)
+    if not more and not bigger:  # Then it takes both.
+        bigger = next(filter(None, (_enough(prepared, other) for other in larger)), None)
+    for other in filter(None, (more, bigger)):
+        yield _described(prepared, other)
 
 
 def _other_recipes(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
@@ -92,6 +99,11 @@ def _other_recipes(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
         adapted = recipe.with_value(("learner", "lora"), LoraConfig())
         if _fits(replace(prepared, recipe=adapted), hardware):
             yield "an adapter instead of all weights: learner.lora=true"
+
+    if recipe.envs and not recipe.rollout.quantization:
+        quantised = recipe.with_value(("rollout", "quantization"), "fp8")
+        if _fits(replace(prepared, recipe=quantised), hardware):
+            yield "sampling in FP8, on GPUs that have it: rollout.quantization=fp8"
 
     length = prepared.max_seq_len // 2
     while length >= _SHORTEST:

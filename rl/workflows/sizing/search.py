@@ -12,9 +12,10 @@ from rl.config.recipe import LearnerConfig
 from rl.core.errors import UserError
 from rl.learner.parallel.expert import check_expert_parallel
 from rl.methods.common.parallel_checks import sequence_parallel_obstacle, tensor_parallel_obstacle
+from rl.methods.common.row_method import RowConfig
 from rl.models.families import family_of
 from rl.orchestrator.demand import Demand
-from rl.orchestrator.placement import place_actors
+from rl.orchestrator.placement import place_actors, require_supported
 from rl.trainer.prepared import Prepared
 from rl.workflows.sizing import speed
 from rl.workflows.sizing.hardware import Hardware
@@ -27,7 +28,7 @@ MOST_STALENESS = 4
 _WORTH_STALENESS = 1.05  # A step of staleness must save this much time.
 _LARGEST_GROUP = 64
 _RANK_COUNTS = 32  # How many are tried. Larger clusters go in steps of several GPUs.
-_HOST_FOR_GPU = 3  # Offloading is proposed only if the hosts need at most this many times their GPUs' memory.
+_HOST_FOR_GPU = 3  # Offloading is proposed only if a rank needs at most this many times its GPU on the host.
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,40 @@ class Layout:
         return offload, self.shares_gpus and self.demand.rollout.max_staleness > 0, self.seconds
 
 
+def _sharing_in(demand: Demand) -> str:
+    """`auto` takes turns unless a split has room to spare, so taking turns is what must fit."""
+    return "never" if demand.share_gpu == "never" else "turns"
+
+
+def _batches(prepared: Prepared) -> tuple[speed.Batch, speed.Batch]:
+    """What the learner trains on in a step, and what the engines are asked for at once."""
+    recipe, length = prepared.recipe, prepared.max_seq_len
+    algorithm, evaluation, reply = recipe.algorithm, recipe.eval, recipe.rollout.max_new_tokens
+    if isinstance(recipe.stage, RowConfig):
+        tasks, reply = max(1, evaluation.tasks), evaluation.max_new_tokens or reply
+        held_out = speed.Batch.of_episodes(tasks, evaluation.samples, reply, length)
+        return speed.Batch.of_rows(recipe.stage.batch_size, length), held_out
+    groups = getattr(recipe.stage, "tasks_per_step", algorithm.groups_per_step)  # A sampling stage has its own.
+    batch = speed.Batch.of_episodes(groups, algorithm.group_size, reply, length)
+    return replace(batch, updates=algorithm.minibatches, epochs=algorithm.epochs), batch
+
+
 class Search:
     """One stage on one cluster. It changes how the work is divided, and never the batch, the lengths or LoRA."""
 
     def __init__(self, prepared: Prepared, hardware: Hardware) -> None:
         self.prepared, self.hardware = prepared, hardware
-        self.workload, self.batch = prepared.workload, speed.Batch.of(prepared)
+        self.workload = prepared.workload
+        self.trains_on_rows = isinstance(prepared.recipe.stage, RowConfig)
+        """If so, any engines only evaluate."""
+        self._trained, self._sampled = _batches(prepared)
         self.demand = replace(prepared.demand, device="cuda", share_gpu="never")
         self._per_node, self._gpu_bytes = hardware.nodes[0], hardware.gpu_bytes
 
     def layouts(self) -> Iterator[Layout]:
         """Each can be placed, and fits with a margin."""
         frozen = self.frozen_parallelism
-        if None in frozen.values():
+        if None in frozen.values() or (self.demand.has_engines and not self.fitting_tensor_parallel_sizes):
             return
         sized = {name: config.replace(tensor_parallel=frozen[name]) for name, config in self.demand.frozen.items()}
         demand = replace(self.demand, frozen=sized)
@@ -69,21 +91,29 @@ class Search:
         for offload in OFFLOADS if demand.has_learner else OFFLOADS[:1]:
             found = [*self._apart(demand, gpus, offload), *self._sharing(demand, gpus, offload)]
             for layout in sorted(found, key=lambda layout: layout.preference):
-                if self.holds(layout.demand):
+                if self._holds(layout.demand):
                     yield layout
 
-    def needs(self, demand: Demand) -> list[Need]:
-        sharing = "never" if demand.share_gpu == "never" else "turns"
-        return needs_of(demand, demand.memory(self.workload, self._gpu_bytes), sharing)
+    def require_supported(self) -> None:
+        """Raises for what no layout could cure, so that it is not blamed on the size of the cluster."""
+        demand = replace(self.demand, rollout=self.demand.rollout.replace(tensor_parallel=1))
+        require_supported(demand, "cuda", self.workload.dtype, "vllm" if self.uses_vllm else "transformers")
 
-    def holds(self, demand: Demand) -> bool:
-        """Whether the cluster has a place and the memory for each actor."""
+    def needs(self, demand: Demand) -> list[Need]:
+        return needs_of(demand, demand.memory(self.workload, self._gpu_bytes), _sharing_in(demand))
+
+    def _has_memory(self, demand: Demand) -> bool:
         memory = demand.memory(self.workload, self._gpu_bytes)
         offloads = demand.has_learner and demand.learner.offload != "none"
-        if offloads and demand.host_bytes(memory) > _HOST_FOR_GPU * self.hardware.count * self._gpu_bytes:
+        if offloads and memory.learner_host > _HOST_FOR_GPU * self._gpu_bytes:
             return False
-        if not all(need.fits_with_margin(self._gpu_bytes) for need in self.needs(demand)):
+        return all(need.fits_with_margin(self._gpu_bytes) for need in needs_of(demand, memory, _sharing_in(demand)))
+
+    def _holds(self, demand: Demand) -> bool:
+        """Whether the cluster has the memory and a place for each actor."""
+        if not self._has_memory(demand):
             return False
+        memory = demand.memory(self.workload, self._gpu_bytes)
         try:
             place_actors(demand, self.hardware.cluster(demand.resources), memory)
         except UserError:  # This layout is passed over. If all are, the recipe as written shows the reason.
@@ -105,6 +135,14 @@ class Search:
     @functools.cached_property
     def tensor_parallel_sizes(self) -> list[int]:
         return self._tensor_parallel_sizes(self.workload.policy.config)
+
+    def engine_need(self, tensor_parallel: int) -> Need:
+        rollout = self.demand.rollout.replace(tensor_parallel=tensor_parallel)
+        return self.needs(replace(self.demand, rollout=rollout, has_learner=False))[0]
+
+    @functools.cached_property
+    def fitting_tensor_parallel_sizes(self) -> list[int]:
+        return [n for n in self.tensor_parallel_sizes if self.engine_need(n).fits_with_margin(self._gpu_bytes)]
 
     @functools.cached_property
     def sequence_parallel_sizes(self) -> list[int]:
@@ -159,16 +197,20 @@ class Search:
         """The fastest that fits, and its time."""
 
         def fits(learner: LearnerConfig) -> bool:
-            needs = self.needs(replace(demand, learner=learner))
-            return all(need.fits_with_margin(self._gpu_bytes) for need in needs if "learner" in need.role)
+            return self._has_memory(replace(demand, learner=learner))
 
         timed = []
         for smallest in filter(fits, self.learners(ranks, offload)):
             sizes = [size for size in MICRO_BATCHES if size > (smallest.micro_batch_tokens or 0)]
             larger = (smallest.replace(micro_batch_tokens=size) for size in sizes)
             learner = next(filter(fits, larger), smallest)
-            timed.append((learner, speed.training_s(self.workload, self.batch, learner, self._per_node)))
-        return min(timed, key=lambda pair: pair[1], default=None)
+            timed.append((learner, speed.training_s(self.workload, self._trained, learner, self._per_node)))
+        return min(timed, key=lambda pair: (self._spans_nodes(pair[0]), pair[1]), default=None)
+
+    def _spans_nodes(self, learner: LearnerConfig) -> bool:
+        """An all-to-all in every layer is for the network only if nothing else fits."""
+        groups = learner.sequence_parallel, learner.expert_parallel
+        return not all(speed.is_on_one_node(group, learner.ranks, self._per_node) for group in groups)
 
     def rank_counts(self, gpus: int) -> list[int]:
         step = 2 ** max(0, math.ceil(math.log2(max(1, gpus) / _RANK_COUNTS)))
@@ -183,6 +225,9 @@ class Search:
             for count in self.rank_counts(gpus):
                 yield from self._with_engines(demand, count, training=0.0)
             return
+        if demand.has_engines:  # Any size that fits will do while the learner is chosen.
+            rollout = demand.rollout.replace(tensor_parallel=self.fitting_tensor_parallel_sizes[0])
+            demand = replace(demand, rollout=rollout)
         for ranks in self.rank_counts(gpus):
             best = self._best_learner(demand, ranks, offload)
             if best is None:
@@ -194,7 +239,7 @@ class Search:
                 yield Layout(replace(demand, learner=learner), seconds)
 
     def _with_engines(self, demand: Demand, gpus: int, training: float) -> Iterator[Layout]:
-        for size in self.tensor_parallel_sizes:
+        for size in self.fitting_tensor_parallel_sizes:
             places = min(gpus // size, sum(node // size for node in self.hardware.nodes)) - demand.servers
             engines = min(places, self._most_engines)
             if engines > 0:
@@ -203,7 +248,7 @@ class Search:
 
     def _sharing(self, demand: Demand, gpus: int, offload: str) -> Iterator[Layout]:
         """An engine beside each rank."""
-        if not (demand.has_engines and demand.has_learner):
+        if not (demand.has_engines and demand.has_learner and 1 in self.fitting_tensor_parallel_sizes):
             return
         for ranks in self.rank_counts(min(gpus - demand.servers, self._most_engines)):
             rollout = demand.rollout.replace(engines=ranks, tensor_parallel=1)
@@ -215,20 +260,22 @@ class Search:
     @property
     def _most_engines(self) -> int:
         """More would have no group to sample."""
-        return 1 if self.prepared.recipe.deterministic else self.batch.groups
+        return 1 if self.prepared.recipe.deterministic else self._sampled.groups
 
     def _timed(self, demand: Demand, training: float) -> Layout:
         """With the least staleness that keeps both sides busy."""
         rollout, shares_gpus = demand.rollout, demand.share_gpu != "never"
-        if not self.batch.is_sampled:  # The engines only evaluate, so they get what the learner cannot use.
-            return Layout(demand, training)
         memory = demand.memory(self.workload, self._gpu_bytes)
-        room = engine_room(demand, memory, self._gpu_bytes, "turns" if shares_gpus else "never")
+        room = engine_room(demand, memory, self._gpu_bytes, _sharing_in(demand))
         engines = speed.Engines(rollout.engines, rollout.tensor_parallel, memory.engine_memory, room)
 
+        if self.trains_on_rows:
+            recipe = self.prepared.recipe
+            evaluation = max(speed.sampling_s(self.workload, self._sampled, engines, staleness=0))
+            return Layout(demand, training + evaluation / (recipe.eval.every or recipe.steps))
         times = {}
         for staleness in range(1, MOST_STALENESS + 1) if self.decides_staleness else [rollout.max_staleness]:
-            sampling, longest_reply = speed.sampling_s(self.workload, self.batch, engines, staleness)
+            sampling, longest_reply = speed.sampling_s(self.workload, self._sampled, engines, staleness)
             times[staleness] = speed.step_s(training, sampling, longest_reply, staleness, shares_gpus)
         best = min(times.values())
         staleness = min(value for value, seconds in times.items() if seconds <= best * _WORTH_STALENESS)
@@ -237,5 +284,5 @@ class Search:
     @property
     def decides_staleness(self) -> bool:
         """A recipe that asks for synchronous training keeps it, since that is a choice of algorithm."""
-        trains_on_samples = self.demand.has_learner and self.batch.is_sampled and not self.prepared.recipe.serves
+        trains_on_samples = self.demand.has_learner and not self.trains_on_rows and not self.prepared.recipe.serves
         return trains_on_samples and self.demand.rollout.max_staleness > 0

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 from rl.config.recipe import LearnerConfig
 from rl.learner.memory import WIDTHS, EngineMemory, Workload
-from rl.methods.common.row_method import RowConfig
-from rl.trainer.prepared import Prepared
 
 _FLOPS = 400e12
 _MEMORY_BYTES_S = 2.5e12
@@ -32,21 +30,15 @@ class Batch:
     longest_reply: int
     updates: int = 1
     epochs: int = 1
-    is_sampled: bool = True
-    """If not, it is read from rows, and any engines only evaluate."""
 
     @classmethod
-    def of(cls, prepared: Prepared) -> "Batch":
-        recipe, algorithm = prepared.recipe, prepared.recipe.algorithm
-        if isinstance(recipe.stage, RowConfig):
-            rows = recipe.stage.batch_size
-            return cls(rows, rows, 0, prepared.max_seq_len / 2, prepared.max_seq_len, is_sampled=False)
-        limit = recipe.rollout.max_new_tokens
-        groups = getattr(recipe.stage, "tasks_per_step", algorithm.groups_per_step)
-        prompt = (prepared.max_seq_len - limit) / 4
-        return cls(
-            groups * algorithm.group_size, groups, prompt, limit / 2, limit, algorithm.minibatches, algorithm.epochs
-        )
+    def of_rows(cls, rows: int, max_seq_len: int) -> "Batch":
+        return cls(rows, rows, 0, max_seq_len / 2, max_seq_len)
+
+    @classmethod
+    def of_episodes(cls, groups: int, group_size: int, max_new_tokens: int, max_seq_len: int) -> "Batch":
+        prompt = (max_seq_len - max_new_tokens) / 4
+        return cls(groups * group_size, groups, prompt, max_new_tokens / 2, max_new_tokens)
 
     @property
     def tokens(self) -> float:
@@ -54,13 +46,17 @@ class Batch:
         return self.groups * self.prompt + self.sequences * self.reply
 
 
+def is_on_one_node(group: int, ranks: int, per_node: int) -> bool:
+    """For groups of this many neighbouring ranks, where the ranks fill one node after another."""
+    return ranks <= per_node or per_node % group == 0
+
+
 def training_s(workload: Workload, batch: Batch, learner: LearnerConfig, per_node: int) -> float:
     shape, width, stage = workload.policy, WIDTHS[workload.dtype], learner.stage(workload.dtype)
     sequence_parallel, expert_parallel = learner.sequence_parallel, learner.expert_parallel
 
     def link(group: int) -> float:
-        is_in_node = learner.ranks <= per_node or per_node % group == 0
-        return _NODE_BYTES_S if is_in_node else _NETWORK_BYTES_S
+        return _NODE_BYTES_S if is_on_one_node(group, learner.ranks, per_node) else _NETWORK_BYTES_S
 
     # A replica takes whole sequences, so with few of them some replicas idle.
     sequences = math.ceil(batch.sequences / batch.updates / learner.replicas)

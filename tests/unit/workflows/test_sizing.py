@@ -5,7 +5,7 @@ import shlex
 import pytest
 import torch
 import transformers
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 import rl
@@ -42,7 +42,8 @@ def assert_fits(recipe, overrides, hardware):
             continue
         prepared = outline(stage)
         require_parallelism(prepared.model, stage)
-        placement = place_actors(prepared.demand, hardware.cluster(), prepared.memory(hardware.gpu_bytes))
+        cluster = hardware.cluster(prepared.demand.resources)
+        placement = place_actors(prepared.demand, cluster, prepared.memory(hardware.gpu_bytes))
         assert placement.device == "cuda"
         for need in stage_needs(prepared, hardware.gpu_bytes, sharing_in(placement)):
             assert need.bytes <= 0.92 * hardware.gpu_bytes and need.fits(hardware.gpu_bytes), need
@@ -106,12 +107,13 @@ def test_the_shapes_give_the_parameters_on_the_model_cards(name, billions, outsi
         ("gpu-dapo", "Qwen2.5-7B", "16xH100"),
         ("gpu-gsm8k", "Qwen2.5-1.5B", "2xH100"),
         ("gpu-lora", "Qwen2.5-1.5B", "1xL4"),
-        ("tool-math", "Qwen3-4B", "1xH100"),
+        ("r1", "Qwen2.5-7B", "16xH100"),
         ("rlhf", "Qwen2.5-1.5B", "3xH100"),
     ],
 )
 def test_the_shipped_recipes_fit_the_gpus_that_they_name(published, recipe, model, gpus):
-    assert_fits(recipe, [f"model={published[model]}"], Hardware.parse(gpus))
+    student = [f"stages.student.model={published['Qwen2.5-1.5B']}"] if recipe == "r1" else []
+    assert_fits(recipe, [f"model={published[model]}", *student], Hardware.parse(gpus))
 
 
 def test_the_large_recipes_use_every_gpu_and_keep_each_group_of_ranks_on_one_node(published):
@@ -121,45 +123,46 @@ def test_the_large_recipes_use_every_gpu_and_keep_each_group_of_ranks_on_one_nod
     assert [bundle["GPU"] for bundle in placement.bundles if "GPU" in bundle] == [8, 4, 4]
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
-@given(
-    model=st.sampled_from(["Qwen2.5-1.5B", "Qwen2.5-7B", "Qwen3-8B", "Qwen3-30B-A3B"]),
-    count=st.integers(1, 20),
-    per_node=st.sampled_from([8, 1, 3, 4]),
-    card=st.sampled_from(["H100", "L4", "48GB", "H200"]),
-    length=st.sampled_from([1024, 9000, 32768]),
-    changes=st.lists(
-        st.sampled_from(
-            [
-                "learner.lora=true",
-                "algorithm.kl=0.01",
-                "algorithm.use=ppo",
-                "rollout.max_staleness=0",
-                "rollout.tensor_parallel=3",
-                "rollout.backend=transformers",
-                "share_gpu=split",
-                "learner={ranks: 6, sequence_parallel: 3, offload: all}",
-                "device=cpu",
-                "runtime=local",
-            ]
-        ),
-        unique=True,
-        max_size=3,
-    ),
-)
-@example(model="Qwen2.5-7B", count=2, per_node=8, card="H200", length=1024, changes=["deterministic=true"])
-@example(model="Qwen2.5-7B", count=1, per_node=8, card="H100", length=9000, changes=["learner.lora=true"])
-def test_every_proposal_is_a_valid_recipe_that_has_a_place_and_fits(
-    published, model, count, per_node, card, length, changes
-):
-    recipe = {"model": published[model], "envs": ENVS, "algorithm": {"groups_per_step": 32}}
-    recipe["rollout"] = {"max_seq_len": length, "max_new_tokens": length // 2}
-    try:
-        overrides = rl.check(recipe, *changes, plan=True, gpus=f"{count}x{card}", gpus_per_node=per_node)
-    except UserError as error:
-        assert str(error).startswith("Nothing fits"), error
-    else:
-        assert_fits(recipe, [*changes, *overrides], Hardware.parse(f"{count}x{card}", per_node))
+CHANGES = [
+    "learner.lora=true",
+    "algorithm.kl=0.01",
+    "algorithm.use=ppo",
+    "rollout.max_staleness=0",
+    "rollout.tensor_parallel=3",
+    "rollout.backend=transformers",
+    "rollout.resources.fast=1",
+    "share_gpu=split",
+    "learner={ranks: 6, sequence_parallel: 3, offload: all}",
+    "device=cpu",
+    "dtype=float32",
+    "runtime=local",
+]
+
+
+@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.long)])
+def test_every_proposal_is_a_valid_recipe_that_has_a_place_and_fits(published, examples):
+    @settings(max_examples=examples, suppress_health_check=[HealthCheck.too_slow])
+    @given(
+        model=st.sampled_from(["Qwen2.5-1.5B", "Qwen2.5-7B", "Qwen3-8B", "Qwen3-30B-A3B"]),
+        gpus=st.builds("{}x{}".format, st.integers(1, 20), st.sampled_from(["H100", "L4", "48GB", "H200"])),
+        per_node=st.sampled_from([8, 1, 3, 4]),
+        length=st.sampled_from([1024, 9000, 32768]),
+        changes=st.lists(st.sampled_from(CHANGES), unique=True, max_size=3),
+    )
+    @example(model="Qwen2.5-1.5B", gpus="2xH100", per_node=8, length=1024, changes=["deterministic=true"])
+    @example(model="Qwen2.5-7B", gpus="1xH100", per_node=8, length=9000, changes=["learner.offload=all"])
+    def holds(model, gpus, per_node, length, changes):
+        assume(not {"dtype=float32", "learner.lora=true"} <= set(changes))  # vLLM refuses that on any cluster.
+        recipe = {"model": published[model], "envs": ENVS, "algorithm": {"groups_per_step": 32}}
+        recipe["rollout"] = {"max_seq_len": length, "max_new_tokens": length // 2}
+        try:
+            overrides = rl.check(recipe, *changes, plan=True, gpus=gpus, gpus_per_node=per_node)
+        except UserError as error:
+            assert str(error).startswith("Nothing fits"), error
+        else:
+            assert_fits(recipe, [*changes, *overrides], Hardware.parse(gpus, per_node))
+
+    holds()
 
 
 def test_the_command_judges_the_recipe_and_prints_a_line_that_then_fits(published, capsys):
@@ -227,6 +230,19 @@ def test_an_outline_asks_for_what_the_prepared_stage_does(project, stage):
 def test_a_plan_that_cannot_be_made_says_why(arguments, message):
     with pytest.raises(UserError, match=message):
         rl.check({"model": "/elsewhere", "envs": ENVS}, **arguments)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", '{"model_type": "qwen3", "hidden_size": "wide"}'])
+def test_a_broken_config_is_the_users_error(tmp_path, text):
+    helpers.write(tmp_path / "config.json", text)
+    with pytest.raises(UserError, match=r"^model: "):
+        rl.check({"model": str(tmp_path), "envs": ENVS}, plan=True, gpus="8xH100")
+
+
+def test_what_no_cluster_could_run_is_not_blamed_on_its_size(published):
+    with pytest.raises(UserError, match=r"^learner\.lora: on GPUs, vLLM has no adapters in float32"):
+        recipe = {"model": published["Qwen2.5-1.5B"], "envs": ENVS, "dtype": "float32"}
+        rl.check(recipe, "learner.lora={rank: 16}", plan=True, gpus="8xH100")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="It is about a machine without a GPU")
