@@ -78,27 +78,28 @@ class Routers:
     def intercept(self, model: nn.Module, choose: Callable[[int, Tensor], Tensor]) -> None:
         """From now on, `choose` gets a router's place in `names` and its choice, [tokens, top_k], and may change it."""
         for place, name in enumerate(self.names):
-            router = model.get_submodule(name)
-            mode = _Choosing(self.experts, functools.partial(choose, place))
-            router.forward = functools.partial(_within, mode, router.forward)
+            _intercept(model.get_submodule(name), self.experts, functools.partial(choose, place))
 
 
-def _within(mode: _Choosing, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    with mode:
-        return forward(*arguments, **named)
+def _intercept(router: nn.Module, experts: int, choose: Callable[[Tensor], Tensor]) -> None:
+    forward = router.forward
+
+    def intercepted(*arguments: Any, **named: Any) -> Any:
+        with _Choosing(experts, choose):
+            return forward(*arguments, **named)
+
+    router.forward = intercepted
 
 
 def _find_router(name: str, block: Any, width: int) -> tuple[str, int, int]:
     """The name of the module that chooses for a block without storage, among how many experts, and how many of them."""
     weight = next(block.experts.parameters())
     experts = len(block.experts) if isinstance(block.experts, nn.ModuleList | nn.ModuleDict) else len(weight)
-    hidden = weight.new_empty(_TRIAL_TOKENS, width)
-    child = next((child for child in ("gate", "router") if hasattr(block, child)), None)
-    if child and type(getattr(block, child)) is not nn.Linear:
-        name, router = f"{name}.{child}", getattr(block, child)
-    else:  # A plain linear layer only scores, and the block chooses.
-        block.experts.forward = lambda hidden, *_, **__: hidden
-        router, hidden = block, hidden[None]
+    router = block
+    for child, module in block.named_children():
+        # A plain linear layer only scores, and leaves the choice to the block.
+        if child in ("gate", "router") and type(module) is not nn.Linear:
+            name, router = f"{name}.{child}", module
 
     shapes: list[torch.Size] = []
 
@@ -106,7 +107,13 @@ def _find_router(name: str, block: Any, width: int) -> tuple[str, int, int]:
         shapes.append(chosen.shape)
         return chosen
 
-    _within(_Choosing(experts, note), router, hidden)
+    _intercept(router, experts, note)
+    hidden = weight.new_empty(_TRIAL_TOKENS, width)
+    if hasattr(block, "self_attn"):  # In Gemma 4 the decoder layer holds the experts itself.
+        router(hidden)
+    else:
+        block.experts.forward = lambda rows, *_, **__: rows  # Theirs may need the values of the choice.
+        block(hidden[None])
     if len(shapes) != 1 or shapes[0][0] != _TRIAL_TOKENS:
         raise ValueError("they do not choose each token's experts by one top-k")
     return name, experts, shapes[0][1]

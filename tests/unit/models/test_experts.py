@@ -75,7 +75,7 @@ def test_routed_experts_get_an_adapter_only_on_request():
     assert any(".shared_experts.gate_proj." in name for name in names)
     assert not any(".experts." in name for name in names)
     for family in ("llama", "llama4"):
-        with pytest.raises(UserError, match="learner.lora.experts: llama.* has no stacked experts"):
+        with pytest.raises(UserError, match=r"learner.lora.experts: llama.* has no stacked experts"):
             skeleton(models.build(family).config, LORA)
 
 
