@@ -143,14 +143,18 @@ def filesystem_of(location: Path | str) -> tuple[FileSystem, str]:
     return LocalFileSystem(), os.path.abspath(location)
 
 
-def inside(location: Path | str, name: str) -> str:
+def inside(location: Path | str, name: str) -> Path | str:
     """A name within a folder or a URL."""
-    return str(Url.parse(str(location)) / name) if is_url(location) else str(Path(location, name))
+    return str(Url.parse(str(location)) / name) if is_url(location) else Path(location, name)
 
 
 def is_outage(error: BaseException) -> bool:
     """Whether trying again may help. pyarrow reports all that a store does wrong as an `OSError`."""
     return isinstance(error, OSError) and not isinstance(error, FileNotFoundError) and not is_disk_full(error)
+
+
+def is_unreachable(error: OSError) -> bool:
+    return bool(re.search(r"NETWORK_CONNECTION|curl|UNAVAILABLE", str(error), re.IGNORECASE))
 
 
 def patiently(
@@ -188,7 +192,7 @@ def refusal(url: Url, error: OSError, key: str) -> UserError:
     cause = cause_of(error)
     if re.search(r"NO_SUCH_BUCKET|NoSuchBucket|bucket does not exist", cause, re.IGNORECASE):
         what, remedy = f"the bucket {url.bucket} does not exist", "Create it, or correct the name."
-    elif re.search(r"NETWORK_CONNECTION|curl|UNAVAILABLE", cause, re.IGNORECASE):
+    elif is_unreachable(error):
         endpoint = re.sub(r"[^/]*@", "", url.endpoint or "the provider's own endpoint")
         what, remedy = f"the store at {endpoint} cannot be reached", "Check the network and the endpoint."
     elif _DENIED.search(cause):

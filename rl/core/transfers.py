@@ -4,6 +4,7 @@ A bucket cannot rename a folder. So a folder that must be whole or absent has a 
 first, which is written last and deleted first.
 """
 
+import logging
 import os
 import secrets
 import shutil
@@ -17,8 +18,10 @@ from typing import NamedTuple
 import xxhash
 from filelock import FileLock
 
-from rl.core.buckets import Url, is_url, patiently, refusal
+from rl.core.buckets import Url, cause_of, is_unreachable, is_url, patiently, refusal
 from rl.core.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MODEL_MARKERS = ("config.json", "adapter_config.json")
 HELD_BACK = ".pending"
@@ -139,6 +142,7 @@ def fetch_model(location: str, weights: bool) -> Path:
     """This machine's copy of a model in a bucket, brought up to date."""
     url = Url.parse(location, "model")
     folder = cache_of(url, "models")
+    complete = folder.with_name(f".{folder.name}.complete")
     try:
         files = list_files(url)
         if not files.keys() & MODEL_MARKERS:
@@ -146,12 +150,20 @@ def fetch_model(location: str, weights: bool) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         # A node's ranks and engines all ask at once.
         with FileLock(folder.with_name(f".{folder.name}.lock"), timeout=_DOWNLOAD_S):
-            for path in [path for path in folder.rglob("*") if path.is_file()]:
-                if Stamp.of(path) != files.get(str(path.relative_to(folder))):
-                    path.unlink()
+            held = {str(path.relative_to(folder)): Stamp.of(path) for path in folder.rglob("*") if path.is_file()}
+            if held != files:
+                complete.unlink(missing_ok=True)
+            for name in held:
+                if held[name] != files.get(name):
+                    (folder / name).unlink()
             wanted = [name for name in files if weights or not name.endswith(".safetensors")]
-            missing = [name for name in wanted if not (folder / name).exists()]
+            missing = [name for name in wanted if held.get(name) != files[name]]
             for_each(lambda name: download(url / name, folder / name, files[name]), missing)
+            if weights:
+                complete.touch()
     except OSError as error:
-        raise refusal(url, error, "model") from error
+        if not (is_unreachable(error) and complete.exists() and folder.is_dir()):
+            raise refusal(url, error, "model") from error
+        # A run that trains this model asks for it again whenever it restarts an actor or exports.
+        log.warning("%s cannot be reached, so the copy in %s is used: %s", url, folder, cause_of(error))
     return folder

@@ -5,7 +5,7 @@ from typing import Any
 
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, duration, failure_texts, score_text, short
-from rl.runs.storage.files import read_lines
+from rl.runs.storage.episodes import read_episodes
 
 
 def show_result(run: RunFolder, display: Display) -> None:
@@ -36,7 +36,7 @@ def show_result(run: RunFolder, display: Display) -> None:
 
 
 def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None:
-    episodes = read_lines(run.episodes_path(row["step"], "eval_episodes"))
+    episodes = read_episodes(run.episodes_path(row["step"], "eval_episodes"))
     return next((e for e in episodes if e["env"] == row["env"] and e["reward"] is not None), None)
 
 

@@ -30,7 +30,7 @@ def variables(port):
 
 @contextmanager
 def s3_server(folder):
-    """Gives its port, once it has the bucket `BUCKET`."""
+    """Gives its port, once it has the bucket `BUCKET`. The next write may wait some 15 s for it to warm up."""
     credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))

@@ -76,9 +76,7 @@ class Lease:
     def _require_abandoned(self, earlier: dict[str, Any], warn: Callable[[str], None]) -> None:
         if earlier.get("machine") == _machine() and not _is_alive(earlier["pid"]):
             return
-        warn(
-            f"{self._place} was last written by {_holder(earlier)}. Watching for {EXPIRES_S:g} s if that goes on."
-        )
+        warn(f"{self._place} was last written by {_holder(earlier)}. Watching for {EXPIRES_S:g} s if that goes on.")
         deadline = time.monotonic() + EXPIRES_S
         while time.monotonic() < deadline:
             time.sleep(RENEW_S / 5)

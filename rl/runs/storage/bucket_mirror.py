@@ -200,7 +200,12 @@ class Mirror(BucketCopy):
         loose = by_folder.pop(None, {})
         for_each(self._upload, [name for name in self._changed(loose) if Path(name).name != "run.json"])
         for folder, files in by_folder.items():
-            if folder and self._changed(files):
+            changed = self._changed(files)
+            if not folder or not changed or "checkpoints/" in folder:
+                continue
+            if self.is_whole(folder) and not self._sent.keys() >= set(self.names_under(self.root / folder)):
+                for_each(self._upload, changed)  # They were added to a model that has not been fetched.
+            else:
                 self._upload_whole(folder, list(files))
 
         for name, (stamp, content) in infos.items():
@@ -236,7 +241,7 @@ class Mirror(BucketCopy):
             for_each(self._upload, markers)
             if not markers:
                 write_object(self.url / folder / PLAIN_MARKER, b"")
-                self.stored[f"{folder}/{PLAIN_MARKER}"] = Stamp(0, 0)
+                self.stored[f"{folder}/{PLAIN_MARKER}"] = self._sent[f"{folder}/{PLAIN_MARKER}"] = Stamp(0, 0)
         except OSError:
             self._sent |= dict.fromkeys(names)  # The next round begins this folder again.
             raise

@@ -25,11 +25,11 @@ class Pipeline:
     _origins: dict[str, str | None] = field(default_factory=dict)
     """What stages will write: for a model, the one that it descends from, and for data, None."""
 
-    def _folder(self, name: str) -> str:
+    def folder(self, name: str) -> Path | str:
         return inside(self.run_dir, f"stages/{name}")
 
     def _model(self, name: str) -> str:
-        return inside(self._folder(name), "model")
+        return str(inside(self.folder(name), "model"))
 
     def giving(self, artifact: Artifact) -> list[str]:
         return [name for name, recipe in self.stages.items() if artifact in method_of(recipe).gives]
@@ -69,7 +69,7 @@ class Pipeline:
             values["model"] = policies[-1]
         if values.get("model"):
             values["model"] = linked("model", values["model"], ("policy",))
-        values["run_dir"] = self._folder(name)
+        values["run_dir"] = str(self.folder(name))
 
         for key, artifact in method.takes.items():
             if artifact == "policy" and key in options:
@@ -89,7 +89,7 @@ class Pipeline:
         recipe = build_recipe(part.layers)
         for key in method.options_taking("runs"):
             models = [linked(key, entry, ("policy",)) for entry in getattr(recipe.stage, key) or policies]
-            makers = {self._model(earlier): self._folder(earlier) for earlier in self.stages}
+            makers = {self._model(earlier): str(self.folder(earlier)) for earlier in self.stages}
             runs = [makers.get(model, model) for model in models]
             recipe = recipe.with_value(("stages", name, key), runs)
         if recipe.learner.lora:  # The next stage needs a whole model.
@@ -115,7 +115,7 @@ class Pipeline:
         if not file:
             return self._model(name)
         # Only the driver reads data, so that is on its disk even if the run is in a bucket.
-        path = str(working_folder(self._folder(name)) / "data" / file)
+        path = str(working_folder(self.folder(name)) / "data" / file)
         self._origins[path] = None
         return path
 

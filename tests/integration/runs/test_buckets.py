@@ -126,6 +126,7 @@ def test_a_damaged_checkpoint_falls_back_and_a_rollback_reaches_the_bucket(url):
     assert steps(open_run(url)) == [1] and stored(url, "checkpoints/damaged-step-000002")
 
 
+@pytest.mark.long
 def test_an_outage_is_waited_for_and_a_longer_one_keeps_the_last_checkpoint_and_skips_versions(url, relay):
     warnings = []
     with pytest.raises(BucketError, match="cannot be reached"), ExitStack() as cleanup:
@@ -175,6 +176,21 @@ def test_a_reader_follows_the_run_and_fetches_only_what_it_asks_for(url, relay):
     assert fetched == {"run.json", "metrics.jsonl", "episodes/step-000002.jsonl.gz"}
     delete_object(Url.parse(url) / "episodes/step-000002.jsonl.gz")
     assert [episode["task"] for episode in reader.episodes()] == [1]
+
+
+def test_a_model_that_the_driver_writes_is_replaced_whole_and_one_that_it_adds_to_is_kept(url):
+    with writing(url) as run:
+        run.update_info(status="running")
+        for name in ("config.json", "first.safetensors"):
+            helpers.write(run.model / name, "{}")
+    with writing(url) as run:
+        helpers.write(run.model / "README.md", "A card")
+    assert stored(url, "model") == ["README.md", "config.json", "first.safetensors"]
+    assert sorted(os.listdir(fetch_model(f"{url}/model", weights=False))) == ["README.md", "config.json"]
+    with writing(url) as run:
+        (run.fetch(run.model) / "first.safetensors").rename(run.model / "second.safetensors")
+    assert sorted(os.listdir(fetch_model(f"{url}/model", weights=True))) == stored(url, "model")
+    assert stored(url, "model") == ["README.md", "config.json", "second.safetensors"]
 
 
 def test_wrong_settings_are_refused_at_once_and_without_credentials(url, project, monkeypatch, capsys):
@@ -251,6 +267,9 @@ def test_training_outlasts_an_outage_and_every_command_reads_the_result(url, rel
     assert main(["select", url]) == 0 and (project / "selected/model.safetensors").exists()
     rows = rl.evaluate("recipe.yaml", "runtime=local", models=[url, f"{url}@2", f"{url}@3"], show=None)
     assert [row["subject"] for row in rows] == [f"{url}@{step}" for step in (4, 2, 3)]
+    model, relay.is_down = fetch_model(f"{url}/model", weights=True), True
+    assert fetch_model(f"{url}/model", weights=True) == model
+    relay.is_down = False
     assert "already finished" in train_here(f"run_dir={url}", *settings)
     assert "Resuming from step 4" in train_here(f"run_dir={url}", *settings, "steps=5")
 
