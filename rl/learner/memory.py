@@ -130,6 +130,8 @@ def _activations_of(config: Any, dtype: str) -> _Activations:
         expert = first_field(config, "moe_intermediate_size") or inner
         routed = active * (expert + hidden)
         shared = first_field(config, "shared_expert_intermediate_size", "shared_intermediate_size")
+        if getattr(config, "enable_moe_block", False):  # Gemma 4 keeps its dense layer beside the experts.
+            shared = inner
         inner = routed + (shared or first_field(config, "n_shared_experts") * expert)
     attention = (heads + key_heads) * size
     # Norms keep their input in float32, and some models also have one on each head.

@@ -10,7 +10,7 @@ import torch
 
 from rl.learner.backbone import Backbone
 from rl.models.files import heads_of, is_classifier
-from rl.models.towers import decoder_obstacle, has_tower, text_config
+from rl.models.towers import decoder_obstacle, text_config
 from rl.weights.naming import skeleton
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ _recent: dict[tuple[str, str | None], ModelShape] = {}
 def _empty_model(config: Any, lora: "LoraConfig | None") -> Any:
     from transformers import AutoModel
 
-    if is_classifier(config) or (has_tower(config) and decoder_obstacle(config)):
+    if is_classifier(config) or decoder_obstacle(config):
         with torch.device("meta"):  # A frozen model need not be a causal language model.
             return AutoModel.from_config(config)
     return skeleton(config, lora)

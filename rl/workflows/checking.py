@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rl.config.load import Override, RecipeSource, read_interpolated
-from rl.config.paths import lasting
+from rl.config.paths import run_location
 from rl.config.recipe import Recipe
 from rl.core.buckets import is_url, require_writable
 from rl.core.debugging import run_plugins
@@ -14,8 +14,8 @@ from rl.core.errors import UserError
 from rl.methods.recipes import method_of
 from rl.orchestrator.cluster import Cluster, this_machine, uses_this_machine
 from rl.rollout.frozen import declared
-from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
+from rl.runs.storage.opening import open_run
 from rl.trainer.prepared import Prepared
 from rl.workflows.audit import audit
 from rl.workflows.cluster_check import check_cluster
@@ -132,7 +132,7 @@ def prepare_all(loaded: Recipe | Pipeline, place: bool = False) -> list[Prepared
         prepared = prepare_gated(loaded, {})
         return [prepared] if method_of(loaded).runs_loop else []
 
-    earlier: dict[Path, Prepared] = {}
+    earlier: dict[Path | str, Prepared] = {}
     found = []
     for name in loaded.stages:
         try:
@@ -146,10 +146,10 @@ def prepare_all(loaded: Recipe | Pipeline, place: bool = False) -> list[Prepared
     return found
 
 
-def prepare_gated(recipe: Recipe, earlier: Mapping[Path, Prepared]) -> Prepared:
+def prepare_gated(recipe: Recipe, earlier: Mapping[Path | str, Prepared]) -> Prepared:
     """Also makes sure that the stage will have the scores that its gate and its options name."""
     prepared, method = prepare_stage(recipe), method_of(recipe)
-    runs = [lasting(path) for key in method.options_taking("runs") for path in getattr(recipe.stage, key)]
+    runs = [run_location(path) for key in method.options_taking("runs") for path in getattr(recipe.stage, key)]
     if runs:
         prepared.scores = _shared_scores(runs, earlier)
         _require_comparable([earlier[path].recipe for path in runs if path in earlier], prepared.scores)
@@ -158,11 +158,11 @@ def prepare_gated(recipe: Recipe, earlier: Mapping[Path, Prepared]) -> Prepared:
     return prepared
 
 
-def _shared_scores(runs: list[Path], earlier: Mapping[Path, Prepared]) -> list[str]:
-    def scores_of(path: Path) -> list[str]:
+def _shared_scores(runs: list[Path | str], earlier: Mapping[Path | str, Prepared]) -> list[str]:
+    def scores_of(path: Path | str) -> list[str]:
         if path in earlier:
             return earlier[path].scores
-        return list(dict.fromkeys(row["env"] for row in RunFolder.open(path).rows("evals")))
+        return list(dict.fromkeys(row["env"] for row in open_run(path).rows("evals")))
 
     first, *others = map(scores_of, runs)
     shared = [env for env in first if all(env in other for other in others)]

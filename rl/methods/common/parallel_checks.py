@@ -19,6 +19,7 @@ _VOCABULARY_PADDING = 64  # vLLM pads to a multiple of this, and then divides.
 _DIVIDED_BY_VLLM = {
     "linear_num_key_heads": "key heads of linear attention",
     "linear_num_value_heads": "value heads of linear attention",
+    "num_heads": "heads",
     "mamba_n_heads": "Mamba heads",
     "mamba_num_heads": "Mamba heads",
 }
@@ -27,7 +28,8 @@ _DIVIDED_BY_VLLM = {
 def tensor_parallel_obstacle(config: Any, size: int) -> str | None:
     """Why vLLM would refuse to divide the model among `size` GPUs."""
     config = config.get_text_config()
-    for heads, key_heads, _ in head_shapes(config):
+    has_attention = first_field(config, "num_attention_heads")
+    for heads, key_heads, _ in head_shapes(config) if has_attention else ():
         if heads % size:
             return f"it does not divide the model's {heads} attention heads"
         if key_heads % size and size % key_heads:  # With more GPUs than key heads, each head is repeated.

@@ -29,7 +29,7 @@ def propose(
 ) -> list[str]:
     """Prints the plan, and returns its overrides. `written_stages` are the keys of the recipe's `stages`."""
     is_pipeline, overrides = isinstance(loaded, Pipeline), []
-    display.say(f"Planning for {hardware}. Memory is estimated, and no data or weights are read.")
+    display.say(f"Planning for {hardware}. A plan fills at most {USABLE * hardware.gpu_bytes / GIB:.1f} of each.")
     for name, recipes in _by_written_stage(loaded, written_stages):
         stages = []
         for recipe in recipes:

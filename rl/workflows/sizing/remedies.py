@@ -9,20 +9,21 @@ from rl.learner.memory import GIB
 from rl.trainer.prepared import Prepared
 from rl.workflows.sizing.hardware import Hardware
 from rl.workflows.sizing.needs import USABLE, Need
-from rl.workflows.sizing.search import Layout, Search
+from rl.workflows.sizing.search import Search
 
 _MOST_GPUS = 1024
 _LARGER_CARDS = ("H100", "H200", "B200")
 _SHORTEST = 512
+_FP8 = "rollout.quantization=fp8"
 
 
 def nothing_fits(search: Search) -> str:
     """Every remedy that it names has been planned, and fits."""
     prepared, hardware = search.prepared, search.hardware
     remedies = [*_other_hardware(prepared, hardware), *_other_recipes(prepared, hardware)]
-    advice = (
-        "No single change would. Use a smaller model, or combine larger GPUs, learner.lora and rollout.quantization."
-    )
+    if not remedies and prepared.recipe.envs:
+        remedies = [f"{_FP8} on {other}" for other in _other_hardware(_in_fp8(prepared), hardware)]
+    advice = f"Nor would {_MOST_GPUS:,} GPUs of any known kind, in nodes of this size. Use a smaller model."
     if remedies:
         advice = "Any one of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
     return f"Nothing fits {hardware}: {_obstacle(search)}.\n{advice}"
@@ -55,42 +56,46 @@ def _obstacle(search: Search) -> str:
     return f"with {gpus} for training and every saving, {beyond(least)}. Offloading does not make it fit either"
 
 
-def _best(prepared: Prepared, hardware: Hardware) -> Layout | None:
-    return next(Search(prepared, hardware).layouts(), None)
-
-
-def _fits(prepared: Prepared, hardware: Hardware) -> bool:
-    return _best(prepared, hardware) is not None
+def _fits(prepared: Prepared, hardware: Hardware, may_offload: bool = True) -> bool:
+    return next(Search(prepared, hardware).layouts(may_offload), None) is not None
 
 
 def _described(prepared: Prepared, hardware: Hardware) -> str:
-    layout = _best(prepared, hardware)
-    offloads = layout and layout.demand.has_learner and layout.demand.learner.offload != "none"
-    return f"{hardware}, with offloading to the hosts, which is slow" if offloads else str(hardware)
+    if _fits(prepared, hardware, may_offload=False):
+        return str(hardware)
+    return f"{hardware}, with offloading to the host, which is slow"
 
 
-def _enough(prepared: Prepared, hardware: Hardware) -> Hardware | None:
+def _enough(prepared: Prepared, hardware: Hardware, may_offload: bool) -> Hardware | None:
     """The fewest whole nodes that fit, or within one node the lowest power of two."""
+
+    def fits(count: int) -> bool:
+        return _fits(prepared, hardware.with_count(count), may_offload)
+
     enough = 2 ** hardware.count.bit_length()
-    while enough <= _MOST_GPUS and not _fits(prepared, hardware.with_count(enough)):
+    while enough <= _MOST_GPUS and not fits(enough):
         enough *= 2
     if enough > _MOST_GPUS:
         return None
     per_node = hardware.with_count(enough).nodes[0]
     between = [count for count in range(max(enough // 2, hardware.count) + 1, enough) if count % per_node == 0]
-    first = bisect.bisect_left(between, True, key=lambda count: _fits(prepared, hardware.with_count(count)))
-    return hardware.with_count([*between, enough][first])
+    return hardware.with_count([*between, enough][bisect.bisect_left(between, True, key=fits)])
 
 
 def _other_hardware(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
     cards = [hardware.with_card(card) for card in _LARGER_CARDS]
     larger = [other for other in cards if other.gpu_bytes > 1.05 * hardware.gpu_bytes]
-    more = _enough(prepared, hardware)
-    bigger = next((other for other in larger if _fits(prepared, other)), None)
-    if not more and not bigger:  # Then it takes both.
-        bigger = next(filter(None, (_enough(prepared, other) for other in larger)), None)
-    for other in filter(None, (more, bigger)):
+    found = [_enough(prepared, hardware, may_offload) for may_offload in (False, True)]
+    found.append(next((other for other in larger if _fits(prepared, other)), None))
+    if not any(found):  # Then it takes more GPUs that are also larger.
+        both = (_enough(prepared, other, may_offload=False) for other in larger)
+        found = [next(filter(None, both), None)]
+    for other in dict.fromkeys(filter(None, found)):
         yield _described(prepared, other)
+
+
+def _in_fp8(prepared: Prepared) -> Prepared:
+    return replace(prepared, recipe=prepared.recipe.with_value(("rollout", "quantization"), "fp8"))
 
 
 def _other_recipes(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
@@ -100,10 +105,8 @@ def _other_recipes(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
         if _fits(replace(prepared, recipe=adapted), hardware):
             yield "an adapter instead of all weights: learner.lora=true"
 
-    if recipe.envs and not recipe.rollout.quantization:
-        quantised = recipe.with_value(("rollout", "quantization"), "fp8")
-        if _fits(replace(prepared, recipe=quantised), hardware):
-            yield "sampling in FP8, on GPUs that have it: rollout.quantization=fp8"
+    if recipe.envs and _fits(_in_fp8(prepared), hardware):
+        yield f"sampling in FP8: {_FP8}"
 
     length = prepared.max_seq_len // 2
     while length >= _SHORTEST:

@@ -80,7 +80,7 @@ class Search:
         self.demand = replace(prepared.demand, device="cuda", share_gpu="never")
         self._per_node, self._gpu_bytes = hardware.nodes[0], hardware.gpu_bytes
 
-    def layouts(self) -> Iterator[Layout]:
+    def layouts(self, may_offload: bool = True) -> Iterator[Layout]:
         """Each can be placed, and fits with a margin."""
         frozen = self.frozen_parallelism
         if None in frozen.values() or (self.demand.has_engines and not self.fitting_tensor_parallel_sizes):
@@ -88,7 +88,7 @@ class Search:
         sized = {name: config.replace(tensor_parallel=frozen[name]) for name, config in self.demand.frozen.items()}
         demand = replace(self.demand, frozen=sized)
         gpus = self.hardware.count - sum(config.tensor_parallel for config in sized.values())
-        for offload in OFFLOADS if demand.has_learner else OFFLOADS[:1]:
+        for offload in OFFLOADS if may_offload and demand.has_learner else OFFLOADS[:1]:
             found = [*self._apart(demand, gpus, offload), *self._sharing(demand, gpus, offload)]
             for layout in sorted(found, key=lambda layout: layout.preference):
                 if self._holds(layout.demand):

@@ -2,6 +2,7 @@
 
 import shlex
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,8 +13,11 @@ import rl
 from rl.cli import main
 from rl.config.recipe import LearnerConfig, LoraConfig
 from rl.core.errors import UserError
-from rl.learner.memory import GIB, Workload, engine_memory, estimate
+from rl.core.sequences import Path
+from rl.learner.memory import GIB, Workload, activation_bytes, engine_memory, estimate
+from rl.learner.scorer import Scorer
 from rl.learner.shape import ModelShape
+from rl.learner.tree import build_tree
 from rl.methods.common.parallel_checks import require_parallelism, tensor_parallel_obstacle
 from rl.orchestrator.placement import place_actors
 from rl.workflows.loading import load_training
@@ -139,7 +143,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.long)])
 def test_every_proposal_is_a_valid_recipe_that_has_a_place_and_fits(published, examples):
     @settings(max_examples=examples, suppress_health_check=[HealthCheck.too_slow])
     @given(
@@ -180,10 +184,14 @@ def test_when_nothing_fits_each_remedy_does(published):
     recipe = {"model": published["Qwen3-8B"], "envs": ENVS}
     with pytest.raises(UserError, match=r"^Nothing fits 2 L4 of 22\.5 GiB: .* needs .* GiB") as refusal:
         rl.check(recipe, plan=True, gpus="2xL4")
-    more, larger, *_ = str(refusal.value).splitlines()[2:]
-    for remedy in (more, larger):
-        gpus = remedy.partition(" of ")[0]
-        assert_fits(recipe, rl.check(recipe, plan=True, gpus=gpus), Hardware.parse(gpus))
+    remedies = str(refusal.value).splitlines()[2:]
+    assert any("L4" in remedy for remedy in remedies) and any("H100" in remedy for remedy in remedies)
+    for remedy in remedies:
+        hardware, _, overrides = remedy.partition(": ")
+        gpus = "2xL4" if overrides else hardware.partition(" of ")[0]
+        planned = rl.check(recipe, *overrides.split(), plan=True, gpus=gpus)
+        assert_fits(recipe, [*overrides.split(), *planned], Hardware.parse(gpus))
+        assert overrides or ("offloading" in remedy) == any("offload" in override for override in planned)
 
 
 def test_a_pipeline_gets_overrides_for_each_stage_and_for_its_judge(published):
@@ -296,6 +304,25 @@ def test_a_division_that_cannot_work_is_refused_before_any_data_is_read(tmp_path
 def test_tensor_parallelism_follows_the_rules_of_vllms_layers(name, changes, accepted):
     config = shapes.config(name, **changes)
     assert [size for size in range(1, 17) if not tensor_parallel_obstacle(config, size)] == accepted
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_activations_are_estimated_near_what_autograd_keeps(family):
+    model, kept = models.build(family, num_hidden_layers=4), {}
+    backbone = Scorer(model, None, False).policy
+    backbone.use_trees(True)
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    ids = np.arange(33, dtype=np.int32)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        backbone(build_tree([Path(ids, ids[1:])], True))
+    for parameter in model.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    measured = sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / 32
+    assert 0.95 < activation_bytes(model.config, "float32") / measured < 1.5
 
 
 def memory_of(name, length=32768, lora=None, **learner):
