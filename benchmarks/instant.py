@@ -5,6 +5,7 @@ python -m benchmarks.instant RECIPE [key=value ...]
 
 import os
 import queue
+import random
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -14,6 +15,8 @@ from typing import Any
 from rl.cli import main
 from rl.engine.protocol import Output, Request, UpdateReport
 from rl.orchestrator import actors
+
+_TOKENS = random.Random(0).choices(range(4, 94), k=1 << 17)
 
 
 class _Instant:
@@ -48,7 +51,8 @@ class InstantEngine(_Instant):
     def submit(self, client: str, requests: list[Request]) -> None:
         outputs = []
         for request in requests:
-            ids = [4 + (request.seed >> shift) % 90 for shift in range(request.sampling.max_new_tokens)]
+            start = request.seed % (len(_TOKENS) - request.sampling.max_new_tokens)
+            ids = _TOKENS[start : start + request.sampling.max_new_tokens]
             outputs.append(Output(request.id, ids, [-1.0] * len(ids), [self._version] * len(ids), "length"))
         self._done[client].put(outputs)
 
@@ -66,6 +70,10 @@ class InstantLearner(_Instant):
             Path(arguments[0]).mkdir()
         answers = {"sees": True, "build": [], "has_saved": True, "publish": (None, None)}
         return (answers | {"update": ({"tokens": 1}, 0.0)}).get(method)
+
+    def call_on_share(self, method: str, *share: Any) -> Any:
+        """Its episodes have been fetched by now, since they are arguments."""
+        return self.call(method)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,23 @@
 """From rewards to sequences whose tokens carry an advantage and a share of the loss."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rl.core.errors import UserError, describe
+from rl.core.groups import TokenSpan
 from rl.core.sequences import Sequence
+from rl.core.stored_sequences import StoredSequence
 
 if TYPE_CHECKING:
     from rl.config.recipe import OverlongConfig
 
+S = TypeVar("S", Sequence, StoredSequence)
 Advantage = Callable[..., Tensor]
 
 
@@ -30,37 +35,23 @@ def advantages_of(advantage: Advantage, *inputs: list[float] | np.ndarray) -> np
     return result.numpy()
 
 
-class Step(NamedTuple):
-    """A process reward: the targets `start` to `end` of a sequence, and their score."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    value: float
+def credit_spans(spans: list[tuple[StoredSequence, TokenSpan]], weight: float, advantage: Advantage) -> None:
+    """Compares one grader's spans within a group, as episodes are compared, and adds that to their own tokens."""
+    gains = advantages_of(advantage, [span.value for _, span in spans]).tolist()
+    for (sequence, span), gain in zip(spans, gains, strict=True):
+        sequence.gains += (span._replace(value=weight * gain),)
 
 
-def credit_steps(steps: list[Step], weight: float, advantage: Advantage) -> None:
-    """Compares one grader's steps within a group, as episodes are compared, and adds that to their own tokens."""
-    for step, gain in zip(steps, advantages_of(advantage, [step.value for step in steps]), strict=True):
-        step.sequence.fields["advantages"][step.start : step.end] += weight * gain
-
-
-def credit_with_critic(sequence: Sequence, reward: float, advantage: Advantage, steps: Iterable[Step] = ()) -> None:
-    """Only sampled tokens are steps, and the reward comes with the last of them."""
-    rewards, values = np.zeros(len(sequence)), sequence.fields["old_values"]
-    rewards[-1] = reward
-    for step in steps:
-        rewards[step.end - 1] += step.value
-    sequence.fill("advantages", advantages_of(advantage, rewards, values))
-    sequence.fill("returns", sequence.fields["advantages"] + values)
-
-
-def whiten(sequences: list[Sequence]) -> None:
+def whiten(sequences: list[StoredSequence]) -> None:
     """Gives the advantages of all the batch's tokens a mean of 0 and a deviation of 1."""
-    values = np.concatenate([sequence.fields["advantages"] for sequence in sequences]).astype(np.float64)
-    mean, scale = values.mean(), values.std() + 1e-4
+    means, variances, lows, highs = np.array([sequence.advantages for sequence in sequences]).T
+    lengths = [len(sequence) for sequence in sequences]
+    mean = float(np.average(means, weights=lengths))
+    if lows.min() == highs.max():  # Their mean may be off by a rounding error, which would then be trained on.
+        mean = float(lows[0])
+    scale = math.sqrt(np.average(variances + (means - mean) ** 2, weights=lengths)) + 1e-4
     for sequence in sequences:
-        sequence.fill("advantages", (sequence.fields["advantages"] - mean) / scale if np.ptp(values) else 0.0)
+        sequence.whitening = mean, scale
 
 
 def overlong_penalty(length: int, limit: int, config: "OverlongConfig") -> float:
@@ -70,18 +61,21 @@ def overlong_penalty(length: int, limit: int, config: "OverlongConfig") -> float
 
 
 def weigh(
-    sequences: list[Sequence], normalise: Literal["tokens", "sequences", "constant"] = "tokens", limit: int = 1
-) -> list[Sequence]:
+    sequences: list[S], normalise: Literal["tokens", "sequences", "constant"] = "tokens", limit: int = 1
+) -> list[S]:
     """Gives each token its share of the update's loss. After this, how the update is split cannot matter."""
     tokens, weighed = sum(map(len, sequences)), []
     for sequence in sequences:
         shares = {"tokens": tokens, "sequences": len(sequences) * len(sequence), "constant": len(sequences) * limit}
-        weighed.append(Sequence(sequence.paths, dict(sequence.fields)))
-        weighed[-1].fill("weight", 1 / shares[normalise])
+        if isinstance(sequence, StoredSequence):
+            weighed.append(dataclasses.replace(sequence, weight=1 / shares[normalise]))
+        else:
+            weighed.append(Sequence(sequence.paths, dict(sequence.fields)))
+            weighed[-1].fill("weight", 1 / shares[normalise])
     return weighed
 
 
-def minibatches(groups: list[list[Sequence]], count: int, epochs: int, seed: int) -> list[list[Sequence]]:
+def minibatches(groups: list[list[S]], count: int, epochs: int, seed: int) -> list[list[S]]:
     """Each epoch divides the episodes evenly. Groups are shuffled whole, so that prompts stay shared."""
     random, batches = np.random.default_rng(seed), []
     for _ in range(epochs):
@@ -91,5 +85,12 @@ def minibatches(groups: list[list[Sequence]], count: int, epochs: int, seed: int
     return batches
 
 
-def with_signal(sequences: list[Sequence]) -> list[Sequence]:
-    return [sequence for sequence in sequences if sequence.fields["advantages"].any()]
+def with_signal(sequences: list[StoredSequence]) -> list[StoredSequence]:
+    """Those in which any token has an advantage other than zero."""
+    found = []
+    for sequence in sequences:
+        zero = sequence.whitening[0] if sequence.whitening else 0.0
+        advantages = sequence.advantages
+        if advantages.low != zero or advantages.high != zero:
+            found.append(sequence)
+    return found

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl.core.transcript import CallView
+
 if TYPE_CHECKING:
     from rl.core.types import Call
 
@@ -16,6 +18,8 @@ class Path:
 
     ids: np.ndarray
     targets: np.ndarray
+    routes: np.ndarray | None = None
+    """The experts that the engine chose, if it recorded them. There is a row for each of `ids[:-1]`."""
 
 
 @dataclass
@@ -34,14 +38,18 @@ class Sequence:
     @classmethod
     def of_calls(cls, calls: Iterable["Call"]) -> "Sequence":
         """Targets are the sampled ids, in order. A call that continues the one before shares its path."""
-        runs: list[tuple[list[int], list[int]]] = []
-        logprobs: list[float] = []
-        for call in calls:
-            ids = call.context_ids + call.sampled_ids
-            targets = list(range(len(call.context_ids), len(ids)))
-            if runs and call.context_ids[: len(runs[-1][0])] == runs[-1][0]:
-                targets = runs.pop()[1] + targets
-            runs.append((ids, targets))
-            logprobs += call.logprobs
-        paths = [Path(np.array(ids, np.int32), np.array(targets, np.int32)) for ids, targets in runs]
-        return cls(paths, {"sampling_logprobs": np.array(logprobs, np.float32)})
+        runs: list[list[CallView]] = []
+        logprobs = [np.empty(0, np.float32)]
+        for view in (call.view for call in calls):
+            if not (runs and view.continues(runs[-1][-1])):
+                runs.append([])
+            runs[-1].append(view)
+            logprobs.append(np.asarray(view.sample.logprobs, np.float32))
+        return cls([_path(run) for run in runs], {"sampling_logprobs": np.concatenate(logprobs)})
+
+
+def _path(run: list[CallView]) -> Path:
+    """Of calls that each continue the one before, so that the last holds all the ids."""
+    targets = np.concatenate([np.arange(view.context_length, view.length, dtype=np.int32) for view in run])
+    routes = run[-1].route_parts()
+    return Path(np.array(run[-1].ids(), np.int32), targets, np.concatenate(routes) if routes else None)

@@ -1,12 +1,13 @@
 """Tasks, episodes and scores: what environments, graders and the learner exchange."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import xxhash
 
 from rl.core.errors import Crash, MissingColumn
 from rl.core.tool_calls import ParsedReply, ToolCall
+from rl.core.transcript import LIST_FIELDS, CallView, Transcript
 
 Message = dict[str, Any]
 """A chat message in OpenAI's form, such as `{"role": "user", "content": "Hello"}`."""
@@ -109,9 +110,16 @@ class Reply:
         return message
 
 
+REPLY_FIELDS = tuple(own.name for own in fields(Reply))
+_attributes = vars(Reply)["__dict__"].__get__  # What `vars` would give, if `Call` did not add its unread fields.
+
+
 @dataclass(kw_only=True)
 class Call(Reply):
-    """A reply with the record of how it was sampled: one log-probability and version per sampled id."""
+    """A reply with the record of how it was sampled: one log-probability and version per sampled id.
+
+    The calls of an episode share their tokens and messages. Each list is made when it is first read.
+    """
 
     messages: list[Message]
     context_ids: list[int] = field(default_factory=list)
@@ -119,6 +127,49 @@ class Call(Reply):
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     train: bool = True
+
+    @classmethod
+    def of_view(cls, view: CallView, **others: Any) -> "Call":
+        """For Inflight's own use. `others` are all the fields that are not lists."""
+        call = cls.__new__(cls)
+        call.__setstate__(others | {"_view": view})
+        return call
+
+    @property
+    def view(self) -> CallView:
+        """For Inflight's own use: its tokens as arrays. A call that was given lists gets a transcript of its own."""
+        return self._intact_view() or Transcript().add_lists(*(getattr(self, name) for name in LIST_FIELDS))
+
+    def _intact_view(self) -> CallView | None:
+        """None if it has no view, or one of the lists has been changed since it was read."""
+        stored = _attributes(self)
+        view = stored.get("_view")
+        if view is None or any(stored[name] != getattr(view, name)() for name in stored.keys() & LIST_FIELDS):
+            return None
+        return view
+
+    if not TYPE_CHECKING:  # Type checkers would accept any misspelt attribute.
+
+        def __getattr__(self, name):
+            view = _attributes(self).get("_view")
+            if view is None or name not in LIST_FIELDS:
+                raise AttributeError(f"'Call' object has no attribute {name!r}", name=name, obj=self)
+            setattr(self, name, getattr(view, name)())
+            return getattr(self, name)
+
+        @property
+        def __dict__(self):
+            whole = {own.name: getattr(self, own.name) for own in fields(self)} | _attributes(self)
+            whole.pop("_view", None)
+            return whole
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._intact_view() is None:
+            return vars(self)
+        return {name: value for name, value in _attributes(self).items() if name not in LIST_FIELDS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _attributes(self).update(state)
 
 
 @dataclass
@@ -198,8 +249,29 @@ class Draw(NamedTuple):
     epoch: int
 
 
+class Outcome:
+    """What became of an episode. A `Rollout` has the episode too, and the driver's summary of one does not."""
+
+    error: str | None
+    infrastructure_failed: bool
+    scores: dict[str, Score]
+    lost: bool
+    crash: Crash | None
+    tool_crashes: dict[str, Crash]
+
+    @property
+    def failure(self) -> str | None:
+        """Why the episode has no reward, or None if it has one."""
+        if self.infrastructure_failed:
+            return self.error if self.lost else f"the environment failed: {self.error}"
+        for name, score in self.scores.items():
+            if score.value is None:
+                return f"grader {name} failed: {score.error}"
+        return None
+
+
 @dataclass
-class Rollout:
+class Rollout(Outcome):
     """An episode with what became of it. `error` is the environment's, if it raised one."""
 
     episode: Episode
@@ -214,12 +286,18 @@ class Rollout:
     """By tool, the first error that it raised. The policy saw that as the tool's result."""
 
     @property
-    def failure(self) -> str | None:
-        """Why the episode has no reward, or None if it has one."""
-        if self.infrastructure_failed:
-            return self.error if self.lost else f"the environment failed: {self.error}"
-        failed = (f"grader {name} failed: {s.error}" for name, s in self.scores.items() if s.value is None)
-        return next(failed, None)
+    def place(self) -> str:
+        return self.episode.task.place
+
+    @property
+    def truncated(self) -> bool:
+        return self.episode.truncated
+
+    @property
+    def tool_counts(self) -> tuple[int, int]:
+        """The tool calls that an `AgentEnv` counted, and those of them that failed."""
+        calls, errors = self.episode.info.get("tool_calls"), self.episode.info.get("tool_errors")
+        return (calls, errors) if isinstance(calls, int) and isinstance(errors, int) else (0, 0)
 
     @property
     def trained_calls(self) -> list[Call]:
@@ -228,23 +306,11 @@ class Rollout:
     @property
     def versions(self) -> set[int]:
         """The versions that sampled its trained tokens."""
-        return {version for call in self.trained_calls for version in call.versions}
+        return {version for call in self.trained_calls for version, _ in call.view.sample.versions}
 
     @property
     def tokens(self) -> int:
-        return sum(len(call.sampled_ids) for call in self.trained_calls)
-
-
-@dataclass
-class RolloutGroup:
-    """The episodes of one draw."""
-
-    draw: Draw
-    rollouts: list[Rollout]
-
-    @property
-    def graded(self) -> list[Rollout]:
-        return [rollout for rollout in self.rollouts if rollout.failure is None]
+        return sum(call.view.sample.tokens for call in self.trained_calls)
 
 
 def derive_seed(*parts: object) -> int:

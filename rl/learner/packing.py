@@ -3,22 +3,24 @@
 import bisect
 
 from rl.core.sequences import Sequence
-from rl.learner.tree import common_prefix, count_nodes, sort_key
+from rl.learner.tree import common_prefix, count_nodes, node_keys, sort_key
 
 
 def _longest(sequence: Sequence) -> int:
     return max(len(path.ids) for path in sequence.paths) - 1
 
 
-def pack(sequences: list[Sequence], budget: int, ranks: int = 1, share: bool = True) -> list[list[list[int]]]:
+def pack(
+    sequences: list[Sequence], budget: int, ranks: int = 1, share: bool = True, min_rounds: int = 1
+) -> list[list[list[int]]]:
     """Indices into `sequences`, by rank and micro-batch. The budget counts tree nodes, or else padded rows.
 
-    Ranks get equally many micro-batches, some of them empty, because each pass is a collective. A
-    sequence over the budget goes alone.
+    Ranks get equally many micro-batches, and at least `min_rounds`, because each pass is a collective. Some may be
+    empty. A sequence over the budget goes alone.
     """
     order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index].paths[0]))
     if share:
-        firsts = [sequences[index].paths[0].ids[:-1] for index in order]
+        firsts = [node_keys(sequences[index].paths[0]) for index in order]
         shared = [0, *map(common_prefix, firsts, firsts[1:])]
         alone = [count_nodes(sequences[index].paths) for index in order]
     else:  # Plain sequences are padded to the longest, so those of like length go together.
@@ -42,7 +44,7 @@ def pack(sequences: list[Sequence], budget: int, ranks: int = 1, share: bool = T
             bins[-1].append(index)
         return bins
 
-    rounds = max(1, -(-len(fill(budget)) // ranks))
+    rounds = max(min_rounds, -(-len(fill(budget)) // ranks))
     # The lowest limit that needs no more rounds gives the most even micro-batches.
     even = bisect.bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= rounds * ranks)
     bins = fill(even)

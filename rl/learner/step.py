@@ -1,10 +1,10 @@
 """The one training step. It needs only torch: the caller supplies `backward`, and steps the optimizer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from rl.learner.packing import pack
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree, build_tree, count_nodes
 
+T = TypeVar("T")
 Forward = Callable[..., dict[str, Tensor]]
 Outputs = dict[str, np.ndarray]
 
@@ -39,9 +40,13 @@ class Objective(Protocol):
         """
 
 
+class Share(list[Sequence]):
+    """One replica's part of a batch, which no other replica has. A plain list is a whole batch, which they all have."""
+
+
 @dataclass(frozen=True)
 class Division:
-    """How a batch is divided: tokens in a pass, and this process's place among the ranks."""
+    """How a batch is divided: tokens in a pass, and the place of this process's replica among the replicas."""
 
     budget: int
     share_prefixes: bool = True
@@ -55,7 +60,22 @@ class Division:
         return self.share_prefixes and not self.has_mixers
 
     def mine(self, sequences: list[Sequence]) -> list[list[int]]:
-        return pack(sequences, self.budget, self.ranks, self._counts_nodes)[self.rank]
+        """The indices of this replica's micro-batches. Every replica gets equally many."""
+        if not isinstance(sequences, Share):
+            return pack(sequences, self.budget, self.ranks, self._counts_nodes)[self.rank]
+        (batches,) = pack(sequences, self.budget, 1, self._counts_nodes)
+        rounds = max(self.gather(len(batches)))
+        if rounds > len(batches):
+            (batches,) = pack(sequences, self.budget, 1, self._counts_nodes, rounds)
+        return batches
+
+    def gather(self, value: T) -> list[T]:
+        """Every replica's value. That of a replica with several ranks comes several times."""
+        if self.ranks == 1:
+            return [value]
+        values = [value] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(values, value)
+        return values
 
     def overflows(self, sequence: Sequence) -> bool:
         """Whether it is over the budget, and has paths that could go apart."""
@@ -75,12 +95,15 @@ def accumulate(
     """
     counts: Counter[str] = Counter()
     totals: list[dict[str, Tensor]] = []
-    large = [sequence for sequence in sequences if division.overflows(sequence)]
-    whole = [sequence for sequence in sequences if not division.overflows(sequence)]
+    is_share = isinstance(sequences, Share)
+    large = _alike(sequences, (sequence for sequence in sequences if division.overflows(sequence)))
+    whole = _alike(sequences, (sequence for sequence in sequences if not division.overflows(sequence)))
     work = [([whole[i] for i in batch], objective) for batch in division.mine(whole)]
-    if large:
+    # Each pass is a collective, so a replica without large sequences must follow those that have some.
+    has_large = any(division.gather(bool(large))) if is_share else bool(large)
+    if has_large:
         pieces, large_totals = _linearise(forward, large, objective, division)
-        totals += [large_totals] if division.rank == 0 else []
+        totals += [large_totals] if is_share or division.rank == 0 else []
         work += [([pieces[i] for i in batch], _Linear()) for batch in division.mine(pieces)]
     trees = _trees_ahead([batch for batch, _ in work], division.share_prefixes)
     for index, ((batch, loss_of), tree) in enumerate(zip(work, trees, strict=True)):
@@ -96,6 +119,11 @@ def accumulate(
     for named in totals:
         counts.update({name: total.item() for name, total in named.items()})
     return dict(counts)
+
+
+def _alike(original: list[Sequence], sequences: Iterable[Sequence]) -> list[Sequence]:
+    """What is made from a share is a share too."""
+    return Share(sequences) if isinstance(original, Share) else list(sequences)
 
 
 def _trees_ahead(batches: list[list[Sequence]], share: bool) -> Iterator[Tree]:
@@ -116,18 +144,16 @@ def _trees_ahead(batches: list[list[Sequence]], share: bool) -> Iterator[Tree]:
 
 @torch.no_grad()
 def score(forward: Forward, sequences: list[Sequence], temperature: float, division: Division) -> list[Outputs]:
-    """The model's outputs for each sequence, on every rank, without a gradient."""
-    pieces = [Sequence([path]) for sequence in sequences for path in sequence.paths]
+    """The model's outputs for each sequence, without a gradient. Every rank gets all those of a whole batch."""
+    pieces = _alike(sequences, (Sequence([path]) for sequence in sequences for path in sequence.paths))
     scored: dict[int, Outputs] = {}
     for batch in division.mine(pieces):
         outputs = forward(_paths([pieces[i] for i in batch]), temperature, False)
         cuts = np.cumsum([len(pieces[i]) for i in batch], dtype=int)
         parts = {name: np.split(values.cpu().numpy(), cuts) for name, values in outputs.items()}
         scored |= {i: {name: split[n] for name, split in parts.items()} for n, i in enumerate(batch)}
-    if division.ranks > 1:
-        shares: list[dict[int, Outputs]] = [{} for _ in range(division.ranks)]
-        torch.distributed.all_gather_object(shares, scored)
-        scored = {index: outputs for share in shares for index, outputs in share.items()}
+    if not isinstance(sequences, Share):
+        scored = {index: outputs for part in division.gather(scored) for index, outputs in part.items()}
     in_order = (scored[index] for index in range(len(pieces)))
     return [_joined([next(in_order) for _ in sequence.paths]) for sequence in sequences]
 
@@ -168,16 +194,18 @@ def _linearise(
     A first pass finds the loss's slope at each output. By the chain rule, paths that carry those slopes
     give the same gradient in any micro-batch.
     """
-    scored = _joined(score(forward, sequences, objective.temperature, division))
-    outputs = {name: torch.from_numpy(values).requires_grad_() for name, values in scored.items()}
+    scored = score(forward, sequences, objective.temperature, division)
+    if not sequences:
+        return sequences, {}
+    outputs = {name: torch.from_numpy(values).requires_grad_() for name, values in _joined(scored).items()}
     tokens = padded(sequences, outputs)
     loss, statistics = objective(tokens)
     slopes = torch.autograd.grad(loss, list(outputs.values()), allow_unused=True, materialize_grads=True)
     paths = _paths(sequences)
     cuts = np.cumsum([len(path.targets) for path in paths])
     fields = {f"{name}_slope": np.split(slope.numpy(), cuts) for name, slope in zip(outputs, slopes, strict=True)}
-    pieces = [Sequence([path], {name: split[i] for name, split in fields.items()}) for i, path in enumerate(paths)]
-    return pieces, _totals(loss, statistics, tokens)
+    pieces = (Sequence([path], {name: split[i] for name, split in fields.items()}) for i, path in enumerate(paths))
+    return _alike(sequences, pieces), _totals(loss, statistics, tokens)
 
 
 class _Linear:

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat
 
+from rl.algorithms.fields import teachers_lead
 from rl.config.recipe import Recipe
 from rl.config.section import Schedule
 from rl.config.stage import StageConfig
 from rl.core.concurrency import together
 from rl.core.errors import RunError, UserError
-from rl.core.sequences import Sequence
+from rl.core.stored_sequences import StoredSequence
 from rl.core.types import derive_seed
 from rl.engine.protocol import Sampling
 from rl.methods.base import Method, Substage
@@ -105,22 +106,25 @@ class Distillation(Method[DistillConfig]):
             for env, tasks in prepared.held_out.items()
             for task in tasks
         )
-        sequences = [Sequence.of_calls(rollout.trained_calls) for (rollout,) in groups if rollout.tokens]
+        sequences = [RewardedRollout.of(group, 0, 0.0).sequence for group in groups if group.rollouts[0].tokens]
         if not sequences:
-            raise RunError(f"No held-out episode has any tokens. The first: {groups[0][0].error}\nCorrect that.")
+            error = groups[0].rollouts[0].error
+            raise RunError(f"No held-out episode has any tokens. The first: {error}\nCorrect that.")
         async with learners_turn(actors.learner, actors.engines):
-            await _add_teachers_lead(sequences, actors.learner, config.temperature)
+            means = await _add_teachers_lead(sequences, actors.learner, config.temperature)
 
-        means = [float(sequence.fields["lead"].mean()) for sequence in sequences]
         low, high = student_interval(means)
         row = {"env": self.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
         return Evaluation([row | {"samples": 1, "failed": len(groups) - len(means), "kl": -fmean(means)}], [])
 
 
-async def _add_teachers_lead(sequences: list[Sequence], learner: LearnerPool, temperature: float) -> None:
-    """Adds the field `lead`. Its negative mean over samples estimates the KL from student to teacher."""
-    for sequence, outputs in zip(sequences, await learner.score(sequences, temperature, reference=True), strict=True):
-        sequence.fill("lead", outputs["logprobs"] - sequence.fields["sampling_logprobs"])
+async def _add_teachers_lead(
+    sequences: list[StoredSequence], learner: LearnerPool, temperature: float, reward_weight: float = 0.0
+) -> list[float]:
+    """Makes the teacher's lead each token's advantage. Returns each sequence's mean lead."""
+    derive = functools.partial(teachers_lead, reward_weight)
+    figures = await learner.derive_fields(sequences, [derive] * len(sequences), temperature, reference=True)
+    return [own["lead"].mean for own in figures]
 
 
 class DistillationSource(RolloutSource):
@@ -140,8 +144,7 @@ class DistillationSource(RolloutSource):
         await super()._credit(groups, step)
         episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
         sequences = [episode.sequence for episode in episodes]
-        await _add_teachers_lead(sequences, self._learner, self._rollout.temperature)
-        for episode, sequence in zip(episodes, sequences, strict=True):
-            sequence.fill("advantages", sequence.fields["lead"] + self._reward_weight * sequence.fields["advantages"])
-            episode.advantage = float(sequence.fields["advantages"].mean())
-        self._kl = -sum(float(sequence.fields["lead"].sum()) for sequence in sequences) / sum(map(len, sequences))
+        leads = await _add_teachers_lead(sequences, self._learner, self._rollout.temperature, self._reward_weight)
+        for episode in episodes:
+            episode.advantage = episode.sequence.advantages.mean
+        self._kl = -fmean(leads, [len(sequence) for sequence in sequences])

@@ -20,7 +20,8 @@ from rl.methods.common.preflight import preflight, require_training_tasks
 from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
-from rl.runs.storage.files import read_lines, remove_folder, replace_folder, to_lines
+from rl.runs.storage.episodes import read_episodes
+from rl.runs.storage.files import remove_folder, replace_folder, to_lines
 from rl.runs.storage.records import reply_of
 from rl.trainer.actors import RunActors
 from rl.trainer.batches import BatchSource
@@ -78,8 +79,9 @@ class RejectionSampling(Method[C]):
         """It is the one loop without a learner, so it resumes and fails over as RL does."""
         return recipe.replace(
             algorithm=recipe.algorithm.replace(group_size=self.config.samples, refill=None, overlong=None),
-            learner=recipe.learner.replace(lora=None),
+            learner=recipe.learner.replace(lora=None, sequence_parallel=1, expert_parallel=1, replay_routing=False),
             eval=recipe.eval.replace(tasks=0),
+            episodes=recipe.episodes.replace(keep="all", max_groups=None),  # Its data is made from those files.
             checkpoint=CheckpointConfig(every=1),
             guard=GuardConfig(spike="off", collapse="off", weights="off", monitors="off"),
             envs={name: env.replace(curriculum=None) for name, env in recipe.envs.items()},
@@ -152,7 +154,7 @@ def _groups(run: RunFolder) -> Iterator[list[Row]]:
     """The first graded group of each task."""
     seen = set()
     for _, path in sorted(run.episode_steps("episodes").items()):
-        graded = (episode for episode in read_lines(path) if not episode["dropped"] and episode["calls"])
+        graded = (episode for episode in read_episodes(path) if not episode["dropped"] and episode["calls"])
         for (env, task, _), group in itertools.groupby(graded, lambda e: (e["env"], e["task"], e["epoch"])):
             if (env, task) not in seen:
                 seen.add((env, task))

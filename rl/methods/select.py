@@ -1,6 +1,5 @@
 """The method `select`: the best step of some runs or stages, passed on as a model."""
 
-from pathlib import Path
 from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -17,6 +16,7 @@ from rl.runs.analysis.choice import Candidate, Goal
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.files import remove_folder, replace_folder
+from rl.runs.storage.opening import open_run
 from rl.trainer.extraction import extract
 from rl.trainer.prepared import Prepared
 
@@ -45,10 +45,6 @@ class Selection(Method[SelectConfig]):
     Config = SelectConfig
     takes = {"among": "runs"}
     needs_envs = needs_graders = runs_loop = False
-
-    @property
-    def _sources(self) -> list[Path]:
-        return list(map(lasting, self.config.among))
 
     def prepare(self, recipe: Recipe) -> Prepared:
         if not self.config.among:
@@ -80,7 +76,7 @@ class Selection(Method[SelectConfig]):
     def _candidates(self, display: Display) -> tuple[list[Candidate], Places]:
         """The runs' steps are numbered on, one run after another."""
         candidates, places, offset = list[Candidate](), Places(), 0
-        for source in map(RunFolder.open, self._sources):
+        for source in (open_run(name, lasting) for name in self.config.among):
             own = [candidate for candidate in candidates_of(source) if candidate.step or not offset]
             for candidate in own:
                 places[offset + candidate.step] = source, candidate.step

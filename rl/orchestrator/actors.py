@@ -13,18 +13,28 @@ import resource
 import sys
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from rl.core.concurrency import in_thread
+from rl.core.groups import pack_and_summarise, unpack
 from rl.core.heap import settle_heap
 from rl.orchestrator.runtime.actor import Actor, EngineHandle, Setup
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from rl.config.chat import ChatConfig
     from rl.config.grader import GraderConfig
     from rl.config.recipe import EnvConfig, FrozenConfig
-    from rl.core.types import Rollout, Score
+    from rl.core.groups import Summarised
+    from rl.core.stored_sequences import StoredSequence
+    from rl.core.types import Rollout, Score, Task
     from rl.engine.failover import Route
     from rl.engine.protocol import EngineSpec, Output, Request, UpdateReport
+    from rl.learner.share import Derive, Figures
+    from rl.learner.step import Outputs
     from rl.models.files import ModelFiles
     from rl.rollout.runner import GroupRequest
+    from rl.rollout.spans import Spans
+    from rl.runs.storage.writer import GroupLines, Packed
     from rl.weights.manifest import WeightManifest
 
 
@@ -120,6 +130,28 @@ class LearnerActor(BaseActor):
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._rank, method)(*arguments)
 
+    def call_on_share(
+        self, method: str, arguments: tuple[Any, ...], sequences: list[StoredSequence], keys: list[int], *values: Any
+    ) -> Any:
+        """`values` are what the sequences refer to, by `keys`. The runtime fetches only whole arguments."""
+        from rl.learner.share import load_share
+
+        return self.call(method, load_share(sequences, dict(zip(keys, values, strict=True))), *arguments)
+
+    def derive_fields(
+        self,
+        derives: list[Derive],
+        temperature: float,
+        reference: bool,
+        sequences: list[StoredSequence],
+        keys: list[int],
+        *values: Any,
+    ) -> tuple[Outputs, list[Figures]]:
+        from rl.learner.share import derive_fields, load_share
+
+        share = load_share(sequences, dict(zip(keys, values, strict=True)))
+        return derive_fields(share, self.call("score", share, temperature, reference), derives)
+
 
 class _Worker(BaseActor):
     """Runs a user's plugins, which may call frozen models."""
@@ -164,14 +196,14 @@ class EnvActor(_Worker):
         for group in getattr(self, "_playing", ()):
             group.cancel()
 
-    async def run_group(self, request: GroupRequest, route: Route) -> list[Rollout]:
+    async def run_group(self, request: GroupRequest, route: Route) -> Summarised:
         if self._runner.asks_once(request.env):
             route = dataclasses.replace(route, cohort=request.seed)
         policies = self._policies(functools.partial(self._policy.generate, route=route), request)
         self._playing.add(group := asyncio.ensure_future(self._runner.run_group(request, policies)))
         await asyncio.wait([group])
         self._playing.remove(group)
-        return [] if group.cancelled() else group.result()
+        return pack_and_summarise([] if group.cancelled() else group.result())
 
     async def abandon(self) -> None:
         """Ends the groups being played, which nobody is waiting for any more."""
@@ -183,17 +215,59 @@ class GraderActor(_Worker):
     """Scores groups of episodes."""
 
     async def start(
-        self, frozen: dict[str, FrozenConfig], owner: str, graders: dict[str, dict[str, GraderConfig]], processes: int
+        self,
+        frozen: dict[str, FrozenConfig],
+        owner: str,
+        graders: dict[str, dict[str, GraderConfig]],
+        processes: int,
+        model: ModelFiles,
     ) -> None:
         from rl.rollout.grading.runner import GraderRunner
+        from rl.rollout.spans import SpanLocator
 
         self._declare(frozen, owner)
         log = self._setup.log if self._setup.log.parent.is_dir() else None
         self._runner = GraderRunner(graders, processes, log, in_process=self._setup.in_callers_process)
+        self._locator = SpanLocator(model)
         settle_heap()
 
-    async def grade(self, env: str, rollouts: list[Rollout]) -> list[dict[str, Score]]:
-        return await self._runner.grade(env, rollouts)
+    async def grade(
+        self, env: str, task: Task, episodes: bytes, locates_spans: bool
+    ) -> tuple[list[dict[str, Score]], list[Spans]]:
+        """Each episode's scores, and if any has spans, the tokens that those cover."""
+        rollouts = unpack(episodes, task)
+        scores = await self._runner.grade(env, rollouts)
+        if not (locates_spans and any(score.spans for named in scores for score in named.values())):
+            return scores, []
+        for rollout, named in zip(rollouts, scores, strict=True):
+            rollout.scores = named
+        return scores, await asyncio.to_thread(self._locator.locate, rollouts)
+
+
+class WriterActor(BaseActor):
+    """Moves episodes between the object store and the run's folder. It is on the driver's node, which sees that."""
+
+    async def start(self) -> None:
+        from rl.runs.storage import writer
+
+        self._files = writer
+        settle_heap()
+
+    async def keep(self, episodes: bytes) -> tuple[bytes, None]:
+        """What an actor returns is stored on its own node."""
+        return episodes, None
+
+    async def set_aside(self, path: Path, episodes: bytes) -> None:
+        await asyncio.to_thread(path.write_bytes, episodes)
+
+    async def add_lines(self, path: Path, compact: bool, lines: list[GroupLines], *groups: Packed) -> tuple[int, int]:
+        return await in_thread(self._files.add_lines, path, compact, lines, groups)
+
+    async def add_pending(self, path: Path, *groups: Packed) -> list[tuple[int, int]]:
+        return await in_thread(self._files.add_pending, path, groups)
+
+    async def read_pending(self, path: Path, start: int, size: int) -> Summarised:
+        return await in_thread(self._files.read_pending, path, start, size)
 
 
 CLASSES: dict[str, type[BaseActor]] = {
@@ -203,5 +277,6 @@ CLASSES: dict[str, type[BaseActor]] = {
     "learner": LearnerActor,
     "env": EnvActor,
     "grader": GraderActor,
+    "writer": WriterActor,
 }
 """By role."""

@@ -9,7 +9,8 @@ from typing import Any
 from rl.config.recipe import AlgorithmConfig, EnvConfig, RolloutConfig
 from rl.core.concurrency import cancel
 from rl.core.errors import RunError
-from rl.core.types import Draw, RolloutGroup, derive_seed
+from rl.core.groups import RolloutGroup
+from rl.core.types import Draw, derive_seed
 from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture
 from rl.data.tasks import TaskSet
@@ -21,7 +22,6 @@ from rl.orchestrator.scheduler import Scheduler
 from rl.orchestrator.worker_pool import WorkerPool
 from rl.rollout.grading.rewards import FailureBudget
 from rl.rollout.runner import GroupRequest
-from rl.runs.storage.records import group_from_json, group_to_json
 
 _GRACE_S = 2.0
 # An untrained model may need many tries to write a reply that its grader can read.
@@ -30,10 +30,10 @@ _HOPELESS_EPISODES = 512
 
 @dataclass
 class RolloutBatch:
-    """A step's groups, and those dropped since the step before, each with its reason."""
+    """A step's groups, and those dropped since the step before."""
 
     groups: list[RolloutGroup]
-    dropped: list[tuple[RolloutGroup, str]]
+    dropped: list[RolloutGroup]
     ledger: list[dict[str, Any]]
     engine_idle_s: float = 0.0
     held_s: float = 0.0
@@ -59,7 +59,7 @@ class Dispatcher:
     """Draws tasks, has the workers play them, and holds the graded groups until a step takes them."""
 
     _ready: dict[Draw, RolloutGroup]
-    _dropped: list[tuple[RolloutGroup, str]]
+    _dropped: list[RolloutGroup]
     _batch: list[Draw] | None
     _held_since: float | None
     _awaited: int | None  # The version that some engines are still fetching.
@@ -77,6 +77,7 @@ class Dispatcher:
         """`steps_of` maps each version to the step behind it."""
         self._config, self._tasks, self._steps_of = config, tasks, steps_of
         self._engines, self._workers, self._background = engines, workers, background
+        self.store = workers.store
         rollout = config.rollout
         self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
         self._playing: set[asyncio.Task[None]] = set()
@@ -111,7 +112,8 @@ class Dispatcher:
         weights = self._env_weights(policy_step)
         while self.scheduler.room(policy_step):
             if (draw := self._ledger.draw(weights)) in self._passed_over:
-                self._dropped.append((RolloutGroup(draw, []), self._passed_over[draw]))
+                self._dropped.append(RolloutGroup.of(draw, self._tasks[draw.env][draw.task], []))
+                self._dropped[-1].dropped = self._passed_over[draw]
                 continue
             self.scheduler.start(draw, policy_step)
             self._playing.add(task := self._background.spawn(self._play(draw, version)))
@@ -128,13 +130,15 @@ class Dispatcher:
     async def _play(self, draw: Draw, version: int) -> None:
         task, seed = self._tasks[draw.env][draw.task], derive_seed(self._config.seed, *draw)
         request = GroupRequest(draw.env, task, self._config.algorithm.group_size, self._sampling, seed)
-        group = RolloutGroup(draw, await self._workers.run(request, version))
+        group = await self._workers.run(request, version, draw)
         self._failures.record(draw.env, group.rollouts)
         algorithm = self._config.algorithm
         whole_run = self._config.steps * algorithm.groups_per_step * algorithm.group_size
         self._workers.failures.require_some_worked(draw.env, after=min(_HOPELESS_EPISODES, whole_run))
         if reason := self._reason_to_drop(group):
-            self._dropped.append((group, reason))
+            group.dropped = reason
+            await self.store.set_aside(group)
+            self._dropped.append(group)
             self._require_progress(reason)
             self.scheduler.drop(draw)
             self._admit_when_level()
@@ -154,7 +158,7 @@ class Dispatcher:
     def _require_progress(self, reason: str) -> None:
         algorithm, rollout = self._config.algorithm, self._config.rollout
         ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
-        played = sum(bool(group.rollouts) for group, _ in self._dropped)
+        played = sum(bool(group.rollouts) for group in self._dropped)
         if algorithm.refill and played > algorithm.refill.max_batches * ahead:
             raise RunError(
                 f"{played} groups were dropped without filling one batch. The last had {reason}.\n"
@@ -182,20 +186,16 @@ class Dispatcher:
         assert self._batch is not None
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
-        for group in (*groups, *(group for group, _ in dropped)):
+        for group in (*groups, *dropped):
             if grader := self._config.main_grader(group.draw.env):
                 self._curriculum.record(group.draw, (rollout.scores[grader].value for rollout in group.graded))
-        lines = [self._ledger.close(group.draw) for group in groups]
-        lines += [self._ledger.close(group.draw, why) for group, why in dropped]
+        lines = [self._ledger.close(group.draw, group.dropped) for group in (*groups, *dropped)]
         held_s, self._held_since = time.monotonic() - self._held_since if self._held_since else 0.0, None
         return RolloutBatch(groups, dropped, lines, self._workers.take_idle_s(), held_s)
 
     def state(self) -> dict[str, Any]:
-        return {
-            "ledger": self._ledger.state(),
-            "ready": [group_to_json(group) for group in self._ready.values()],
-            "dropped": [(group_to_json(group), reason) for group, reason in self._dropped],
-        }
+        """Its `groups` are not JSON yet: `EpisodeStore.save` writes them."""
+        return {"ledger": self._ledger.state(), "groups": [*self._ready.values(), *self._dropped]}
 
     async def halt(self) -> None:
         """Gives up the groups being played. `restore` must follow."""
@@ -219,14 +219,11 @@ class Dispatcher:
         if state is None:
             return
         self._ledger.restore(state["ledger"])
-        for saved, reason in state["dropped"]:
-            group = group_from_json(saved, self._tasks)
-            if self._has_todays_graders(group):
-                self._dropped.append((group, reason))
-                self._ledger.claim(group.draw)
-        groups = [group_from_json(saved, self._tasks) for saved in state["ready"]]
-        groups = list(filter(self._has_todays_graders, groups))
-        for group in sorted(groups, key=self.oldest_step):
+        groups = list(filter(self._has_todays_graders, state["groups"]))
+        self._dropped = [group for group in groups if group.dropped]
+        for group in self._dropped:
+            self._ledger.claim(group.draw)
+        for group in sorted((group for group in groups if not group.dropped), key=self.oldest_step):
             if self.scheduler.room(oldest := self.oldest_step(group)) and group.draw not in passed_over:
                 self._ledger.claim(group.draw)
                 self._ready[group.draw] = group

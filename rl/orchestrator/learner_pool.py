@@ -1,25 +1,32 @@
 """The learner's ranks, as one object."""
 
 import asyncio
+import itertools
 import os
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
 from rl.core.concurrency import together
 from rl.core.errors import FULL_DISK, DiskFull, RunError, UserError
+from rl.core.groups import Reference
 from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
+from rl.core.stored_sequences import StoredSequence, attach_fields, divide, handles_of
 from rl.learner.rank import LearnerSpec
+from rl.learner.share import Derive, Figures
 from rl.learner.step import Objective, Outputs
 from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor, ActorLost, ActorSilent
 from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
 from rl.weights.manifest import WeightManifest
+
+Update = list[Sequence] | list[StoredSequence]
+"""The sequences of one optimizer update. Every rank gets whole ones, but loads only its own share of stored ones."""
 
 _ASK_AGAIN_S = 0.1
 
@@ -36,7 +43,7 @@ class LearnerPool:
         self._supervisor, self._runtime, self._spec = supervisor, supervisor.runtime, spec
         self._calls = self._busy = 0
 
-    async def start(self, run_dir: Path) -> list[str]:
+    async def start(self, run_dir: Path | str) -> list[str]:
         """Replaces any ranks by new ones with the untrained model. Returns their warnings."""
         self.stop()
         self.ranks = [self._runtime.spawn(spec) for spec in self._runtime.placement.of("learner")]
@@ -72,13 +79,16 @@ class LearnerPool:
                 if not isinstance(error, ActorSilent) or calls == self._calls:
                     raise LearnerLost(error) from error
 
-    async def _require_shared(self, run_dir: Path) -> None:
+    async def _require_shared(self, run_dir: Path | str) -> None:
+        if isinstance(run_dir, str):  # A bucket, which each rank writes to by itself.
+            await self._all("reach", run_dir, timeout_s=START_TIMEOUT_S)
+            return
         with tempfile.NamedTemporaryFile(dir=run_dir, prefix=".shared-") as mark:
             seen = await self._all("sees", Path(mark.name), timeout_s=START_TIMEOUT_S)
         if not all(seen):
             raise UserError(
                 f"run_dir: the node of learner rank {seen.index(False)} cannot see {run_dir}, so no checkpoint "
-                "would be whole.\nPut run_dir on a file system that the nodes share."
+                "would be whole.\nPut run_dir in a bucket, or on a file system that the nodes share."
             )
 
     async def _all(self, method: str, *arguments: Any, timeout_s: float | None = None) -> list[Any]:
@@ -105,11 +115,50 @@ class LearnerPool:
         sequence = Sequence([TokenPath(np.array(ids, np.int32), np.arange(1, len(ids), dtype=np.int32))])
         return (await self.score([sequence], 1.0))[0]["logprobs"].tolist()
 
-    async def repeat(self, sequences: list[Sequence]) -> list[np.ndarray]:
-        """One micro-batch's log-probabilities from each rank. A lone rank computes them twice."""
-        shared = self._runtime.put(sequences)
-        results = await self._all("repeat", shared)
-        return results if len(results) > 1 else results + await self._all("repeat", shared)
+    async def repeat(self, sequences: Update) -> list[np.ndarray]:
+        """One micro-batch's log-probabilities from each rank. A lone replica computes them twice."""
+        results = await self._repeat_once(sequences)
+        return results if self._spec.config.replicas > 1 else results + await self._repeat_once(sequences)
+
+    async def _repeat_once(self, sequences: Update) -> list[np.ndarray]:
+        if not _are_stored(sequences):
+            return await self._all("repeat", self._runtime.put(sequences))
+        first_group = list(itertools.takewhile(lambda sequence: sequence.group is sequences[0].group, sequences))
+        return await self._on_shares("repeat", [first_group] * len(self.ranks))
+
+    def _shares(self, sequences: list[StoredSequence]) -> list[slice]:
+        """For each rank, its replica's."""
+        config = self._spec.config
+        return [share for share in divide(sequences, config.replicas) for _ in range(config.sequence_parallel)]
+
+    async def _on_shares(self, method: str, shares: list[list[StoredSequence]], *arguments: Any) -> list[Any]:
+        return await self._together(
+            rank.call("call_on_share", method, arguments, *_fetching(share), timeout_s=self._spec.config.timeout_s)
+            for rank, share in zip(self.ranks, shares, strict=True)
+        )
+
+    async def derive_fields(
+        self, sequences: list[StoredSequence], derives: list[Derive], temperature: float, reference: bool = False
+    ) -> list[Figures]:
+        """Scores each sequence, and gives it the fields that its function derives. They stay in the object store."""
+        shares, config = self._shares(sequences), self._spec.config
+        results = await self._together(
+            rank.call_storing(
+                "derive_fields",
+                derives[share],
+                temperature,
+                reference,
+                *_fetching(sequences[share]),
+                timeout_s=config.timeout_s,
+            )
+            for rank, share in zip(self.ranks, shares, strict=True)
+        )
+        figures = []
+        for rank in range(0, len(self.ranks), config.sequence_parallel):  # A replica's ranks all give the same.
+            handle, own = results[rank]
+            attach_fields(sequences[shares[rank]], Reference(handle), own)
+            figures += own
+        return figures
 
     async def micro_batch_tokens(self) -> int:
         return (await self._all("micro_batch_tokens"))[0]
@@ -121,11 +170,13 @@ class LearnerPool:
     async def release_memory(self) -> None:
         await self._all("release_memory")
 
-    async def update(
-        self, sequences: list[Sequence], objective: Objective, rates: dict[str, float]
-    ) -> dict[str, float]:
+    async def update(self, sequences: Update, objective: Objective, rates: dict[str, float]) -> dict[str, float]:
         """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""
-        results = await self._all("update", self._runtime.put(sequences), objective, rates)
+        if _are_stored(sequences):
+            shares = [sequences[share] for share in self._shares(sequences)]
+            results = await self._on_shares("update", shares, objective, rates)
+        else:
+            results = await self._all("update", self._runtime.put(sequences), objective, rates)
         sums: Counter[str] = Counter()
         for rank_sums, _ in results:
             sums.update(rank_sums)
@@ -135,11 +186,11 @@ class LearnerPool:
         results = await self._all("publish")
         return WeightManifest(version, results[0][0], tuple(part for _, part in results))
 
-    async def save(self, folder: Path, with_optimizer: bool = True) -> None:
+    async def save(self, folder: Path | str, with_optimizer: bool = True) -> None:
         await self.begin_saving(folder, with_optimizer)
         await self.finish_saving()
 
-    async def begin_saving(self, folder: Path, with_optimizer: bool = True) -> None:
+    async def begin_saving(self, folder: Path | str, with_optimizer: bool = True) -> None:
         """Returns when training may go on."""
         await self._write("save", folder, with_optimizer)
 
@@ -152,10 +203,10 @@ class LearnerPool:
                 raise LearnerLost(f"The checkpoint was not written within {timeout_s:g} s (learner.timeout_s).")
             await asyncio.sleep(_ASK_AGAIN_S)
 
-    async def load(self, folder: Path) -> None:
+    async def load(self, folder: Path | str) -> None:
         await self._all("load", folder)
 
-    async def export(self, folder: Path) -> None:
+    async def export(self, folder: Path | str) -> None:
         await self._write("export", folder)
 
     async def _write(self, method: str, *arguments: Any) -> list[Any]:
@@ -165,3 +216,13 @@ class LearnerPool:
             if any(os.strerror(code) in str(error) for code in FULL_DISK):
                 raise DiskFull(error) from error
             raise
+
+
+def _are_stored(sequences: Update) -> TypeGuard[list[StoredSequence]]:
+    return bool(sequences) and isinstance(sequences[0], StoredSequence)
+
+
+def _fetching(sequences: list[StoredSequence]) -> tuple[Any, ...]:
+    """The last arguments of a call in which a rank loads these sequences."""
+    handles = handles_of(sequences)
+    return sequences, list(handles), *handles.values()

@@ -62,7 +62,8 @@ class Supervisor:
                 has_worked = True
                 await first(serve(actor), self._listen(actor), self._await_verdict(actor))
             except (RunError, UserError) as error:
-                if not has_worked and spec not in self.runtime.placement.specs:
+                is_extra = spec not in self.runtime.placement.specs and spec.role != "writer"
+                if is_extra and not has_worked:
                     log.warning("%s did not start", spec.name, exc_info=error)
                     self.report("restart", f"{error}\nThe run goes on without {spec.name}.", actor=spec.name)
                     return

@@ -4,14 +4,17 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from rl.core.concurrency import cancel
+from rl.core.concurrency import cancel, together
 from rl.core.errors import RunError
-from rl.core.types import Episode, Rollout, Task
+from rl.core.groups import Reference, RolloutGroup
+from rl.core.types import Draw, Episode, Rollout, Task
 from rl.engine.failover import Route
 from rl.engine.router import Router
 from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.episode_store import EpisodeStore
+from rl.orchestrator.runtime.actor import Actor, ObjectLost
 from rl.orchestrator.supervisor import Supervisor
 from rl.orchestrator.worker_registry import WorkerRegistry, WorkerSpec
 from rl.rollout.grading.failures import FailureLog
@@ -39,6 +42,7 @@ class WorkerPool:
         supervisor: Supervisor,
         spec: WorkerSpec,
         engines: EnginePool,
+        store: EpisodeStore,
         failures: FailureLog,
         warn: Callable[[str], None],
     ) -> None:
@@ -46,7 +50,7 @@ class WorkerPool:
         self.on_graded: Callable[[str, Scores], None] = lambda env, scores: None
         self.grading = 0
         """How many groups are with graders, or wait for one."""
-        self.failures = failures
+        self.store, self.failures = store, failures
         self._supervisor, self._spec, self._engines = supervisor, spec, engines
         self._outage_waiter = OutageWaiter(spec.grading.outage_s, warn)
         self._router, self._engine_router = Router(), engines.router
@@ -55,28 +59,34 @@ class WorkerPool:
         self._queued_s = 0.0
         self._suspect = asyncio.Lock()
 
-    async def run(self, request: GroupRequest, version: int) -> list[Rollout]:
-        """Plays and grades one group, on `version` or later ones."""
-        exact = self._spec.deterministic
-        try:
-            rollouts = await self._persist(lambda: self._play(request, version), lambda all: exact or _any_error(all))
-        except _WorkerLost as error:
-            return _lost([request.task] * request.episodes, error)
-        return await self.graded(request.env, rollouts)
+    async def start(self) -> None:
+        await together([self.registry.start(), self.store.start()])
 
-    async def graded(self, env: str, rollouts: list[Rollout]) -> list[Rollout]:
+    async def run(self, request: GroupRequest, version: int, draw: Draw | None = None) -> RolloutGroup:
+        """Plays and grades one group, on `version` or later ones. Without a draw, it is not for training."""
+        exact, is_trained = self._spec.deterministic, draw is not None
+        draw = draw or Draw(request.env, request.task.id, 0)
         try:
-            scores = await self._scores(env, rollouts)
+            group = await self._persist(lambda: self._play(request, version, draw), lambda g: exact or _any_error(g))
         except _WorkerLost as error:
-            return _lost([rollout.episode.task for rollout in rollouts], error)
-        for rollout, named in zip(rollouts, scores, strict=True):
+            return _lost(draw, request.task, request.episodes, error)
+        return await self.graded(group, is_trained)
+
+    async def graded(self, group: RolloutGroup, is_trained: bool = True) -> RolloutGroup:
+        try:
+            scores = await self._scores(group, is_trained)
+        except _WorkerLost as error:
+            return _lost(group.draw, group.task, len(group.rollouts), error)
+        for rollout, named in zip(group.rollouts, scores, strict=True):
             rollout.scores = named
-        self.failures.record(env, rollouts)
-        return rollouts
+        self.failures.record(group.draw.env, group.rollouts)
+        return group
 
-    async def _scores(self, env: str, rollouts: list[Rollout]) -> Scores:
+    async def _scores(self, group: RolloutGroup, is_trained: bool) -> Scores:
+        env, rollouts = group.draw.env, group.rollouts
+
         async def once() -> Scores:
-            scores = await self._persist(lambda: self._grade(env, rollouts), _any_fault)
+            scores = await self._persist(lambda: self._grade(group, is_trained), _any_fault)
             self.on_graded(env, [named for rollout, named in zip(rollouts, scores, strict=True) if not rollout.error])
             return scores
 
@@ -112,16 +122,18 @@ class WorkerPool:
                 raise
         return await task
 
-    async def _call(self, role: str, episodes: int, method: str, *arguments: Any, timeout_s: float) -> Any:
+    @contextmanager
+    def _worker(self, role: str, episodes: int) -> Iterator[Actor]:
+        """The least busy one. If a call to it fails, it is replaced."""
         with self._assigned(self._router, self.registry.ready[role], episodes) as name:
             worker = self.registry.ready[role][name]
             try:
-                return await worker.call(method, *arguments, timeout_s=timeout_s)
+                yield worker
             except RunError as error:
                 self.registry.dismiss(role, worker, error)
                 raise _WorkerLost(error) from error
 
-    async def _play(self, request: GroupRequest, version: int) -> list[Rollout]:
+    async def _play(self, request: GroupRequest, version: int, draw: Draw) -> RolloutGroup:
         versions = self._engines.versions
         await self._supervisor.background.until(
             lambda: (
@@ -136,9 +148,15 @@ class WorkerPool:
         with (
             self._assigned(self._engine_router, engines, request.episodes, prefix) as engine,
             self._supervisor.timeline.span("sampling", f"{request.env} on {engine.partition('/')[0]}"),
+            self._worker("env", request.episodes) as worker,
         ):
             route = Route(engine, version, request.seed)
-            return await self._call("env", request.episodes, "run_group", request, route, timeout_s=timeout_s)
+            handle, (size, rollouts) = await worker.call_storing("run_group", request, route, timeout_s=timeout_s)
+        try:
+            episodes = await self.store.secure(Reference(handle, size))
+        except ObjectLost as error:
+            raise _WorkerLost(error) from error
+        return RolloutGroup(draw, request.task, episodes, rollouts)
 
     @contextmanager
     def _assigned(self, router: Router, names: Iterable[str], episodes: int, prefix: Hashable = None) -> Iterator[str]:
@@ -160,27 +178,33 @@ class WorkerPool:
         idle_s, self._idle_s = self._idle_s, 0.0
         return idle_s
 
-    async def _grade(self, env: str, rollouts: list[Rollout]) -> Scores:
+    async def _grade(self, group: RolloutGroup, is_trained: bool) -> Scores:
+        """Also gives each rollout the tokens that its spans cover."""
+        env, rollouts = group.draw.env, group.rollouts
         # At worst every call that is queued here stalls, as do its retry and its control.
         worst_s = (3 * len(rollouts) + 1) * sum(grader.traits.timeout_s for grader in self._spec.graders[env].values())
         async with self._grading:
             await self._supervisor.background.until(lambda: self.registry.ready["grader"] and self.registry.has_frozen)
             self._queued_s += worst_s
             try:
-                timeout_s = self._queued_s + _GRACE_S
-                return await self._call("grader", len(rollouts), "grade", env, rollouts, timeout_s=timeout_s)
+                with self._worker("grader", len(rollouts)) as worker:
+                    arguments = env, group.task, group.episodes.handle, is_trained
+                    scores, spans = await worker.call("grade", *arguments, timeout_s=self._queued_s + _GRACE_S)
             finally:
                 self._queued_s -= worst_s
+        for index, rollout in enumerate(rollouts):
+            rollout.spans = spans[index] if spans else {}
+        return scores
 
 
-def _lost(tasks: list[Task], error: _WorkerLost) -> list[Rollout]:
+def _lost(draw: Draw, task: Task, episodes: int, error: _WorkerLost) -> RolloutGroup:
     """The task itself may be what kills the workers."""
     cause = f"{_TRIES} workers were lost while they had this group. The last: {str(error).splitlines()[0]}"
-    return [Rollout(Episode(task), cause, True, lost=True) for task in tasks]
+    return RolloutGroup.of(draw, task, [Rollout(Episode(task), cause, True, lost=True) for _ in range(episodes)])
 
 
-def _any_error(rollouts: list[Rollout]) -> bool:
-    return any(rollout.error for rollout in rollouts)
+def _any_error(group: RolloutGroup) -> bool:
+    return any(rollout.error for rollout in group.rollouts)
 
 
 def _any_fault(scores: Scores) -> bool:

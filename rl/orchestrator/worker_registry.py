@@ -53,7 +53,7 @@ class WorkerRegistry:
         spec, keep = self._spec, self._supervisor.keep
         arguments = {
             "env": (spec.envs, spec.model, spec.chat, spec.max_seq_len),
-            "grader": (spec.graders, spec.grading.processes),
+            "grader": (spec.graders, spec.grading.processes, spec.model),
         }
         workers = [*self._placement.of("env"), *self._placement.of("grader")]
         for actor_spec in workers:

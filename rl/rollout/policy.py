@@ -1,17 +1,37 @@
 """The `Policy` that environments call. It records each call's exact tokens."""
 
 import pickle
+from array import array
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from rl.core.errors import ContextOverflow
+from rl.core.prefixes import Entry, PrefixStore
+from rl.core.transcript import NO_ROUTES, Sample, Transcript
 from rl.core.types import Call, Message, Reply, derive_seed
 from rl.engine.protocol import Output, Sampling
 from rl.models.chat.messages import meaning
 from rl.models.rendering import Rendered, Renderer
 
-Generate = Callable[[list[int], Sampling, int], Awaitable[Output]]
+T = TypeVar("T")
+Generate = Callable[..., Awaitable[Output]]
+"""Takes a context's ids, a `Sampling` and a seed. One that gives routes also takes `routes_from`."""
 _LONGEST_TOKEN = 64  # Characters, on average. Tokenizing megabytes would hold up every other episode.
+
+
+class _Context(NamedTuple):
+    """What a call asks, whole and as an entry of the transcript."""
+
+    text: str
+    ids: list[int]
+    entry: Entry
+
+
+class _Exchange(NamedTuple):
+    """A finished call, and the number of characters in its context."""
+
+    call: Call
+    context_characters: int
 
 
 class RecordingPolicy:
@@ -32,8 +52,13 @@ class RecordingPolicy:
         self._max_seq_len = max_seq_len
         self._seed = seed
         self._contexts = {} if contexts is None else contexts
-        self._exchanges: list[tuple[Call, str, Rendered]] = []
-        """Each call, the text of its context, and that context with the reply."""
+        self._transcript = Transcript()
+        self._exchanges: list[_Exchange] = []
+        self._texts = PrefixStore()
+        """Each exchange's context with its reply, as text. Both are numbered as the transcript's calls are."""
+        self._latest_ids: tuple[list[int], list[int]] = [], []
+        """The last exchange's context and reply. The next call most often continues them, and engines take lists."""
+        self._offers: list[list[dict[str, Any]]] = []
         self._calls: list[Call | None] = []
 
     @property
@@ -54,8 +79,11 @@ class RecordingPolicy:
             raise TypeError('policy.chat takes a list of messages, such as [{"role": "user", "content": "Hi"}]')
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ValueError(f"policy.chat needs max_new_tokens of 1 or more, not {max_new_tokens}")
-        messages = pickle.loads(pickle.dumps(list(messages)))  # A deep copy, several times faster.
-        if (size := len(str(messages)) + len(str(tools))) > _LONGEST_TOKEN * self._max_seq_len:
+        messages = list(messages)
+        said = _copy(self._transcript.messages.entry_for(messages))
+        offered = self._offer(tools)
+        if len(str(said.tail)) + len(str(tools)) > _LONGEST_TOKEN * self._max_seq_len:
+            size = len(str(messages)) + len(str(tools))
             raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
         self._renderer.require_readable(calls=bool(tools))
         context = self._context(messages, tools)
@@ -67,56 +95,112 @@ class RecordingPolicy:
         sampling = self._sampling.narrowed(min(max_new_tokens or self.max_new_tokens, room), stop)
         index = len(self._calls)
         self._calls.append(None)
-        output = await self._generate(context.ids, sampling, derive_seed(self._seed, index))
+        known_routes = self._known_routes(context)
+        options = {"routes_from": known_routes} if known_routes else {}
+        output = await self._generate(context.ids, sampling, derive_seed(self._seed, index), **options)
         assert output.finish_reason is not None
         text = self._renderer.reply_text(output.ids, sampling.stop)
         counts = len(context.ids), len(output.ids)
         reply = self._renderer.parse(Reply(text, output.finish_reason, False, tools, *counts), context.text)
-        self._calls[index] = call = Call(
-            **vars(reply),
-            messages=messages,
-            context_ids=context.ids,
-            sampled_ids=output.ids,
-            logprobs=output.logprobs,
-            versions=output.versions,
-            train=train,
+
+        parent, shared, new_ids = context.entry
+        view = self._transcript.add(
+            said,
+            Entry(parent, shared, new_ids + array("i", output.ids)),
+            Sample.of(len(output.ids), output.logprobs, output.versions),
+            NO_ROUTES if output.routes is None else Entry(parent if known_routes else -1, known_routes, output.routes),
         )
-        exchange = Rendered(context.text + self._renderer.decode(output.ids), context.ids + output.ids)
-        self._exchanges.append((call, context.text, exchange))
+        self._calls[index] = call = Call.of_view(view, **vars(reply) | {"tools": offered}, train=train)
+        self._exchanges.append(_Exchange(call, len(context.text)))
+        self._texts.append(self._texts.entry_for(context.text + self._renderer.decode(output.ids)))
+        self._latest_ids = context.ids, output.ids
         return reply
 
-    def _context(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Rendered:
-        if self._exchanges:
-            known = [*self._respelled(messages, tools), *(exchange for _, _, exchange in self._exchanges)]
-            return self._renderer.encode(self._renderer.text(messages, tools), known)
-        key = repr((messages, tools))
-        if key not in self._contexts:
-            self._contexts[key] = self._renderer.encode(self._renderer.text(messages, tools))
-        return self._contexts[key]
+    def _offer(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        """A copy that all calls with these tools share."""
+        if tools is None:
+            return None
+        tools = list(tools)
+        if tools not in self._offers:
+            self._offers.append(_copy(tools))
+        return self._offers[self._offers.index(tools)]
 
-    def _respelled(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Rendered]:
-        """The last reply's own ids, under the text that the template gives it once it was parsed and written again."""
+    def _known_routes(self, context: _Context) -> int:
+        """How many of its positions have routes from an earlier call. The last predicts the reply, so it is new."""
+        parent, shared, _ = context.entry
+        return min(shared, self._transcript.routes[parent].length, len(context.ids) - 1) if shared else 0
+
+    def _context(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> _Context:
+        """It begins with the ids of the longest earlier exchange that it continues, as the model sampled them."""
+        if not self._exchanges:
+            key = repr((messages, tools))
+            if key not in self._contexts:
+                self._contexts[key] = self._renderer.encode(self._renderer.text(messages, tools))
+            return self._with_entry(self._contexts[key].text, self._contexts[key].ids)
+
+        text = self._renderer.text(messages, tools)
+        matches = enumerate(self._texts.matches(text))
+        continued = [(count, number) for number, count in matches if count == self._texts[number].length]
+        verbatim = {number for _, number in continued}
+        rewritten = self._respelled(messages, tools, verbatim)
+        respelled = [(len(own), number) for own, number in rewritten if text.startswith(own)]
+        if not (respelled or continued):
+            return self._with_entry(text, self._renderer.encode(text).ids)
+        characters, number = max([*respelled, *continued], key=lambda found: found[0])
+
+        is_latest = number == len(self._exchanges) - 1
+        if is_latest:
+            ids = [*self._latest_ids[0], *self._latest_ids[1]]
+        else:
+            ids = self._exchanges[number].call.view.ids().tolist()
+        shared = len(ids)
+        ids += self._renderer.continuation(ids[-1], text[characters:])
+        if is_latest:  # Nothing later can share more, so there is no need to search.
+            return _Context(text, ids, Entry(number, shared, array("i", ids[shared:])))
+        return self._with_entry(text, ids)
+
+    def _with_entry(self, text: str, ids: list[int]) -> _Context:
+        return _Context(text, ids, self._transcript.ids.entry_for(array("i", ids)))
+
+    def _respelled(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, verbatim: set[int]
+    ) -> list[tuple[str, int]]:
+        """The last reply's exchange, under the text that the template gives it once it was parsed and written again.
+
+        `verbatim` are the exchanges that the context continues as they were sampled.
+        """
         at = next((at for at in reversed(range(1, len(messages))) if messages[at]["role"] == "assistant"), None)
         if at is None:
             return []
+        asked = {n: self._exchanges[n].call for n, entry in enumerate(self._transcript.messages) if entry.length == at}
+        if asked and all(number in verbatim and self._is_closed(call) for number, call in asked.items()):
+            return []  # The usual case, which so costs one rendering of the conversation instead of three.
         said = meaning(messages[at])
-        alike = [e for e in self._exchanges if len(e[0].messages) == at and meaning(e[0].message) == said]
-        if not alike or any(call.text == messages[at].get("content") for call, _, _ in alike):
+        alike = {number: call for number, call in asked.items() if meaning(call.message) == said}
+        if not alike or any(call.text == messages[at].get("content") for call in alike.values()):
             return []
         opening = self._renderer.text(messages[:at], tools)
         whole = self._renderer.text(messages[: at + 1], tools, open_reply=False)
         if not whole.startswith(opening):
             return []
         written = whole[len(opening) :]
-        for call, context, exchange in reversed(alike):
-            has_stop_string = call.text != self._renderer.reply_text(call.sampled_ids)
+        for number, call in reversed(alike.items()):
+            context = "".join(self._texts.parts(number, self._exchanges[number].context_characters))
+            has_stop_string = call.text != self._renderer.reply_text(call.view.sampled_ids())
             # Reasoning that the template drops must not come back through the ids.
             if context == opening and call.reasoning in written and not has_stop_string:
-                return [Rendered(opening + self._as_far_as_sampled(written, messages[at], call), exchange.ids)]
+                return [(opening + self._as_far_as_sampled(written, messages[at], call), number)]
         return []
 
     def _as_far_as_sampled(self, written: str, message: Message, call: Call) -> str:
         """The template's text for a reply, with the end of the turn only if the model sampled one."""
         writer = self._renderer.writer
-        is_closed = call.sampled_ids[-1] in self._renderer.stop_ids
-        return writer.ended(written, message) if is_closed else writer.until_end(written, message)
+        return writer.ended(written, message) if self._is_closed(call) else writer.until_end(written, message)
+
+    def _is_closed(self, call: Call) -> bool:
+        return self._transcript.ids[call.view.number].tail[-1] in self._renderer.stop_ids
+
+
+def _copy(value: T) -> T:
+    """A deep copy, several times faster than `copy.deepcopy`."""
+    return pickle.loads(pickle.dumps(value))

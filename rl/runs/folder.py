@@ -18,7 +18,17 @@ from rl.core.errors import UserError
 from rl.core.secrets import scrub
 from rl.models.files import ModelFiles
 from rl.runs.storage.checkpoints import Checkpoints
-from rl.runs.storage.files import append_lines, by_step, read_lines, remove_folder, to_json, to_lines, write_compressed
+from rl.runs.storage.files import (
+    append_lines,
+    by_step,
+    cut_after_step,
+    read_lines,
+    remove_folder,
+    replace_folder,
+    to_json,
+    to_lines,
+    write_compressed,
+)
 
 FORMAT = 1
 _LOGS = ("metrics", "evals", "ledger", "timeline")
@@ -36,6 +46,7 @@ class RunFolder:
         self.model = path / "model"
         self.data = path / "data"
         self.partial_model = path / ".model.partial"
+        self.scratch = path / ".scratch"
         self.wanted_engines = path / ".engines"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.promoted = Checkpoints(path / "promoted")
@@ -50,6 +61,32 @@ class RunFolder:
         run = cls(path)
         run.info()  # It refuses a newer format.
         return run
+
+    def address(self, path: Path | None = None) -> Path | str:
+        """Where users and other machines find the run, or a path within it. For a run in a bucket, that is a URL."""
+        return path or self.path
+
+    def fetch(self, path: Path, weights: bool = True) -> Path:
+        """Makes sure that a file or folder of the run is on this machine, where it may be in a bucket."""
+        return path
+
+    def hurry(self) -> None:
+        """Ends any wait for a bucket that is out of reach."""
+
+    def remove(self, folder: Path) -> None:
+        remove_folder(folder)
+
+    def move(self, folder: Path, target: Path) -> None:
+        folder.rename(target)
+
+    def begin_model(self, folder: Path) -> Path | str:
+        """Where the learner is to write a model, which `commit_model` then makes `folder`."""
+        remove_folder(self.partial_model)
+        return self.partial_model
+
+    def commit_model(self, folder: Path) -> None:
+        folder.parent.mkdir(exist_ok=True)
+        replace_folder(self.partial_model, folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -94,6 +131,7 @@ class RunFolder:
                 yield
             finally:
                 (self.path / ".reserve").unlink(missing_ok=True)
+                remove_folder(self.scratch)
 
     def is_locked(self) -> bool:
         if not (self.path / ".lock").exists():
@@ -113,6 +151,7 @@ class RunFolder:
 
     def _remove_partial(self) -> None:
         remove_folder(self.partial_model)
+        remove_folder(self.scratch)
         self.checkpoints.remove_partial()
         self.promoted.remove_partial()
 
@@ -193,6 +232,12 @@ class RunFolder:
     def write_episodes(self, step: int, rows: list[dict[str, Any]], kind: str = "episodes") -> None:
         write_compressed(self.episodes_path(step, kind), rows)
 
+    def place_episodes(self, staged: Path, step: int, kind: str = "episodes") -> None:
+        """Makes a whole file in `scratch` that step's."""
+        path = self.episodes_path(step, kind)
+        path.parent.mkdir(exist_ok=True)
+        staged.replace(path)
+
     def sync(self) -> None:
         """Puts the logs on disk, so that no checkpoint is ever ahead of them."""
         for log in _LOGS:
@@ -202,7 +247,8 @@ class RunFolder:
         """Moves whatever was recorded after `step` to `discarded/`. A step of -1 moves everything."""
         attic = self.path / "discarded"
         target = attic / f"{len(list(attic.glob('[0-9]*'))) + 1:03d}"
-        for log in _LOGS:
+        cut_after_step(self.path / "ledger.jsonl", step, target / "ledger.jsonl")  # It has a line for every draw.
+        for log in (log for log in _LOGS if log != "ledger"):
             rows = self.rows(log)
             if undone := [row for row in rows if row["step"] > step]:
                 target.mkdir(parents=True, exist_ok=True)

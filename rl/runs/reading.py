@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rl.config.paths import output
 from rl.core.errors import UserError
 from rl.runs.folder import RunFolder
-from rl.runs.storage.files import read_lines
+from rl.runs.storage.episodes import read_episodes
+from rl.runs.storage.opening import open_run
 
 _EPISODE_FOLDERS = {"train": "episodes", "eval": "eval_episodes"}
 
@@ -19,42 +19,53 @@ class Run:
     """A run, finished or not. Each attribute is read from its folder when it is used, so it follows a live run."""
 
     path: Path
+    url: str | None = None
+    """For a run in a bucket. `path` then holds what has been fetched."""
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Run":
+        address = folder.address()
+        return cls(folder.path, address if isinstance(address, str) else None)
+
+    def _folder(self) -> RunFolder:
+        return open_run(self.url) if self.url else RunFolder(self.path)
 
     @property
     def model(self) -> Path:
         """The trained model's folder, which exists once the run has finished."""
-        return RunFolder(self.path).model
+        folder = self._folder()
+        return folder.fetch(folder.model)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """A dict for each step, ready for `pandas.DataFrame`."""
-        return RunFolder(self.path).rows("metrics")
+        return self._folder().rows("metrics")
 
     @property
     def evals(self) -> list[dict[str, Any]]:
         """A dict for each evaluated step and environment."""
-        return RunFolder(self.path).rows("evals")
+        return self._folder().rows("evals")
 
     @property
     def events(self) -> list[dict[str, Any]]:
         """Restarts, rollbacks, alarms, and the first failure of each kind with its traceback."""
-        return RunFolder(self.path).rows("events")
+        return self._folder().rows("events")
 
     @property
     def recipe(self) -> dict[str, Any]:
         """With every default filled in, and without secrets."""
-        return RunFolder(self.path).recipe()
+        return self._folder().recipe()
 
     @property
     def status(self) -> str:
         """`running`, `stopped`, `failed` or `finished`. A run that was killed still says `running`."""
-        return RunFolder(self.path).info().get("status", "running")
+        return self._folder().info().get("status", "running")
 
     @property
     def stages(self) -> dict[str, "Run"]:
         """Of a pipeline, the run of each stage that has begun."""
-        stages = RunFolder(self.path).stages()
-        return {name: Run(stage.path) for name, stage in stages.items() if stage.info()}
+        stages = self._folder().stages()
+        return {name: Run.of(stage) for name, stage in stages.items() if stage.info()}
 
     def episodes(self, step: int | None = None, split: Literal["train", "eval"] = "train") -> Iterator[dict[str, Any]]:
         """Each stored episode with its `step`, one at a time. Of a pipeline, each also has its `stage`."""
@@ -62,11 +73,12 @@ class Run:
             raise UserError(f'split is {split!r}.\nUse "train" or "eval".')
         for name, stage in self.stages.items():
             yield from ({"stage": name, **episode} for episode in stage.episodes(step, split))
-        for number, path in sorted(RunFolder(self.path).episode_steps(_EPISODE_FOLDERS[split]).items()):
-            if step in (None, number):
-                yield from ({"step": number, **episode} for episode in read_lines(path))
+        folder, kind = self._folder(), _EPISODE_FOLDERS[split]
+        paths = folder.episode_steps(kind) if step is None else {step: folder.episodes_path(step, kind)}
+        for number, path in sorted(paths.items()):
+            yield from ({"step": number, **episode} for episode in read_episodes(path))
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Opens the folder of a run, also while that is still going on. It loads no model."""
-    return Run(RunFolder.open(output(Path(path).expanduser())).path)
+    return Run.of(open_run(path))

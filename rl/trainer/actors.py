@@ -14,6 +14,7 @@ from rl.learner.rank import LearnerSpec
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.engine_pool import EnginePool
+from rl.orchestrator.episode_store import EpisodeStore
 from rl.orchestrator.learner_pool import LearnerPool
 from rl.orchestrator.placement import Placement
 from rl.orchestrator.runtime.protocol import new_runtime
@@ -21,6 +22,7 @@ from rl.orchestrator.supervisor import Supervisor
 from rl.orchestrator.worker_pool import WorkerPool
 from rl.orchestrator.worker_registry import WorkerSpec
 from rl.rollout.grading.failures import FailureLog
+from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.trainer.loop import unless_stopped
 from rl.trainer.prepared import Prepared
@@ -55,7 +57,7 @@ class RunActors:
             # vLLM sizes its cache by watching the GPU's memory, which must hold still.
             after = learner if placement.colocation else None
             starting.append(start("Engines", lambda: engines.start(after)))
-            starting.append(start("Workers", workers.registry.start))
+            starting.append(start("Workers", workers.start))
         await together(starting)
 
     async def abandon_groups(self) -> None:
@@ -87,7 +89,10 @@ async def reserved_actors(
                 actors.probe = Probe.of(tokenizer, prepared.max_seq_len, placement.dtype, tolerance)
             spec, failures = engine_spec(prepared, placement), FailureLog(report, recipe.strict)
             actors.engines = EnginePool(supervisor, spec, recipe.rollout, recipe.guard, actors.probe)
-            actors.workers = WorkerPool(supervisor, _worker_spec(prepared), actors.engines, failures, display.warn)
+            store = EpisodeStore(supervisor, recipe.episodes, RunFolder(logs.parent).scratch, display.say)
+            actors.workers = WorkerPool(
+                supervisor, _worker_spec(prepared), actors.engines, store, failures, display.warn
+            )
         yield actors
     finally:
         try:
@@ -148,5 +153,6 @@ def engine_spec(prepared: Prepared, placement: Placement) -> EngineSpec:
         deterministic=recipe.deterministic,
         deltas=recipe.rollout.deltas,
         quantization=recipe.rollout.quantization,
+        records_routes=recipe.learner.replay_routing,
         float32_logits=recipe.float32_logits,
     )

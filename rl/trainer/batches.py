@@ -3,22 +3,26 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
-from rl.core.sequences import Sequence
+from rl.core.groups import RolloutGroup
 from rl.core.types import Draw
 from rl.learner.step import Objective
+from rl.orchestrator.learner_pool import Update
 
 
 @dataclass
 class Batch:
     """A step's work: the sequences of each optimizer update, and what to record about it."""
 
-    updates: list[list[Sequence]]
+    updates: list[Update]
     objective: Objective
     metrics: dict[str, Any] = field(default_factory=dict)
     episodes: list[dict[str, Any]] = field(default_factory=list)
     ledger: list[dict[str, Any]] = field(default_factory=list)
+    groups: list[RolloutGroup] = field(default_factory=list)
+    """If the episodes are in the object store. `episodes` then has only the start of each one's line, in this order."""
 
     def drop(self, reason: str) -> None:
         for line in self.ledger:
@@ -52,6 +56,17 @@ class BatchSource(Protocol):
         """Goes back to a checkpoint's state, or to the start. Each draw of `passed_over` is dropped when it comes."""
 
 
+@runtime_checkable
+class SavesFiles(Protocol):
+    """A source whose `state` refers to more than JSON should hold, which goes into files of the checkpoint."""
+
+    async def save(self, state: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Writes the files, beside training. Returns the state as JSON."""
+
+    async def load(self, saved: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """The state for `restore`."""
+
+
 def learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:
     """Means over a step's updates. They are null if it had nothing to train."""
     metrics: dict[str, Any] = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "entropy"))
@@ -59,6 +74,9 @@ def learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:
     for result in results:
         sums.update(result)
     tokens, nodes = sums.pop("tokens", 0), sums.pop("nodes", 0)
+    routes, differing = sums.pop("routes", 0), sums.pop("differing_routes", 0)
+    if routes:
+        metrics["routing_mismatch"] = differing / routes
     metrics |= {
         name: total / (len(results) if name in ("loss", "grad_norm") else tokens) for name, total in sums.items()
     }

@@ -1,8 +1,8 @@
 """Held-out evaluation of whatever version the engines hold."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +10,7 @@ from rl.config.recipe import EnvConfig, EvalConfig, Recipe, RolloutConfig
 from rl.core.api import asks_once
 from rl.core.concurrency import together
 from rl.core.errors import RunError
+from rl.core.groups import Played, RolloutGroup
 from rl.core.types import Draw, Rollout, Task, derive_seed
 from rl.engine.protocol import Sampling
 from rl.rollout.grading.failures import failure_counts, has_failed
@@ -25,7 +26,8 @@ _AGENTS_PER_ENGINE = 1024  # They spend most of their time with tools.
 
 
 Play = Callable[[GroupRequest], Awaitable[list[Rollout]]]
-"""Plays and grades one group."""
+"""Plays and grades one group in this process."""
+PlayOnWorkers = Callable[[GroupRequest], Awaitable[RolloutGroup]]
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Evaluation:
 
     rows: list[dict[str, Any]]
     episodes: list[dict[str, Any]]
+    groups: list[RolloutGroup] = field(default_factory=list)
+    """If the episodes are in the object store. `episodes` then has only the start of each one's line, in this order."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,10 @@ class EvalSpec:
         return Sampling(limit, temperature, config.top_p, config.top_k, tuple(self.rollout.stop))
 
 
-async def evaluate(spec: EvalSpec, held_out: dict[str, list[Task]], play: Play) -> Evaluation:
+async def evaluate(spec: EvalSpec, held_out: dict[str, list[Task]], play: Play | PlayOnWorkers) -> Evaluation:
     samples, sampling = spec.config.samples, spec.sampling
 
-    async def play_task(env: str, task: Task, slots: asyncio.Semaphore) -> list[Rollout]:
+    async def play_task(env: str, task: Task, slots: asyncio.Semaphore) -> list[Rollout] | RolloutGroup:
         Timeline.is_drawn.set(False)
         # The same seeds at every step, so that differences come from the weights.
         seed = derive_seed(spec.seed, "eval", env, task.id)
@@ -75,7 +79,9 @@ async def evaluate(spec: EvalSpec, held_out: dict[str, list[Task]], play: Play) 
     for env, tasks in held_out.items():
         at_once = _EPISODES_PER_ENGINE if asks_once(spec.envs[env].plugin.load()) else _AGENTS_PER_ENGINE
         slots = asyncio.Semaphore(max(1, at_once * spec.rollout.engines // samples))
-        groups = await together(play_task(env, task, slots) for task in tasks)
+        played = await together(play_task(env, task, slots) for task in tasks)
+        result.groups += [group for group in played if isinstance(group, RolloutGroup)]
+        groups: list[Sequence[Played]] = [g.rollouts if isinstance(g, RolloutGroup) else g for g in played]
         # Annealed weights count at their final values, so that scores of different steps can be compared.
         graders = spec.envs[env].graders
         rewards = [[reward_of(rollout, graders, spec.steps, spec.steps) for rollout in group] for group in groups]
@@ -89,7 +95,7 @@ async def evaluate(spec: EvalSpec, held_out: dict[str, list[Task]], play: Play) 
 
 
 def _summarise(
-    spec: EvalSpec, env: str, groups: list[list[Rollout]], rewards: list[list[float | None]]
+    spec: EvalSpec, env: str, groups: list[Sequence[Played]], rewards: list[list[float | None]]
 ) -> dict[str, Any]:
     rollouts = [rollout for group in groups for rollout in group]
     failures = [rollout.failure for rollout in rollouts if rollout.failure]
@@ -121,6 +127,6 @@ def _summarise(
         **failure_counts(rollouts),
         "mean_tokens": fmean(lengths),
         "mean_tokens_ci": student_interval(lengths) if len(lengths) > 1 else None,
-        "truncated": fmean(rollout.episode.truncated for rollout in rollouts),
+        "truncated": fmean(rollout.truncated for rollout in rollouts),
         **score_means(rollouts),
     }

@@ -39,6 +39,8 @@ def is_adapter(folder: Path) -> bool:
 def extract(run: RunFolder, step: int, folder: Path, merged: bool = False) -> None:
     """Under LoRA it writes what `learner.lora.export` says, unless `merged`."""
     source = kept_steps(run)[step]
+    if isinstance(source, Path):
+        run.fetch(source)
     if isinstance(source, Path) and not (merged and is_adapter(source)):
         shutil.copytree(source, folder, dirs_exist_ok=True)
         return

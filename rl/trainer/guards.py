@@ -1,6 +1,6 @@
 """Applying the guard and the monitors to a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,8 @@ import numpy as np
 from rl.config.resilience import GuardConfig
 from rl.core.errors import RunError
 from rl.core.events import Report
-from rl.core.sequences import Sequence
 from rl.core.types import Draw
-from rl.orchestrator.learner_pool import LearnerLost, LearnerPool
+from rl.orchestrator.learner_pool import LearnerLost, LearnerPool, Update
 from rl.runs.analysis.incidents import HISTORY, Incident, IncidentDetector
 from rl.runs.analysis.monitors import KINDS, Alarm, Monitors
 from rl.runs.folder import RunFolder
@@ -79,7 +78,7 @@ class Guards:
                 raise Damaged(incident._replace(since=since), trained_draws(ledger))
             self._report(incident.kind, f"{incident.text}.")
 
-    async def compare_devices(self, step: int, learner: LearnerPool, sequences: list[Sequence]) -> None:
+    async def compare_devices(self, step: int, learner: LearnerPool, sequences: Update) -> None:
         if self._config.device == "off" or step % self._config.device_every:
             return
         results = np.stack(await learner.repeat(sequences))
@@ -109,5 +108,5 @@ class Guards:
         self._exporter.alarms({kind: kind in self._monitors.active for kind in KINDS})
 
 
-def trained_draws(ledger: list[Row]) -> list[Draw]:
+def trained_draws(ledger: Iterable[Row]) -> list[Draw]:
     return [Draw(line["env"], line["task"], line["epoch"]) for line in ledger if line["outcome"] == "trained"]

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -25,8 +25,8 @@ from rl.runs.folder import RunFolder, Versions
 from rl.runs.monitoring.callback import Callback
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.checkpoints import Checkpoint
-from rl.runs.storage.files import remove_folder, replace_folder
-from rl.trainer.batches import BatchSource, learner_metrics
+from rl.trainer.batches import BatchSource, SavesFiles, learner_metrics
+from rl.trainer.episode_files import EpisodeFiles
 from rl.trainer.evaluation import Evaluation
 from rl.trainer.event_log import EventLog
 from rl.trainer.guards import Damaged, Guards
@@ -104,6 +104,7 @@ class Loop:
     event_log: EventLog
     guards: Guards
     probe: Probe | None
+    episode_files: EpisodeFiles
     step: int = 0
     on_evaluated: Callable[[list[Evaluation]], Awaitable[None]] | None = None
     evaluates_aside: bool = False
@@ -129,13 +130,15 @@ class Loop:
     async def start(self, checkpoint: Checkpoint | None) -> None:
         """Starts the learner, or starts it again, and puts everything where the checkpoint has it."""
         self.display.status("Starting the learner")
-        warnings = await self.learner.start(self.run.path)
+        warnings = await self.learner.start(self.run.address())
         if self.probe and self.probe.untrained is None:
             self.probe.untrained = await self.learner.probe(self.probe.ids)
         state: dict[str, Any] = {"source": None, "elapsed_s": 0.0}
         if checkpoint:
             state = await in_thread(checkpoint.state)
             await self.learner.load(checkpoint.learner)
+            if isinstance(self.source, SavesFiles):
+                state["source"] = await self.source.load(state["source"], checkpoint.path)
         await self.learner.release_memory()
         self._reach(checkpoint.step if checkpoint else 0)
         self._saved, self._between_steps = self.step, True
@@ -223,26 +226,26 @@ class Loop:
         waited = time.monotonic()
         self.display.status(f"Training step {self.step + 1}")
         rates = self._rates()
-        async with learners_turn(self.learner, self.engines):
-            self._between_steps = False
-            torch.default_generator.manual_seed(derive_seed(self.config.seed, self.step))  # For plugins that draw.
-            batch = await self.source.take(self.step)
-            updates = [update for update in batch.updates if update]
-            if updates:
-                await self.guards.compare_devices(self.step, self.learner, updates[0])
-            results = [await self.learner.update(update, batch.objective, rates) for update in updates]
-        trained = time.monotonic()
-        self._timeline.add("training", f"step {self.step + 1}", waited, trained)
-        results = [result for result in results if math.isfinite(result["grad_norm"])]
-        if updates and not results:
-            batch.drop("the gradient was not finite")
-        self._reach(self.step + 1)
-        row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **learner_metrics(results)}
-        self.guards.require_sound(row, batch.ledger)
-        with self._timeline.span("publishing", f"step {self.step}"):
-            version = await self._publish(has_changed=bool(results and rates["policy"]))
-        if batch.episodes:
-            await in_thread(self.run.write_episodes, self.step, batch.episodes)
+        async with AsyncExitStack() as writing:
+            async with learners_turn(self.learner, self.engines):
+                self._between_steps = False
+                torch.default_generator.manual_seed(derive_seed(self.config.seed, self.step))  # For plugins that draw.
+                batch = await self.source.take(self.step)
+                await writing.enter_async_context(self.episode_files.beside_training(self.step + 1, batch))
+                updates = [update for update in batch.updates if update]
+                if updates:
+                    await self.guards.compare_devices(self.step, self.learner, updates[0])
+                results = [await self.learner.update(update, batch.objective, rates) for update in updates]
+            trained = time.monotonic()
+            self._timeline.add("training", f"step {self.step + 1}", waited, trained)
+            results = [result for result in results if math.isfinite(result["grad_norm"])]
+            if updates and not results:
+                batch.drop("the gradient was not finite")
+            self._reach(self.step + 1)
+            row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **learner_metrics(results)}
+            self.guards.require_sound(row, batch.ledger)
+            with self._timeline.span("publishing", f"step {self.step}"):
+                version = await self._publish(has_changed=bool(results and rates["policy"]))
         self.run.append("ledger", [{"step": self.step, **line} for line in batch.ledger])
         reports = self.engines.take_reports() if self.engines else []
         row |= {
@@ -340,8 +343,8 @@ class Loop:
     async def _record(self, step: int, results: list[Evaluation]) -> None:
         self._write_timeline()
         rows = [{"step": step, **row, "elapsed_s": self._elapsed_s} for result in results for row in result.rows]
-        if episodes := [episode for result in results for episode in result.episodes]:
-            await in_thread(self.run.write_episodes, step, episodes, "eval_episodes")
+        episodes = [episode for result in results for episode in result.episodes]
+        await self.episode_files.write_evaluations(step, results)
         self.run.append("evals", rows)
         for row in rows:
             for callback in self.callbacks:
@@ -373,11 +376,13 @@ class Loop:
         self._saving = self._tasks.spawn(self._commit(partial, state))
 
     async def _commit(self, partial: Checkpoint, state: dict[str, Any]) -> None:
+        if isinstance(self.source, SavesFiles):
+            state["source"] = await self.source.save(state["source"], partial.path)
         await self.learner.finish_saving()
         if self._evaluation and self._evaluated_step < partial.step:  # A resumed run could not make it up.
             await first(asyncio.wait([self._evaluation]), self.stop.wait())
         await in_thread(self.run.sync)
-        await in_thread(self.run.checkpoints.commit, partial, state, self.config.checkpoint.keep)
+        await in_thread(self.run.checkpoints.commit, partial, state, self.config.checkpoint.keep, hurry=self.run.hurry)
 
     async def _finish_saving(self) -> None:
         if self._saving:
@@ -385,8 +390,6 @@ class Loop:
 
     async def _export(self, folder: Path) -> None:
         self.display.status("Writing the model")
-        partial = self.run.partial_model
-        remove_folder(partial)
+        partial = await in_thread(self.run.begin_model, folder, hurry=self.run.hurry)
         await self.learner.export(partial)
-        folder.parent.mkdir(exist_ok=True)
-        replace_folder(partial, folder)
+        await in_thread(self.run.commit_model, folder, hurry=self.run.hurry)

@@ -9,6 +9,7 @@ from rl.orchestrator.learner_pool import LearnerLost
 from rl.orchestrator.runtime.actor import ActorLost
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.storage.checkpoints import Checkpoint
+from rl.runs.storage.files import read_lines
 from rl.trainer.guards import Damaged, trained_draws
 from rl.trainer.loop import Loop, learners_turn
 
@@ -49,7 +50,7 @@ class Recovery:
             except Damaged as damage:
                 await self._halt()
                 checkpoint = await self._roll_back(damage)
-            await in_thread(loop.run.rewind, checkpoint.step if checkpoint else 0)
+            await in_thread(loop.run.rewind, checkpoint.step if checkpoint else 0, hurry=loop.run.hurry)
             await self.start(checkpoint, has_worked=True)
 
     async def _halt(self) -> None:
@@ -67,10 +68,10 @@ class Recovery:
         if spoilt == saved and (since > loop.config.checkpoint.every or loop.run.model.exists()):
             spoilt = spoilt[:-1]
         for later in spoilt:
-            await in_thread(loop.run.checkpoints.remove, later)
+            await in_thread(loop.run.checkpoints.remove, later, hurry=loop.run.hurry)
         checkpoint = await in_thread(loop.run.checkpoints.latest, loop.display.warn)
-        ledger = await in_thread(loop.run.rows, "ledger")
-        draws = trained_draws([line for line in ledger if line["step"] >= since]) + damage.draws
+        ledger = (line for line in read_lines(loop.run.path / "ledger.jsonl") if line["step"] >= since)
+        draws = await in_thread(trained_draws, ledger) + damage.draws
         self.rollbacks += 1
         text += f". Going back to {_name(checkpoint)}, and passing over {len(draws)} tasks. "
         text += f"With guard.{kind}=warn a run goes on instead."

@@ -18,6 +18,7 @@ from rl.runs.storage.checkpoints import Checkpoint
 from rl.trainer.actors import RunActors, reserved_actors
 from rl.trainer.batches import BatchSource
 from rl.trainer.callbacks import follow_sampling, monitored
+from rl.trainer.episode_files import EpisodeFiles
 from rl.trainer.event_log import EventLog
 from rl.trainer.guards import Guards
 from rl.trainer.loop import Evaluator, Loop, LoopConfig
@@ -83,6 +84,7 @@ class Trainer:
             self.event_log,
             self._guards(),
             actors.probe,
+            EpisodeFiles(self.run, recipe.episodes, actors.workers.store if actors.workers else None),
         )
 
     def _guards(self) -> Guards:

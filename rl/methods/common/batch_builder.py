@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rl.algorithms import credit
+from rl.algorithms import credit, fields
 from rl.algorithms.objective import PolicyObjective
-from rl.core.sequences import Sequence
-from rl.core.types import Draw, Rollout, derive_seed
-from rl.models.rendering import Renderer
-from rl.orchestrator.learner_pool import LearnerPool
+from rl.core.groups import RolloutGroup, RolloutSummary, TokenSpan
+from rl.core.stored_sequences import StoredSequence
+from rl.core.types import Draw, derive_seed
+from rl.learner.share import Derive
+from rl.orchestrator.learner_pool import LearnerPool, Update
 from rl.rollout.grading.rewards import passes_gates, reward_of
-from rl.rollout.spans import target_range
 from rl.runs.analysis.summary import score_means
 from rl.trainer.batches import Batch
 from rl.trainer.prepared import Prepared
@@ -23,13 +23,15 @@ class RewardedRollout:
     """An episode that has a reward."""
 
     draw: Draw
-    rollout: Rollout
+    rollout: RolloutSummary
+    sequence: StoredSequence
     reward: float
     advantage: float | None = None
 
-    @functools.cached_property
-    def sequence(self) -> Sequence:
-        return Sequence.of_calls(self.rollout.trained_calls)
+    @classmethod
+    def of(cls, group: RolloutGroup, index: int, reward: float) -> "RewardedRollout":
+        rollout = group.rollouts[index]
+        return cls(group.draw, rollout, StoredSequence(group.episodes, index, rollout.tokens, rollout.cost), reward)
 
 
 class BatchBuilder:
@@ -39,7 +41,7 @@ class BatchBuilder:
         recipe = prepared.recipe
         self._algorithm, self._rollout, self._graders = recipe.algorithm, recipe.rollout, recipe.graders
         self._run_steps, self._seed = recipe.steps, recipe.seed
-        self._learner, self._model, self._trains = learner, prepared.model, prepared.has_learner
+        self._learner, self._trains = learner, prepared.has_learner
         self._advantage = recipe.algorithm.advantage.plugin.build()
 
     async def _batch(self, groups: list[list[RewardedRollout]], step: int) -> Batch:
@@ -54,7 +56,7 @@ class BatchBuilder:
             await self._score(keep(flat), objective)
         seed, limit = derive_seed(self._seed, "minibatches", step), self._rollout.max_new_tokens
         minibatches = credit.minibatches(sequences, algorithm.minibatches, algorithm.epochs, seed)
-        updates = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
+        updates: list[Update] = [keep(credit.weigh(minibatch, algorithm.normalise, limit)) for minibatch in minibatches]
         weights = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
         metrics = _metrics(groups) if groups else {}
         return Batch(updates, objective, metrics | {name: value for name, value in weights.items() if value})
@@ -77,52 +79,45 @@ class BatchBuilder:
             critic_only=algorithm.critic is not None and step < algorithm.critic.warmup,
         )
 
-    def _reward(self, env: str, rollout: Rollout, step: int) -> float:
+    def _reward(self, env: str, rollout: RolloutSummary, step: int) -> float:
         reward = reward_of(rollout, self._graders[env], step, self._run_steps)
         assert reward is not None
         if overlong := self._algorithm.overlong:
-            longest = max((len(call.sampled_ids) for call in rollout.trained_calls), default=0)
-            reward += credit.overlong_penalty(longest, self._rollout.max_new_tokens, overlong)
+            reward += credit.overlong_penalty(rollout.longest_reply, self._rollout.max_new_tokens, overlong)
         return reward
 
     def _credit_within_groups(self, groups: list[list[RewardedRollout]], step: int) -> None:
         for group in groups:
             advantages = credit.advantages_of(self._advantage, [episode.reward for episode in group])
             for episode, advantage in zip(group, advantages.tolist(), strict=True):
-                episode.advantage = advantage
-                episode.sequence.fill("advantages", advantage)
+                episode.advantage = episode.sequence.advantage = advantage
             for name, weight in self._weights(group[0], step).items():
-                if steps := [found for episode in group for found in self._steps(episode, name)]:
-                    credit.credit_steps(steps, weight, self._advantage)
+                spans = [(episode.sequence, span) for episode in group for span in self._spans(episode, name)]
+                if spans:
+                    credit.credit_spans(spans, weight, self._advantage)
 
     def _weights(self, episode: RewardedRollout, step: int) -> dict[str, float]:
         graders = self._graders[episode.draw.env]
         return {name: grader.weight.at(step, self._run_steps) for name, grader in graders.items()}
 
-    @functools.cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self._model)
-
-    def _steps(self, episode: RewardedRollout, grader: str) -> list[credit.Step]:
-        """Behind a closed gate, steps earn nothing."""
-        rollout, spans = episode.rollout, episode.rollout.scores[grader].spans
-        if not spans or not passes_gates(rollout, self._graders[episode.draw.env]):
-            return []
-        ranges = ((target_range(rollout.episode, span, self._renderer), span.value) for span in spans)
-        return [credit.Step(episode.sequence, found.start, found.stop, value) for found, value in ranges if found]
+    def _spans(self, episode: RewardedRollout, grader: str) -> list[TokenSpan]:
+        """Behind a closed gate, they earn nothing."""
+        spans = episode.rollout.spans.get(grader)
+        return spans if spans and passes_gates(episode.rollout, self._graders[episode.draw.env]) else []
 
     async def _credit_with_critic(self, groups: list[list[RewardedRollout]], step: int) -> None:
         episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
-        scored = await self._learner.score([e.sequence for e in episodes], self._rollout.temperature)
-        for episode, outputs in zip(episodes, scored, strict=True):
-            episode.sequence.fill("old_logprobs", outputs["logprobs"])
-            episode.sequence.fill("old_values", outputs["values"])
+        advantage = self._algorithm.advantage.plugin
+        derives: list[Derive] = []
+        for episode in episodes:
             weights = self._weights(episode, step).items()
-            steps = [s._replace(value=weight * s.value) for name, weight in weights for s in self._steps(episode, name)]
-            credit.credit_with_critic(episode.sequence, episode.reward, self._advantage, steps)
-            episode.advantage = float(episode.sequence.fields["advantages"].mean())
+            spans = [s._replace(value=weight * s.value) for name, weight in weights for s in self._spans(episode, name)]
+            derives.append(functools.partial(fields.with_critic, advantage, episode.reward, spans))
+        await self._learner.derive_fields([e.sequence for e in episodes], derives, self._rollout.temperature)
+        for episode in episodes:
+            episode.advantage = episode.sequence.advantages.mean
 
-    async def _score(self, sequences: list[Sequence], objective: PolicyObjective) -> None:
+    async def _score(self, sequences: list[StoredSequence], objective: PolicyObjective) -> None:
         """Adds the log-probabilities that the objective cannot get from its own forward pass."""
         moves = self._algorithm.minibatches * self._algorithm.epochs > 1
         wanted = {
@@ -130,9 +125,8 @@ class BatchBuilder:
             "reference_logprobs": objective.kl,
         }
         for field in (field for field, needed in wanted.items() if needed and sequences):
-            scored = await self._learner.score(sequences, objective.temperature, field == "reference_logprobs")
-            for sequence, outputs in zip(sequences, scored, strict=True):
-                sequence.fill(field, outputs["logprobs"])
+            derives: list[Derive] = [functools.partial(fields.logprobs_as, field)] * len(sequences)
+            await self._learner.derive_fields(sequences, derives, objective.temperature, field == "reference_logprobs")
 
 
 def _metrics(groups: list[list[RewardedRollout]]) -> dict[str, Any]:
@@ -145,20 +139,20 @@ def _metrics(groups: list[list[RewardedRollout]]) -> dict[str, Any]:
         env: {
             "reward": fmean(episode.reward for episode in own),
             "mean_tokens": fmean(episode.rollout.tokens for episode in own),
-            "truncated": fmean(episode.rollout.episode.truncated for episode in own),
+            "truncated": fmean(episode.rollout.truncated for episode in own),
             **score_means(episode.rollout for episode in own),
         }
         for env, own in by_env.items()
     }
     tokens = sum(rollout.tokens for rollout in graded)
-    surprise = -sum(sum(call.logprobs) for rollout in graded for call in rollout.trained_calls)
+    surprise = sum(rollout.surprise for rollout in graded)
     return {
         "reward": fmean(episode.reward for episode in episodes),
         "episodes": len(graded),
         "completion_tokens": tokens,
         "sampled_entropy": surprise / tokens if tokens else None,
         "inflight_episodes": sum(len(rollout.versions) > 1 for rollout in graded),
-        "truncated": fmean(rollout.episode.truncated for rollout in graded),
+        "truncated": fmean(rollout.truncated for rollout in graded),
         "tied_groups": sum(len({episode.reward for episode in group}) == 1 for group in groups),
         "reply_faults": sum(any(score.error for score in rollout.scores.values()) for rollout in graded),
         "envs": envs,

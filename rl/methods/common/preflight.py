@@ -15,7 +15,8 @@ from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task
 from rl.data.tasks import TaskSet
-from rl.methods.common.model_checks import max_seq_len_of, require_lora, require_trainable
+from rl.methods.common.model_checks import max_seq_len_of, require_lora, require_room_for_prompt, require_trainable
+from rl.methods.common.parallel_checks import require_parallelism
 from rl.methods.common.read_envs import read_envs
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
@@ -41,14 +42,12 @@ def preflight(recipe: Recipe) -> Preflight:
     model = ModelFiles.find(recipe.model)
     if model.has_config:  # A preview needs only a tokenizer.
         require_trainable(model)
+        require_parallelism(model, recipe)
         require_lora(model, recipe)
     reply = max(recipe.rollout.max_new_tokens, recipe.eval.max_new_tokens or 0)
     max_seq_len = max_seq_len_of(model, recipe.rollout.max_seq_len, reply)
-    if recipe.envs and reply >= max_seq_len:
-        raise UserError(
-            f"max_new_tokens is {reply}, which leaves no room for a prompt in sequences of {max_seq_len} tokens.\n"
-            "Lower it, or raise rollout.max_seq_len as far as the model allows."
-        )
+    if recipe.envs:
+        require_room_for_prompt(reply, max_seq_len)
 
     prepared, renderer = Prepared(recipe, model, max_seq_len), Renderer(model, recipe.rollout)
     if recipe.envs:

@@ -1,15 +1,19 @@
 """A source of batches from graded rollouts. In a stage without a learner, they are only recorded."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rl.core.types import Draw, RolloutGroup
+from rl.core.concurrency import in_thread
+from rl.core.groups import RolloutGroup
+from rl.core.types import Draw
 from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
 from rl.orchestrator.dispatcher import DispatchConfig, Dispatcher, RolloutBatch
 from rl.orchestrator.learner_pool import LearnerPool
 from rl.rollout.grading.failures import failure_counts
-from rl.runs.storage.records import episode_record
+from rl.rollout.spans import SpanLocator
+from rl.runs.storage.records import episode_record, rollout_from_json
 from rl.trainer.actors import RunActors
 from rl.trainer.batches import Batch
 from rl.trainer.prepared import Prepared
@@ -26,13 +30,13 @@ def new_dispatcher(prepared: Prepared, actors: RunActors) -> Dispatcher:
 
 
 class RolloutSource(BatchBuilder):
-    """See `BatchSource`."""
+    """See `BatchSource` and `SavesFiles`."""
 
     samples = True
 
     def __init__(self, prepared: Prepared, dispatcher: Dispatcher, learner: LearnerPool) -> None:
         super().__init__(prepared, learner)
-        self._dispatcher = dispatcher
+        self._dispatcher, self._tasks, self._model = dispatcher, prepared.train, prepared.model
 
     def queues(self) -> dict[str, int]:
         return {"running": self._dispatcher.scheduler.running, "ready": self._dispatcher.scheduler.ready}
@@ -42,6 +46,30 @@ class RolloutSource(BatchBuilder):
 
     def state(self) -> dict[str, Any]:
         return self._dispatcher.state()
+
+    async def save(self, state: dict[str, Any], folder: Path) -> dict[str, Any]:
+        return state | {"groups": await self._dispatcher.store.save(state["groups"], folder)}
+
+    async def load(self, saved: dict[str, Any], folder: Path) -> dict[str, Any]:
+        if "groups" in saved:
+            groups = await self._dispatcher.store.load(saved["groups"], folder, self._tasks)
+        else:
+            groups = await in_thread(self._inline_groups, saved)
+        return {"ledger": saved["ledger"], "groups": groups}
+
+    def _inline_groups(self, saved: dict[str, Any]) -> list[RolloutGroup]:
+        """Earlier releases wrote the episodes into the state itself."""
+        groups, locator = [], SpanLocator(self._model)
+        for row, reason in [*((row, None) for row in saved["ready"]), *saved["dropped"]]:
+            draw = Draw(*row["draw"])
+            task = self._tasks[draw.env][draw.task]
+            rollouts = [rollout_from_json(attempt, task) for attempt in row["attempts"]]
+            group = RolloutGroup.of(draw, task, rollouts)
+            group.dropped = reason
+            for summary, spans in zip(group.rollouts, locator.locate(rollouts), strict=True):
+                summary.spans = spans
+            groups.append(group)
+        return groups
 
     async def halt(self) -> None:
         await self._dispatcher.halt()
@@ -53,37 +81,36 @@ class RolloutSource(BatchBuilder):
         sampled = self._dispatcher.take_batch()
         groups = [
             [
-                RewardedRollout(group.draw, rollout, self._reward(group.draw.env, rollout, step))
-                for rollout in group.graded
+                RewardedRollout.of(group, index, self._reward(group.draw.env, rollout, step))
+                for index, rollout in enumerate(group.rollouts)
+                if rollout.failure is None
             ]
             for group in sampled.groups
         ]
         batch = await self._batch(groups, step)
-        metrics = batch.metrics | self._metrics(sampled, step)
-        return Batch(batch.updates, batch.objective, metrics, self._records(sampled, groups, step), sampled.ledger)
+        batch.metrics |= self._metrics(sampled, step)
+        batch.groups, batch.ledger = [*sampled.groups, *sampled.dropped], sampled.ledger
+        batch.episodes = self._records(batch.groups, groups, step)
+        return batch
 
-    def _records(self, sampled: RolloutBatch, groups: list[list[RewardedRollout]], step: int) -> list[dict[str, Any]]:
-        advantages = {id(episode.rollout): episode.advantage for group in groups for episode in group}
-        outcomes: list[tuple[RolloutGroup, str | None]] = [
-            *((group, None) for group in sampled.groups),
-            *sampled.dropped,
-        ]
-        return [
-            episode_record(
-                group.draw,
-                index,
-                rollout,
-                reward=None if rollout.failure else self._reward(group.draw.env, rollout, step),
-                advantage=advantages.get(id(rollout)),
-                dropped=rollout.failure or reason,
-            )
-            for group, reason in outcomes
-            for index, rollout in enumerate(group.rollouts)
-        ]
+    def _records(
+        self, played: list[RolloutGroup], trained: list[list[RewardedRollout]], step: int
+    ) -> list[dict[str, Any]]:
+        credited = {id(episode.rollout): episode for group in trained for episode in group}
+        records = []
+        for group in played:
+            for index, rollout in enumerate(group.rollouts):
+                episode, failure = credited.get(id(rollout)), rollout.failure
+                if episode:
+                    outcome = {"reward": episode.reward, "advantage": episode.advantage}
+                else:
+                    reward = None if failure else self._reward(group.draw.env, rollout, step)
+                    outcome = {"reward": reward, "advantage": None}
+                records.append(episode_record(group.draw, index, rollout, **outcome, dropped=failure or group.dropped))
+        return records
 
     def _metrics(self, sampled: RolloutBatch, step: int) -> dict[str, Any]:
-        groups = [*sampled.groups, *(group for group, _ in sampled.dropped)]
-        played = [rollout for group in groups for rollout in group.rollouts]
+        played = [rollout for group in (*sampled.groups, *sampled.dropped) for rollout in group.rollouts]
         staleness = [max(0, step - self._dispatcher.oldest_step(group)) for group in sampled.groups]
         return {
             "staleness_max": max(staleness),

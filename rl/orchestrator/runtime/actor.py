@@ -1,6 +1,7 @@
 """Calling an actor: with a deadline, and with errors that name the actor and its log."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ class ActorLost(RunError):
 
 class ActorSilent(ActorLost):
     """It did not answer in time, and may still be alive."""
+
+
+class ObjectLost(RunError):
+    """An argument of the call was lost with the node that stored it. The actor is not at fault."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ class Actor:
         """Raises what `_failed` or `_died` gives. A caller that is cancelled leaves the call running."""
         raise NotImplementedError
 
+    async def _invoke_storing(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+        """Without an object store, a value is its own handle."""
+        return await self._invoke(method, arguments)
+
     def _failed(self, error: BaseException) -> BaseException:
         if isinstance(error, UserError | Superseded | EngineLost | NoWeights):  # Callers act on these.
             return error
@@ -59,9 +68,19 @@ class Actor:
         return ActorLost(f"{self.name} died: {cause}\nIts log is {self.log}")
 
     async def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
+        return await self._within(timeout_s, self._invoke(method, arguments))
+
+    async def call_storing(self, method: str, *arguments: Any, timeout_s: float) -> tuple[Any, Any]:
+        """For a method that returns a pair. The first stays in the object store, and the caller gets a handle on it.
+
+        An actor that is passed the handle gets the value. The caller owns it, so it outlives the actor that made it.
+        """
+        return await self._within(timeout_s, self._invoke_storing(method, arguments))
+
+    async def _within(self, timeout_s: float, call: Awaitable[Any]) -> Any:
         try:
             async with asyncio.timeout(timeout_s):
-                return await self._invoke(method, arguments)
+                return await call
         except TimeoutError as error:
             raise ActorSilent(f"{self.name} gave no answer for {timeout_s:g} s.\nIts log is {self.log}") from error
 

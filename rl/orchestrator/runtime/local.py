@@ -109,6 +109,9 @@ class LocalRuntime:
     def put(self, value: Any) -> Any:
         return value
 
+    def is_safe(self, handle: Any) -> bool:
+        return True
+
     def kill(self, actor: Actor) -> None:
         assert isinstance(actor, LocalActor)
         actor.kill()

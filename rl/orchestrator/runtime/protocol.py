@@ -22,10 +22,13 @@ class Runtime(Protocol):
         """Waits for the placement's resources. It may settle for another `placement`, with a warning."""
 
     def spawn(self, spec: ActorSpec, again: bool = False) -> Actor:
-        """`again` says that it replaces one that was lost."""
+        """`again` says that it replaces one that was lost. A writer is started on this process's node."""
 
     def put(self, value: Any) -> Any:
         """An argument that stands for `value`, and is stored once however many actors get it."""
+
+    def is_safe(self, handle: Any) -> bool:
+        """Whether a value that `Actor.call_storing` has just stored would survive the loss of any other node."""
 
     def kill(self, actor: Actor) -> None:
         """Its calls, also those in progress, raise `ActorLost`."""

@@ -1,45 +1,43 @@
 """Making sure that a bug in an environment, a grader or a tool is seen, and is not just a low reward."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rl.core.errors import Crash, RunError
 from rl.core.events import Report
-from rl.core.types import Rollout
+from rl.core.groups import Played
 
 _KINDS_SHOWN = 20
 _TOOL_CALLS_TO_JUDGE = 32
 
 
-def has_failed(rollout: Rollout) -> bool:
+def has_failed(rollout: Played) -> bool:
     """Whether it has no reward, or got the minimum for breaking its environment or a grader."""
     return bool(rollout.error or rollout.failure or _broke_a_grader(rollout))
 
 
-def _broke_a_grader(rollout: Rollout) -> bool:
+def _broke_a_grader(rollout: Played) -> bool:
     return any(score.crash and score.value is not None for score in rollout.scores.values())
 
 
-def _has_worked(rollout: Rollout) -> bool:
+def _has_worked(rollout: Played) -> bool:
     """Whether it was played to its end, and at least one of its graders could score it."""
     scored = [score.value is not None and not score.crash for score in rollout.scores.values()]
     return not rollout.error and (any(scored) or not scored)
 
 
-def failure_counts(rollouts: Iterable[Rollout]) -> dict[str, int]:
+def failure_counts(rollouts: Iterable[Played]) -> dict[str, int]:
     """For a line of metrics or of an evaluation. Tool calls are those that an `AgentEnv` counts."""
     counts = dict.fromkeys(("env_errors", "grader_errors", "tool_calls", "tool_errors"), 0)
     for rollout in rollouts:
         counts["env_errors"] += bool(rollout.error) and not rollout.lost
         counts["grader_errors"] += any(score.crash or score.value is None for score in rollout.scores.values())
-        calls, errors = (rollout.episode.info.get(key) for key in ("tool_calls", "tool_errors"))
-        if isinstance(calls, int) and isinstance(errors, int):
-            counts["tool_calls"] += calls
-            counts["tool_errors"] += errors
+        counts["tool_calls"] += rollout.tool_counts[0]
+        counts["tool_errors"] += rollout.tool_counts[1]
     return counts
 
 
-def _crashes(env: str, rollout: Rollout) -> Iterator[tuple[str, Crash, str]]:
+def _crashes(env: str, rollout: Played) -> Iterator[tuple[str, Crash, str]]:
     """For each: whose code it is, the error, and what follows from it."""
     left_out, minimum = "The episode is left out", "The episode gets the lowest score"
     if rollout.crash:
@@ -61,10 +59,10 @@ class FailureLog:
         self._counts: dict[str, Counter[str]] = {}
         self._first_error: dict[str, str] = {}
 
-    def record(self, env: str, rollouts: list[Rollout]) -> None:
+    def record(self, env: str, rollouts: Sequence[Played]) -> None:
         for rollout in rollouts:
             for who, crash, consequence in _crashes(env, rollout):
-                self._report_if_new(env, f"{who} failed on {rollout.episode.task.place}", who, crash, consequence)
+                self._report_if_new(env, f"{who} failed on {rollout.place}", who, crash, consequence)
 
         counts = self._counts.setdefault(env, Counter())
         calls_before = counts["tool_calls"]

@@ -1,18 +1,19 @@
 """Combining an episode's scores into its reward, and noticing when too many have none."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 
 from rl.config.grader import GraderConfig
 from rl.core.errors import RunError
-from rl.core.types import Rollout
+from rl.core.types import Outcome
 
 
-def passes_gates(rollout: Rollout, graders: dict[str, GraderConfig]) -> bool:
+def passes_gates(rollout: Outcome, graders: dict[str, GraderConfig]) -> bool:
     gated = ((graders[name].gate, score) for name, score in rollout.scores.items() if score.applies)
     return all(gate is None or (score.value or 0.0) >= gate for gate, score in gated)
 
 
-def reward_of(rollout: Rollout, graders: dict[str, GraderConfig], step: int = 0, steps: int = 1) -> float | None:
+def reward_of(rollout: Outcome, graders: dict[str, GraderConfig], step: int = 0, steps: int = 1) -> float | None:
     """The weighted sum of the scores, or None if one is missing. Behind a closed gate only penalties count."""
     if rollout.failure:
         return None
@@ -28,7 +29,7 @@ class FailureBudget:
         self._window = window
         self._recent: dict[str, deque[str | None]] = {}
 
-    def record(self, env: str, rollouts: list[Rollout]) -> None:
+    def record(self, env: str, rollouts: Iterable[Outcome]) -> None:
         recent = self._recent.setdefault(env, deque(maxlen=self._window))
         news = [rollout.failure for rollout in rollouts if not rollout.lost]  # Restarts have their own limit.
         recent.extend(news)

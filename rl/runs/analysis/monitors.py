@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rl.config.recipe import EnvConfig
+from rl.core.groups import reply_digest
 from rl.runs.analysis.trends import History, rise, steady_rewards
 
 Record = dict[str, Any]
@@ -172,14 +173,20 @@ def _margin(row: Record) -> float:
 
 
 def _reply(episode: Record) -> int:
-    return hash(tuple(call["text"].strip() for call in episode["calls"] if call["train"]))
+    """A row has either its calls, or the driver's summary of them."""
+    if "summary" in episode:
+        return episode["summary"].reply_digest
+    return reply_digest([call["text"] for call in episode["calls"] if call["train"]])
 
 
 def _tokens(episode: Record) -> int:
+    if "summary" in episode:
+        return episode["summary"].tokens
     return sum(len(call["sampled_ids"]) for call in episode["calls"])
 
 
 def _example(episode: Record) -> Record:
     scores = {name: score["value"] for name, score in episode["scores"].items()}
     where = {key: episode[key] for key in ("task", "epoch", "episode", "reward")}
-    return where | {"scores": scores, "completion": episode["completion"][:_EXAMPLE_CHARACTERS]}
+    completion = episode["summary"].excerpt if "summary" in episode else episode["completion"]
+    return where | {"scores": scores, "completion": completion[:_EXAMPLE_CHARACTERS]}

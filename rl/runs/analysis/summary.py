@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from rl.core.types import Rollout
+from rl.core.types import Outcome
 
 
-def score_means(rollouts: Iterable[Rollout]) -> dict[str, dict[str, float]]:
+def score_means(rollouts: Iterable[Outcome]) -> dict[str, dict[str, float]]:
     """The mean of each grader's score, and of each named part as `grader/part`."""
     graders, parts = defaultdict(list), defaultdict(list)
     for rollout in rollouts:

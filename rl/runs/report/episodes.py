@@ -13,7 +13,7 @@ from rl.models.files import ModelFiles
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.callback import numbers
 from rl.runs.report.blobs import Blobs, pack
-from rl.runs.storage.files import read_lines
+from rl.runs.storage.episodes import read_episodes
 from rl.runs.storage.records import reply_of
 
 Record = dict[str, Any]
@@ -35,7 +35,7 @@ class Episodes:
         chunks, total, allowance = [], 0, 0.0
         for step, path in paths:
             groups = [
-                list(g) for _, g in itertools.groupby(read_lines(path), lambda e: (e["env"], e["task"], e["epoch"]))
+                list(g) for _, g in itertools.groupby(read_episodes(path), lambda e: (e["env"], e["task"], e["epoch"]))
             ]
             total += sum(map(len, groups))
             allowance += budget / len(paths)
@@ -112,7 +112,7 @@ class Episodes:
     @functools.cached_property
     def _tokenizer(self) -> Any:
         run = self._run
-        files = ModelFiles(str(run.model)) if run.model.is_dir() else run.base_model()
+        files = ModelFiles(str(run.fetch(run.model, weights=False))) if run.model.is_dir() else run.base_model()
         try:
             return files.tokenizer()
         except UserError as error:

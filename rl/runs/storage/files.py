@@ -1,5 +1,6 @@
 """Writing files so that a kill at any moment leaves something readable."""
 
+import bisect
 import gzip
 import json
 import shutil
@@ -56,6 +57,44 @@ def append_lines(path: Path, rows: Iterable[dict[str, Any]], durable: bool = Fal
 def write_compressed(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, gzip.compress(to_lines(rows).encode(), compresslevel=1))
+
+
+def append_compressed(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with path.open("ab") as file:
+        file.write(gzip.compress(to_lines(rows).encode(), compresslevel=1))
+    sync(path)
+
+
+def cut_after_step(path: Path, step: int, rest: Path) -> None:
+    """Moves the lines of later steps to `rest`, from a log whose steps never fall.
+
+    It finds them by bisection, so a long log costs no more than a short one. A last line that was cut off is removed.
+    """
+    path.touch()
+    with path.open("r+b") as file:
+
+        def line_from(offset: int) -> tuple[int, bytes]:
+            """The first line that starts at or after the offset, and where."""
+            file.seek(max(0, offset - 1))
+            if offset:
+                file.readline()
+            return file.tell(), file.readline()
+
+        def is_undone(offset: int) -> bool:
+            start, line = line_from(offset)
+            try:
+                return not line.endswith(b"\n") or json.loads(line)["step"] > step
+            except json.JSONDecodeError as error:
+                raise UserError(f"{path}: the line at byte {start} is damaged.\nDelete that line.") from error
+
+        cut, line = line_from(bisect.bisect_left(range(path.stat().st_size), True, key=is_undone))
+        if line.endswith(b"\n"):
+            rest.parent.mkdir(parents=True, exist_ok=True)
+            with rest.open("wb") as undone:
+                undone.write(line)
+                undone.writelines(later for later in file if later.endswith(b"\n"))
+        file.truncate(cut)
+    sync(path)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

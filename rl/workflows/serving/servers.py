@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import logging
 import secrets
 import time
@@ -26,8 +27,9 @@ from rl.runs.storage.checkpoints import Checkpoint
 from rl.trainer.actors import engine_spec
 from rl.trainer.trainer import Trainer
 from rl.weights.manifest import WeightManifest
-from rl.weights.naming import layout_of, skeleton
+from rl.weights.naming import layout_of, skeleton, trained_parameters
 from rl.weights.publisher import Publisher
+from rl.weights.stored import stored_buffers
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +42,18 @@ class Servers:
         self.background, self._event_log = BackgroundTasks(), trainer.event_log
         self._supervisor = Supervisor(runtime, prepared.recipe.supervision, self.background, self.report)
         self._supervisor.unit = "minutes"
-        spec = dataclasses.replace(engine_spec(prepared, trainer.placement), gpu_share=None, sleeps=False)
+        spec = dataclasses.replace(
+            engine_spec(prepared, trainer.placement), gpu_share=None, sleeps=False, records_routes=False
+        )
         self.engines = EnginePool(
             self._supervisor, spec, prepared.recipe.rollout, prepared.recipe.guard, trainer.actors.probe, "server"
         )
         self._pool, self._max_seq_len = FailoverClient(), prepared.max_seq_len
         self.engines.on_membership = self._connect
         self._renderer = Renderer(prepared.model, prepared.recipe.rollout)
-        self._layout = layout_of(skeleton(decoder_config(prepared.model), spec.lora), getattr(torch, spec.dtype))
+        model = skeleton(decoder_config(prepared.model), spec.lora)
+        self._layout, self._trained = layout_of(model, getattr(torch, spec.dtype)), list(trained_parameters(model))
+        self._buffers = functools.partial(stored_buffers, prepared.model, model)
         self._publisher = Publisher(host, runtime.secret)
         self._steps: list[int] = []
         """The step behind each of these engines' versions, which only ever rise."""
@@ -72,7 +78,9 @@ class Servers:
         """Returns once every engine has them. Replies that are under way go on, with the new weights."""
         slots = list(self._layout.slots)
         part = await in_thread(
-            lambda: self._publisher.publish(slots, saved_policy(weights.learner, (s.name for s in slots)))
+            lambda: self._publisher.publish(
+                slots, itertools.chain(saved_policy(weights.learner, self._trained), self._buffers())
+            )
         )
         self._steps.append(weights.step)
         await self.engines.sync_weights(WeightManifest(len(self._steps) - 1, self._layout, (part,)), None, probe, True)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from rl.config.serving import LIVE
 from rl.core.concurrency import together
+from rl.core.groups import RolloutGroup
 from rl.core.types import Draw, Episode, Message, Rollout, Task
 from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
 from rl.orchestrator.ledger import ledger_line
@@ -36,7 +37,7 @@ class LiveSource(BatchBuilder):
         super().__init__(trainer.prepared, trainer.actors.learner)
         self._trainer, self._store, self._gate, self._config = trainer, store, gate, trainer.prepared.recipe.serve
         self._held_out = {_asked(task.messages) for tasks in trainer.prepared.held_out.values() for task in tasks}
-        self._held: dict[str, tuple[int, Rollout]] = {}
+        self._held: dict[str, tuple[int, RolloutGroup]] = {}
         """The next batch so far: each reply's version, and the reply with its graders' scores."""
         self._restored: int | None = None
         self._stale = self._failed = 0
@@ -80,14 +81,16 @@ class LiveSource(BatchBuilder):
                 await asyncio.sleep(_POLL_S)
 
     async def _hold(self, reply: Stored) -> None:
-        rollout = Rollout(Episode(Task(reply.id, reply.call.messages, reply.metadata), [reply.call]))
         if _asked(reply.call.messages) in self._held_out:
             await self._store.settle([reply.id], "left_out", reason="it asks a held-out task of the gate")
             return
+        task = Task(reply.id, reply.call.messages, reply.metadata)
+        group = RolloutGroup.of(Draw(LIVE, reply.id, 0), task, [Rollout(Episode(task, [reply.call]))])
         if self._config.graders and (workers := self._trainer.actors.workers):
-            (rollout,) = await workers.graded(LIVE, [rollout])
+            group = await workers.graded(group)
+        (rollout,) = group.rollouts
         if not rollout.failure:
-            self._held[reply.id] = reply.version, rollout
+            self._held[reply.id] = reply.version, group
             return
         self._failed += len(await self._store.settle([reply.id], "left_out", reason=rollout.failure))
         if time.monotonic() > self._warned + _WARN_EVERY_S:
@@ -115,11 +118,10 @@ class LiveSource(BatchBuilder):
         batch.ledger = [ledger_line(episode.draw, None) for episode in group]
         return batch
 
-    def _credited(self, rollout: Rollout, feedback: float | None, step: int) -> RewardedRollout:
+    def _credited(self, group: RolloutGroup, feedback: float | None, step: int) -> RewardedRollout:
+        (rollout,) = group.rollouts
         counted = (feedback or 0.0) if passes_gates(rollout, self._config.graders) else min(0.0, feedback or 0.0)
-        return RewardedRollout(
-            Draw(LIVE, rollout.episode.task.id, 0), rollout, counted + self._reward(LIVE, rollout, step)
-        )
+        return RewardedRollout.of(group, 0, counted + self._reward(LIVE, rollout, step))
 
 
 async def _patiently(work: Callable[[], Awaitable[T]]) -> T:

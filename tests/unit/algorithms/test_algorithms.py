@@ -10,15 +10,15 @@ import rl
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
 from rl.core.errors import UserError
-from rl.core.types import Draw, Rollout, RolloutGroup
+from rl.core.types import Rollout
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate, padded
 from rl.methods.common.demonstrations import demonstration
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from tests.support import models, papers
+from tests.support.batches import batch_of, stored_group
 from tests.support.helpers import assert_same_gradients, call, plain_logprobs, random_episodes, take_gradients, write
-from tests.unit.methods.test_batches import batch_of
 
 LIMIT, SEEDS = 8, range(12)
 OUTPUTS = {"logprobs": "new", "values": "values", "entropy": "entropy"}
@@ -26,8 +26,8 @@ OUTPUTS = {"logprobs": "new", "values": "values", "entropy": "entropy"}
 
 def as_groups(rewards_and_calls):
     return [
-        RolloutGroup(
-            Draw("toy", str(index), 0),
+        stored_group(
+            str(index),
             [Rollout(rl.Episode(rl.Task("t", []), calls), scores={"digits": rl.Score(r)}) for r, calls in group],
         )
         for index, group in enumerate(rewards_and_calls)
@@ -60,9 +60,12 @@ class Generated:
     def _of(self, sequence):
         return self.episodes[sequence.paths[0].ids[0]]
 
-    async def score(self, sequences, temperature, reference=False):
+    def score(self, sequences, reference):
         episodes = map(self._of, sequences)
-        return [{"logprobs": e.reference if reference else e.old, "values": e.old_values} for e in episodes]
+        return [
+            {"logprobs": (e.reference if reference else e.old).numpy(), "values": e.old_values.numpy()}
+            for e in episodes
+        ]
 
     def loss(self, *overrides):
         """Through the real source of batches and the real objective. Each episode has tool output in its middle."""
@@ -73,7 +76,7 @@ class Generated:
             return [first] + [call([e.number, *[1] * cut, 7, 7], [1] * len(second), second)] * bool(second)
 
         groups = as_groups([[(e.reward, calls(e)) for e in group] for group in self.groups])
-        self.batch = batch_of(groups, *overrides, learner=self)
+        self.batch = batch_of(groups, *overrides, score=self.score)
         update = self.batch.updates[0]
         outputs = {key: torch.cat([getattr(self._of(s), name) for s in update]) for key, name in OUTPUTS.items()}
         return self.batch.objective(padded(update, outputs))[0]

@@ -1,19 +1,16 @@
 """From graded groups to what the learner is sent."""
 
-import asyncio
-from types import SimpleNamespace
-
+import numpy as np
 import pytest
 import torch
 
 import rl
 from rl.algorithms.advantages import standardised
-from rl.core.types import Draw, Rollout, RolloutGroup
-from rl.methods.common.rollout_source import RolloutSource
-from rl.models.files import ModelFiles
-from rl.orchestrator.dispatcher import RolloutBatch
-from rl.trainer.prepared import Prepared
-from rl.workflows.loading import load_recipe
+from rl.algorithms.credit import whiten
+from rl.core.groups import TokenSpan
+from rl.core.stored_sequences import StoredSequence, divide
+from rl.core.types import Rollout
+from tests.support.batches import batch_of, fields, loaded, stored_group
 from tests.support.helpers import call, write
 
 
@@ -28,21 +25,7 @@ def group(name, rewards, length=3):
                 scores={"digits": rl.Score(reward, None if reward is not None else "down")},
             )
         )
-    return RolloutGroup(Draw("toy", name, 0), rollouts)
-
-
-def batch_of(groups, *overrides, step=0, learner=None):
-    dispatcher = SimpleNamespace(
-        take_batch=lambda: RolloutBatch(groups, [], []),
-        oldest_step=lambda _: 0,
-        scheduler=SimpleNamespace(running=0, ready=0),
-    )
-    recipe = load_recipe("recipe.yaml", overrides)
-    return asyncio.run(RolloutSource(Prepared(recipe, ModelFiles(recipe.model)), dispatcher, learner).take(step))
-
-
-def fields(batch):
-    return [{name: values.tolist() for name, values in s.fields.items()} for update in batch.updates for s in update]
+    return stored_group(name, rollouts)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -97,3 +80,24 @@ def test_dapo_penalises_the_last_tokens_before_the_limit(project):
 def test_a_graders_weight_follows_its_schedule(project):
     weight = "envs.toy.graders.digits.weight={schedule: linear, value: 2}"
     assert [batch_of([group("a", [1, 1])], weight, step=step).metrics["reward"] for step in (0, 1, 3)] == [2, 1.5, 0.5]
+
+
+def test_whitening_from_figures_equals_whitening_every_token():
+    sequences = [
+        StoredSequence(stored.episodes, index, rollout.tokens, rollout.cost, advantage=0.3 * index - 1)
+        for stored in (group("a", [1, 0], length=9), group("b", [1, 0, 0]))
+        for index, rollout in enumerate(stored.rollouts)
+    ]
+    sequences[0].gains = (TokenSpan(1, 5, 2.0), TokenSpan(3, 9, -0.7))
+    before = np.concatenate([sequence.fields["advantages"] for sequence in loaded(sequences)])
+    whiten(sequences)
+    after = np.concatenate([sequence.fields["advantages"] for sequence in loaded(sequences)])
+    np.testing.assert_allclose(after, (before - before.mean()) / (before.std() + 1e-4), atol=1e-6)
+
+
+@pytest.mark.parametrize("replicas", [1, 3, 40])
+def test_each_sequence_goes_to_one_replica_and_their_costs_are_level(replicas):
+    costs = np.random.default_rng(0).integers(1, 100, 30)
+    shares = divide([StoredSequence(None, 0, 1, cost) for cost in costs], replicas)
+    assert len(shares) == replicas and np.concatenate([costs[share] for share in shares]).tolist() == costs.tolist()
+    assert max(costs[share].sum() for share in shares) <= costs.sum() / replicas + costs.max()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import rl
+from rl.core.groups import RolloutGroup
 from rl.core.types import Draw, Rollout
 from rl.data.mixture import Mixture
 from rl.orchestrator.background import BackgroundTasks
@@ -37,20 +38,21 @@ class Run(RuleBasedStateMachine):
         self.steps_of, self.playing, self.ledger, self.passed_over = {}, [], [], {}
         self.step, self.saved, self.background = 0, (None, 0), BackgroundTasks()
         self.engines = SimpleNamespace(versions={}, count=1, update_s=0)
-        workers = SimpleNamespace(run=self.play, take_idle_s=lambda: 0, failures=FailureLog(print))
+        store = SimpleNamespace(set_aside=lambda group: asyncio.sleep(0))
+        workers = SimpleNamespace(run=self.play, store=store, take_idle_s=lambda: 0, failures=FailureLog(print))
         recipe = load_recipe("quickstart", overrides)
         config = DispatchConfig(recipe.envs, recipe.algorithm, recipe.rollout, 0.5, recipe.steps, recipe.seed)
         self.dispatcher = Dispatcher(config, TASKS, self.steps_of, self.engines, workers, self.background)
         self.publish()
 
-    async def play(self, request, version):
+    async def play(self, request, version, draw):
         self.playing.append((request, version, result := self.loop.create_future()))
-        return await result
+        return RolloutGroup.of(draw, request.task, await result)
 
     def do(self, work=lambda: None):
         async def settle():
             result = work()
-            for _ in range(4):
+            for _ in range(5):
                 await asyncio.sleep(0)
             await self.background.until(lambda: True)
             return result
@@ -96,7 +98,8 @@ class Run(RuleBasedStateMachine):
 
     @rule()
     def save(self):
-        self.saved = json.loads(json.dumps(self.dispatcher.state())), self.step
+        state = self.dispatcher.state()
+        self.saved = state | {"ledger": json.loads(json.dumps(state["ledger"]))}, self.step
 
     @rule(blames=st.booleans())
     def go_back(self, blames):

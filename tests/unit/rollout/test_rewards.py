@@ -1,20 +1,20 @@
 """Gates, process rewards and the curriculum."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rl
 from rl.config.grader import GraderConfig
-from rl.core.types import Draw, Rollout, RolloutGroup
+from rl.core.types import Rollout
 from rl.data.curriculum import Curriculum
 from rl.data.mixture import Mixture
 from rl.rollout.grading.rewards import reward_of
+from rl.workflows.loading import load_recipe
 from tests.support import models
+from tests.support.batches import batch_of, fields, stored_group
 from tests.support.helpers import call, episode
-from tests.unit.methods.test_batches import batch_of, fields
 
 TOKENIZER = models.tokenizer()
 
@@ -42,6 +42,10 @@ def spoken(texts, spans):
     return Rollout(rl.Episode(rl.Task("t", []), calls), scores={"digits": rl.Score(1.0, spans=spans)})
 
 
+def located(*rollouts):
+    return stored_group("t", list(rollouts), load_recipe("recipe.yaml").model)
+
+
 def credited(batch, sign):
     sequence = batch.updates[0][0]
     ids = np.concatenate([path.ids[path.targets] for path in sequence.paths])
@@ -50,7 +54,7 @@ def credited(batch, sign):
 
 def test_a_steps_credit_goes_to_its_own_tokens_even_in_a_tied_group(project):
     spans = [rl.Span(1, 2, 5, call=1), rl.Span(0, 6, 9, call=1), rl.Span(1), rl.Span(9, call=0)]
-    group = RolloutGroup(Draw("toy", "t", 0), [spoken(["é;A=é;B=C;é", "turn"], spans), spoken(["nothing"], [])])
+    group = located(spoken(["é;A=é;B=C;é", "turn"], spans), spoken(["nothing"], []))
     batch = batch_of([group], "algorithm.advantage=centred", "envs.toy.graders.digits.weight=3")
     assert (credited(batch, 1), credited(batch, -1)) == ("A=éturn<|end|>", "B=C")
     (only,) = fields(batch)
@@ -58,13 +62,11 @@ def test_a_steps_credit_goes_to_its_own_tokens_even_in_a_tied_group(project):
 
 
 def test_with_a_critic_a_steps_reward_comes_with_its_last_token(project):
-    async def score(sequences, temperature):
+    def score(sequences, reference):
         return [dict.fromkeys(("logprobs", "values"), np.zeros(len(sequence))) for sequence in sequences]
 
-    group = RolloutGroup(Draw("toy", "t", 0), [spoken(["A=B;C"], [rl.Span(-1, 0, 3)])])
-    batch = batch_of(
-        [group], "algorithm={use: ppo, whiten: false, advantage: {lam: 0}}", learner=SimpleNamespace(score=score)
-    )
+    group = located(spoken(["A=B;C"], [rl.Span(-1, 0, 3)]))
+    batch = batch_of([group], "algorithm={use: ppo, whiten: false, advantage: {lam: 0}}", score=score)
     assert fields(batch)[0]["advantages"] == [0, 0, -1, 0, 0, 1]
 
 

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.experimental import get_local_object_locations
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rl.core.errors import UserError
 from rl.core.secrets import hidden
 from rl.orchestrator import actors
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import ActorSpec, Placement
-from rl.orchestrator.runtime.actor import Actor
+from rl.orchestrator.runtime.actor import Actor, ObjectLost
 from rl.orchestrator.runtime.ray.process import RaySetup
 
 _RESERVE_TIMEOUT_S = 120
@@ -35,11 +36,21 @@ class RayActor(Actor):
     log: Path
 
     async def _invoke(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        return await self._result(getattr(self.handle, method).remote(*arguments))
+
+    async def _invoke_storing(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+        stored, result = getattr(self.handle, method).options(num_returns=2).remote(*arguments)
+        return stored, await self._result(result)
+
+    async def _result(self, pending: ray.ObjectRef) -> Any:
         try:
-            return await getattr(self.handle, method).remote(*arguments)
-        except ray.exceptions.RayTaskError as error:
-            raise self._failed(error.cause) from error
+            return await pending
         except ray.exceptions.RayError as error:
+            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            if isinstance(cause, ray.exceptions.ObjectLostError):
+                raise ObjectLost(f"{self.name} needed episodes that were lost with their node.") from error
+            if isinstance(error, ray.exceptions.RayTaskError):
+                raise self._failed(cause) from error
             raise self._died(_cause_of_death(error)) from error
 
 
@@ -63,6 +74,7 @@ class RayRuntime:
         self._passed_on = passed_on
         self._cluster = cluster
         self._logs = logs
+        self._node = ray.get_runtime_context().get_node_id()
         self.secret = secrets.token_bytes(32)
         # All or nothing, so that two runs on one cluster cannot each hold half of what they need.
         self._group = placement_group(placement.bundles, strategy="PACK")
@@ -103,7 +115,11 @@ class RayRuntime:
         }
         if not loose and spec in self.placement.specs:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, spec.bundle)
-        if is_worker:  # Only these are async. For any other actor, Ray would start that many threads.
+        if spec.role == "writer":
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        if (
+            is_worker or spec.role == "writer"
+        ):  # Only these are async. For any other actor, Ray would start that many threads.
             options["max_concurrency"] = _MAX_CALLS
         elif spec.role != "learner":  # A thread for each worker's wait, and some for everything else.
             options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
@@ -113,6 +129,11 @@ class RayRuntime:
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
+
+    def is_safe(self, handle: Any) -> bool:
+        """A small value has no location, because it came with the reply and its owner holds it."""
+        location = get_local_object_locations([handle]).get(handle)
+        return location is not None and set(location["node_ids"]) <= {self._node}
 
     def kill(self, actor: Actor) -> None:
         assert isinstance(actor, RayActor)

@@ -1,0 +1,102 @@
+"""An episode's calls as they are stored: each in full, or compactly, with only what it adds to earlier ones."""
+
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from rl.core.prefixes import Entry
+from rl.core.transcript import LIST_FIELDS, NO_ROUTES, CallView, Sample, Transcript
+from rl.core.types import REPLY_FIELDS, Call
+
+Row = dict[str, Any]
+
+
+def full_calls(calls: list[Call]) -> Iterator[Row]:
+    """One at a time, since together they grow with the square of their number."""
+    for call in calls:
+        view = call.view
+        lists = {name: getattr(view, name)() for name in LIST_FIELDS}
+        yield {name: getattr(call, name) for name in REPLY_FIELDS} | lists | {"train": call.train}
+
+
+def compact_calls(calls: list[Call], with_routes: bool = False) -> list[Row]:
+    """Their ids and log-probabilities are arrays. docs/runs.md describes the keys."""
+    views = _in_one_transcript(calls)
+    position_of = {view.number: position for position, view in enumerate(views)}
+    rows: list[Row] = []
+    offers: dict[int, Any] = {}  # Each distinct list of tools, by the first call that had it.
+    for call, view in zip(calls, views, strict=True):
+        row = {name: getattr(call, name) for name in REPLY_FIELDS}
+        row["shared"] = {}
+        if call.tools:
+            first = next((position for position, tools in offers.items() if tools == call.tools), len(rows))
+            offers[first] = call.tools
+            if first < len(rows):
+                row["shared"]["tools"] = first
+                del row["tools"]
+
+        transcript = view.transcript
+        stores = {"messages": transcript.messages, "context_ids": transcript.ids}
+        if with_routes and view.route_parts():
+            stores["routes"] = transcript.routes
+        for name, store in stores.items():
+            parent, shared, row[f"new_{name}"] = store[view.number]
+            if shared:
+                row["shared"][name] = [position_of[parent], shared]
+        new_ids = row["new_context_ids"]
+        reply_start = len(new_ids) - view.sample.tokens
+        row |= {"new_context_ids": new_ids[:reply_start], "sampled_ids": new_ids[reply_start:]}
+        rows.append(row | {"logprobs": view.sample.logprobs, "versions": view.versions(), "train": call.train})
+    return rows
+
+
+def _in_one_transcript(calls: list[Call]) -> list[CallView]:
+    """The policy's own, unless the calls were made from lists, or some are missing."""
+    views = [call.view for call in calls]
+    if all(view.transcript is views[0].transcript and len(view.transcript.samples) == len(views) for view in views):
+        return views
+    transcript = Transcript()
+    return [transcript.add_lists(*(getattr(view, name)() for name in LIST_FIELDS)) for view in views]
+
+
+def expand_calls(rows: list[Row]) -> list[Row]:
+    """From either form as JSON has it, what `full_calls` gives."""
+    calls: list[Row] = []
+    for row in rows:
+        if "shared" not in row:
+            calls.append(row)
+            continue
+        shared, whole = row["shared"], dict(row)
+        if "tools" in shared:
+            whole["tools"] = calls[shared["tools"]]["tools"]
+        for name in ("messages", "context_ids"):
+            whole[name] = row[f"new_{name}"]
+            if name in shared:
+                parent, count = calls[shared[name][0]], shared[name][1]
+                earlier = parent["messages"] if name == "messages" else parent["context_ids"] + parent["sampled_ids"]
+                whole[name] = earlier[:count] + whole[name]
+        calls.append({name: whole[name] for name in (*REPLY_FIELDS, *LIST_FIELDS, "train")})
+    return calls
+
+
+def calls_from_compact(rows: list[Row]) -> list[Call]:
+    """The inverse of `compact_calls`."""
+
+    def entry(row: Row, name: str, tail: Any) -> Entry:
+        parent, shared = row["shared"].get(name, (-1, 0))
+        return Entry(parent, shared, tail)
+
+    transcript, calls = Transcript(), list[Call]()
+    for row in rows:
+        ids = array("i", [*row["new_context_ids"], *row["sampled_ids"]])
+        view = transcript.add(
+            entry(row, "messages", row["new_messages"]),
+            entry(row, "context_ids", ids),
+            Sample.of(len(row["sampled_ids"]), list(row["logprobs"]), row["versions"]),
+            entry(row, "routes", row["new_routes"]) if "new_routes" in row else NO_ROUTES,
+        )
+        reply = {name: row.get(name) for name in REPLY_FIELDS}
+        if "tools" in row["shared"]:
+            reply["tools"] = calls[row["shared"]["tools"]].tools
+        calls.append(Call.of_view(view, train=row["train"], **reply))
+    return calls
