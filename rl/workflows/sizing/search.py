@@ -44,10 +44,9 @@ class Layout:
         return self.demand.share_gpu != "never"
 
     @property
-    def preference(self) -> tuple[int, bool, float]:
-        """Lower is better. Offloading, and sharing GPUs in an asynchronous run, are only for what fits no other way."""
-        offload = OFFLOADS.index(self.demand.learner.offload) if self.demand.has_learner else 0
-        return offload, self.shares_gpus and self.demand.rollout.max_staleness > 0, self.seconds
+    def preference(self) -> tuple[bool, float]:
+        """Lower is better. An asynchronous run shares GPUs only if it fits no other way."""
+        return self.shares_gpus and self.demand.rollout.max_staleness > 0, self.seconds
 
 
 def _sharing_in(demand: Demand) -> str:
@@ -81,7 +80,7 @@ class Search:
         self._per_node, self._gpu_bytes = hardware.nodes[0], hardware.gpu_bytes
 
     def layouts(self, may_offload: bool = True) -> Iterator[Layout]:
-        """Each can be placed, and fits with a margin."""
+        """Each can be placed, and fits with a margin. Those that offload come last."""
         frozen = self.frozen_parallelism
         if None in frozen.values() or (self.demand.has_engines and not self.fitting_tensor_parallel_sizes):
             return
