@@ -9,7 +9,7 @@ import math
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +62,7 @@ class CheckpointWriter:
         self._pending: deque[Future[Any]] = deque()
 
     def write(
-        self, location: Path | str, kinds: dict[str, Iterable[Piece]], rank: int, ranks: int, updates: int
+        self, location: Path | str, kinds: Mapping[str, Iterable[Piece]], rank: int, ranks: int, updates: int
     ) -> None:
         """Returns when it has copied the pieces. The index is written last, and only if every file was."""
         folder = _Folder(location, self.timeout_s, self._closed)
@@ -282,7 +282,7 @@ def _write_pieces(folder: _Folder, name: str, pieces: list[Piece]) -> Index:
     parts: list[bytes | memoryview] = [header]
     checksum, places, offset = xxhash.xxh3_128(header), {}, len(header)
     for piece in pieces:
-        data = memoryview(piece.values.numpy()).cast("B")
+        data = piece.values.numpy().data.cast("B")
         parts.append(data)
         checksum.update(data)
         places[piece.name] = {

@@ -109,18 +109,7 @@ class LearnerRank:
             spec.method.load()
         self._group = SequenceGroup.join(config.sequence_parallel, config.timeout_s)
         self._replica = self._rank // config.sequence_parallel
-        torch.manual_seed(spec.seed)
-        self._model = self._load(spec.model)
-        self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name) if config.lora else None
-        if self._adapter:
-            adapters.add_adapter(self._model, self._adapter)
-        own_critic = self._load(spec.critic_model, with_head=False) if spec.critic_model else None
-        critic = Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
-        check_expert_parallel(self._model, config)
-        self.scorer = self._scorer(self._model, critic)
-        if config.replay_routing:
-            self.scorer.policy.replay.attach(self._model)
-        self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
+        self._build_policy()
         self._layout = layout_of(self._model, getattr(torch, spec.dtype))
         self._share = self._layout.share(self._rank, self._ranks)
         self._sender: Sender | None = None
@@ -129,22 +118,42 @@ class LearnerRank:
         obstacle = self.scorer.choose_attention()
         warnings = [f"The learner uses plain sequences instead of prefix trees, because {obstacle}."] * bool(obstacle)
         warnings += self._speed_up(self.scorer, self._adapter)
-        self._division = step.Division(
-            self._token_budget() * self._group.size, not obstacle, self._replica, config.replicas
-        )
+        budget = self._token_budget() * self._group.size
+        self._division = step.Division(budget, not obstacle, self._replica, config.replicas)
         for backbone in self.scorer.backbones if config.activation_checkpointing else ():
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward
         if spec.teacher or (spec.reference and not config.lora):
-            frozen = self._scorer(self._load(spec.teacher or spec.model))
-            self._reference = zero.frozen(frozen, config, spec.dtype, spec.device)
-            if spec.teacher:
-                frozen.choose_attention()
-            else:
-                frozen.policy.use_trees(not obstacle)
-            warnings += self._speed_up(frozen)
+            warnings += self._build_reference(uses_trees=not obstacle)
         settle_heap(700)  # Python's default, since a cycle here may hold tensors.
         return warnings
+
+    def _build_policy(self) -> None:
+        """With its adapter, its critic and their optimizer."""
+        spec, config = self._spec, self._spec.config
+        torch.manual_seed(spec.seed)
+        self._model = self._load(spec.model)
+        check_expert_parallel(self._model, config)
+        self._adapter = adapters.peft_config(self._model, config.lora, spec.model.name) if config.lora else None
+        if self._adapter:
+            adapters.add_adapter(self._model, self._adapter)
+        own_critic = self._load(spec.critic_model, with_head=False) if spec.critic_model else None
+        critic = Critic(self._model, own_critic, not spec.reward_kind) if spec.critic else None
+        self.scorer = self._scorer(self._model, critic)
+        if config.replay_routing:
+            self.scorer.policy.replay.attach(self._model)
+        self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
+
+    def _build_reference(self, uses_trees: bool) -> list[str]:
+        """The teacher, or else a frozen copy of the untrained policy. Returns its warnings."""
+        spec = self._spec
+        frozen = self._scorer(self._load(spec.teacher or spec.model))
+        self._reference = zero.frozen(frozen, spec.config, spec.dtype, spec.device)
+        if spec.teacher:
+            frozen.choose_attention()
+        else:
+            frozen.policy.use_trees(uses_trees)
+        return self._speed_up(frozen)
 
     def _scorer(self, model: Any, critic: Critic | None = None) -> Scorer:
         """Divided among the ranks by sequence and by expert."""

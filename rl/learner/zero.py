@@ -71,7 +71,19 @@ def _initialize(module: nn.Module, settings: dict[str, Any], optimizer: Any = No
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
     for owner, name, buffer in exact:  # Rotary frequencies must not be rounded to bfloat16.
         setattr(owner, name, buffer.to(engine.device))
+    if settings["zero_optimization"]["stage"] == 3:
+        _gather_convolutions_with_their_layers(module)
     return engine
+
+
+def _gather_convolutions_with_their_layers(module: nn.Module) -> None:
+    """ZeRO-3 gathers a module's weights when it is called, but recurrent layers only read their convolution's."""
+    from deepspeed.runtime.zero import register_external_parameter
+
+    for layer in module.modules():
+        convolutions = [child for child in layer.children() if isinstance(child, nn.Conv1d)]
+        for parameter in (p for convolution in convolutions for p in convolution.parameters()):
+            register_external_parameter(layer, parameter)
 
 
 def frozen(module: nn.Module, config: LearnerConfig, dtype: str, device: str) -> Any:
@@ -131,7 +143,7 @@ class Sharded:
         self._config = config
         self._stage = config.stage(dtype)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._experts = [parameter for parameter in self.parameters.values() if group_of(parameter)]
+        self._experts: list[Any] = [parameter for parameter in self.parameters.values() if group_of(parameter)]
         if self._experts:
             announce_experts(module)
         groups = _parameter_groups(self.parameters)

@@ -84,7 +84,7 @@ def test_four_ranks_with_two_copies_of_each_expert_or_one(four, mixture, setting
 
 
 @long
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_moe", "gpt_oss", "deepseek_v3", "glm4_moe"])
 @pytest.mark.parametrize("stage", [2, 3])
 def test_other_families(two, tmp_path, family, stage):
     folder = models.save(tmp_path, family)

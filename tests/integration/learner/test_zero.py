@@ -1,7 +1,5 @@
 """The learner on real DeepSpeed ranks, against plain PyTorch."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -12,6 +10,7 @@ from rl.config.recipe import CriticConfig
 from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
 from tests.support import models, papers
+from tests.support.batches import batch_of
 from tests.support.helpers import (
     assert_same_gradients,
     plain_grpo_gradients,
@@ -22,7 +21,6 @@ from tests.support.helpers import (
 from tests.support.ranks import Fitting, Poisoned
 from tests.unit.algorithms.test_algorithms import as_groups
 from tests.unit.learner.test_step import CLIPPED
-from tests.unit.methods.test_batches import batch_of
 
 pytestmark = pytest.mark.gpu
 GRPO, STAGES = PolicyObjective(CLIPPED), [0, 1, 2, 3]
@@ -202,16 +200,16 @@ def test_ppo_on_two_ranks_gives_tool_output_neither_loss_nor_a_step(two, tiny, p
     for sampled in (c for calls in episodes for c in calls):
         sampled.logprobs = plain_logprobs(model, [sampled]).tolist()
 
-    async def score(sequences, temperature):
-        return two.score(sequences, temperature, False)
+    def score(sequences, reference):
+        return two.score(list(sequences), 1.0, reference)
 
     two.start(tiny, critic=True, zero_stage=3)
     groups, settings = (
         as_groups([[(1.0, calls)] for calls in episodes]),
         "{use: ppo, whiten: false, advantage: {lam: 0.8}}",
     )
-    step = batch_of(groups, f"algorithm={settings}", learner=SimpleNamespace(score=score))
-    actual, _ = two.gradients(step.updates[0], step.objective, 40)
+    step = batch_of(groups, f"algorithm={settings}", score=score)
+    actual, _ = two.gradients(list(step.updates[0]), step.objective, 40)
     advantages = [papers.gae(1, [0] * sum(len(c.sampled_ids) for c in calls), 1, 0.8) for calls in episodes]
     expected = plain_grpo_gradients(model, episodes, sequences_of(model, episodes, advantages, noise=0))
     assert_same_gradients({name: actual[name] for name in expected}, expected)
