@@ -208,10 +208,10 @@ class Mirror(BucketCopy):
             else:
                 self._upload_whole(folder, list(files))
 
-        for name, (stamp, content) in infos.items():
-            if stamp and stamp != self._sent.get(name):
+        for name, (written, content) in infos.items():
+            if written and written != self._sent.get(name):
                 write_object(self.url / name, content)
-                self.stored[name] = self._sent[name] = stamp
+                self.stored[name] = self._sent[name] = written
         self._sent_versions = versions
 
     def _local_files(self) -> dict[str, Stamp]:

@@ -14,6 +14,7 @@ _OPERATIONAL = (
     *("checkpoint.every", "checkpoint.keep", "stages.*.gate"),
     *(f"rollout.{key}" for key in (*_PLACED, "backend", "engines", "env_workers", "transport", "deltas", "vllm")),
     *(f"learner.{key}" for key in (*_PLACED, "ranks", "zero_stage", "offload", "deepspeed", "compile", "timeout_s")),
+    *("learner.sequence_parallel", "learner.expert_parallel"),
     *("learner.micro_batch_tokens", "learner.activation_checkpointing"),
     *(f"frozen.*.{key}" for key in (*_PLACED, "vllm", "api_key", "concurrency", "requests_per_minute", "retries")),
     "frozen.*.request_timeout_s",

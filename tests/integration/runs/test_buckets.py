@@ -19,7 +19,18 @@ from rl.runs.storage import bucket_lease, bucket_mirror
 from rl.runs.storage.bucket_lease import LeaseLost
 from rl.runs.storage.opening import open_run, run_to_write, working_folder
 from tests.support import helpers, s3
-from tests.support.runs import assert_accounted, free_port, start_training, train, train_here, wait_for
+from tests.support.runs import (
+    BIN,
+    Started,
+    assert_accounted,
+    free_port,
+    ray_head,
+    start_training,
+    strike,
+    train,
+    train_here,
+    wait_for,
+)
 
 pytestmark = s3.needs_server
 
@@ -277,12 +288,12 @@ def test_training_outlasts_an_outage_and_every_command_reads_the_result(url, rel
 @pytest.mark.long
 def test_a_pipeline_goes_on_from_another_machine_and_runs_a_changed_stage_again(url, project, monkeypatch):
     stages = {
-        "sample": {"use": "rejection_sampling", "samples": 2, "tasks": 8, "eval": {"pass_score": -1}},
-        "imitate": {"use": "sft", "train": "sample", "steps": 2},
+        "sample": {"use": "rejection_sampling", "samples": 8, "min_reward": 0},
+        "imitate": {"use": "sft", "train": "sample", "batch_size": 2, "epochs": 1},
         "tune": {"use": "rl", "steps": 2},
         "best": {"use": "select"},
     }
-    settings = ("recipe.yaml", "runtime=local", f"run_dir={url}", {"stages": stages})
+    settings = ("recipe.yaml", "runtime=local", f"run_dir={url}", "rollout.stop=[a, e, i, o, s, t]", {"stages": stages})
     first = rl.train(*settings)
     assert (first.model / "model.safetensors").exists() and list(first.stages) == list(stages)
     assert first.stages["tune"].recipe["model"] == f"{url}/stages/imitate/model"
@@ -292,3 +303,19 @@ def test_a_pipeline_goes_on_from_another_machine_and_runs_a_changed_stage_again(
     assert {name.partition("/")[0] for name in stored(url, "discarded")} == {"001-tune", "002-best"}
     assert second.status == "finished" and "config.json" in stored(url, "discarded/001-tune/model")
     assert main(["report", url]) == 0
+
+
+@pytest.mark.long
+def test_a_job_brings_its_credentials_and_restarts_a_lost_learner_from_the_bucket(url, relay, project):
+    settings = (f"run_dir={url}", "steps=5", "checkpoint.every=2", "job.secrets=AWS_SECRET_ACCESS_KEY")
+    relay.hold = lambda request: request.startswith(("PUT", "POST")) and "step-000004/learner/rank" in request
+    with ray_head("--num-cpus=2", AWS_SECRET_ACCESS_KEY="the nodes have a wrong one") as env:
+        env["AWS_SECRET_ACCESS_KEY"] = s3.SECRET_KEY
+        with Started([BIN / "rl", "submit", "recipe.yaml", "--no-check", *settings], project, env) as job:
+            job.until(relay.is_holding.is_set)
+            relay.hold = None
+            strike(working_folder(url), "learner-0")
+            assert job.process.wait(240) == 0, job.output
+    assert "Starting the learner again from step 2" in job.output and s3.SECRET_KEY not in job.output
+    assert_accounted(downloaded(url, project / "copy"), 5)
+    assert steps(open_run(url)) == [5, 4] and "001/metrics.jsonl" in stored(url, "discarded")
