@@ -16,6 +16,8 @@ SPEED = (
     "update",
     "quickstart",
     "actors",
+    "driver",
+    "agent_episodes",
     "simulation",
     "scaling",
     "slow_tools",

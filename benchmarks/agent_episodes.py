@@ -9,9 +9,10 @@ import io
 import pickle
 import sys
 import time
+import timeit
 import tracemalloc
 from collections import defaultdict
-from statistics import median
+from statistics import fmean, median
 
 from benchmarks.measure import rounds
 from rl.core.groups import pack_and_summarise, unpack
@@ -69,15 +70,20 @@ def sizes(script: Script) -> dict[str, float]:
     }
 
 
-def spans_ms(model: ModelFiles, renderer: Renderer) -> float:
-    """For one reply of 8k tokens, with 40 spans."""
+def long_reply(model: ModelFiles, renderer: Renderer) -> dict[str, float]:
+    """Milliseconds for one reply of 8k tokens, to a prompt as long."""
     rollout, locator = Script(renderer, 1, 2 * 8192).play(), SpanLocator(model)
     width = len(rollout.episode.calls[0].text) // 40
     rollout.scores = {"steps": Score(1.0, spans=[Span(1.0, n * width, (n + 1) * width) for n in range(40)])}
-    locator.locate([rollout])  # It loads the tokenizer.
-    began = time.process_time()
-    locator.locate([rollout])
-    return 1000 * (time.process_time() - began)
+    works = {
+        "finding 40 spans": lambda: locator.locate([rollout]),
+        "writing it in full": lambda: file_of(rollout, compact=False),
+        "encoding it for a checkpoint": lambda: encode_group([rollout]),
+    }
+    return {
+        name: 1000 * median(timeit.repeat(work, timer=time.process_time, number=1, repeat=9))
+        for name, work in works.items()
+    }
 
 
 def main() -> None:
@@ -88,8 +94,10 @@ def main() -> None:
     times = [defaultdict[str, list[float]](list) for _ in scripts]
     for _ in rounds(15):
         for script, own in zip(scripts, times, strict=True):
-            for name, value in whole_way(script).items():
-                own[name].append(value)
+            # Samples of equal length, so that other processes disturb both alike.
+            repeats = [whole_way(script) for _ in range(50 // len(script.replies))]
+            for name in repeats[0]:
+                own[name].append(fmean(repeat[name] for repeat in repeats))
     few, many = (
         sizes(script) | {name: median(values) for name, values in own.items()}
         for script, own in zip(scripts, times, strict=True)
@@ -97,7 +105,8 @@ def main() -> None:
     print(f"{'':32}{'5 calls':>12}{'50 calls':>12}{'ratio':>8}")
     for name in few:
         print(f"{name:32}{few[name]:12,.1f}{many[name]:12,.1f}{many[name] / few[name]:8.1f}")
-    print(f"40 spans in a reply of 8k tokens: {spans_ms(model, renderer):.0f} ms")
+    for name, milliseconds in long_reply(model, renderer).items():
+        print(f"A reply of 8k tokens to a prompt of 8k, {name}: {milliseconds:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """From rewards to sequences whose tokens carry an advantage and a share of the loss."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -67,11 +66,7 @@ def weigh(
     tokens, weighed = sum(map(len, sequences)), []
     for sequence in sequences:
         shares = {"tokens": tokens, "sequences": len(sequences) * len(sequence), "constant": len(sequences) * limit}
-        if isinstance(sequence, StoredSequence):
-            weighed.append(dataclasses.replace(sequence, weight=1 / shares[normalise]))
-        else:
-            weighed.append(Sequence(sequence.paths, dict(sequence.fields)))
-            weighed[-1].fill("weight", 1 / shares[normalise])
+        weighed.append(sequence.weighted(1 / shares[normalise]))
     return weighed
 
 

@@ -35,13 +35,14 @@ class PrefixStore(list[Entry]):
         for parent, shared, tail in self:
             if shared and counts[parent] < shared:
                 counts.append(counts[parent])
-            else:
-                counts.append(shared + common_length(tail, items[shared : shared + len(tail)]))
+                continue
+            beside = items[shared : shared + len(tail)]
+            counts.append(shared + (len(tail) if beside == tail else common_length(tail, beside)))
         return counts
 
-    def entry_for(self, items: Any) -> Entry:
-        """`items`, as a continuation of the entry that shares the most with it. It is not added."""
-        counts = self.matches(items)
+    def entry_for(self, items: Any, counts: list[int] | None = None) -> Entry:
+        """`items`, as a continuation of the entry that shares the most with it. `counts` are its `matches`."""
+        counts = counts or self.matches(items)
         shared = max(counts, default=0)
         return Entry(counts.index(shared) if shared else -1, shared, items[shared:])
 

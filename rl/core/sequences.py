@@ -35,6 +35,12 @@ class Sequence:
     def fill(self, name: str, values: float | np.ndarray) -> None:
         self.fields[name] = np.broadcast_to(np.asarray(values, dtype=np.float32), len(self)).copy()
 
+    def weighted(self, weight: float) -> "Sequence":
+        """A copy in which each target has this share of the loss."""
+        copy = Sequence(self.paths, dict(self.fields))
+        copy.fill("weight", weight)
+        return copy
+
     @classmethod
     def of_calls(cls, calls: Iterable["Call"]) -> "Sequence":
         """Targets are the sampled ids, in order. A call that continues the one before shares its path."""

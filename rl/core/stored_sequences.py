@@ -1,7 +1,7 @@
 """Sequences as the driver holds them: where their tokens are, and what a rank must add when it loads them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,9 @@ class StoredSequence:
 
     def __len__(self) -> int:
         return self.targets
+
+    def weighted(self, weight: float) -> "StoredSequence":
+        return replace(self, weight=weight)
 
     @property
     def advantages(self) -> Moments:

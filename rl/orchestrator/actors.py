@@ -187,7 +187,7 @@ class EnvActor(_Worker):
         from rl.rollout.runner import EnvRunner, recording
 
         self._declare(frozen, owner)
-        self._runner = EnvRunner(envs)
+        self._runner, self._max_seq_len = EnvRunner(envs), max_seq_len
         self._policies = functools.partial(recording, Renderer(model, chat), max_seq_len)
         self._playing: set[asyncio.Future[list[Rollout]]] = set()
         settle_heap()
@@ -196,10 +196,13 @@ class EnvActor(_Worker):
         for group in getattr(self, "_playing", ()):
             group.cancel()
 
-    async def run_group(self, request: GroupRequest, route: Route) -> Summarised:
+    async def run_group(self, request: GroupRequest, route: Route, is_trained: bool) -> Summarised:
         if self._runner.asks_once(request.env):
             route = dataclasses.replace(route, cohort=request.seed)
-        policies = self._policies(functools.partial(self._policy.generate, route=route), request)
+        routes_from = 0 if is_trained else self._max_seq_len  # Only the learner needs the routes of a mixture.
+        policies = self._policies(
+            functools.partial(self._policy.generate, route=route, routes_from=routes_from), request
+        )
         self._playing.add(group := asyncio.ensure_future(self._runner.run_group(request, policies)))
         await asyncio.wait([group])
         self._playing.remove(group)

@@ -1,6 +1,7 @@
 """Turning a task into a graded group, on whichever workers and engines are there."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -64,10 +65,11 @@ class WorkerPool:
 
     async def run(self, request: GroupRequest, version: int, draw: Draw | None = None) -> RolloutGroup:
         """Plays and grades one group, on `version` or later ones. Without a draw, it is not for training."""
-        exact, is_trained = self._spec.deterministic, draw is not None
+        is_trained = draw is not None
         draw = draw or Draw(request.env, request.task.id, 0)
+        play = functools.partial(self._play, request, version, draw, is_trained)
         try:
-            group = await self._persist(lambda: self._play(request, version, draw), lambda g: exact or _any_error(g))
+            group = await self._persist(play, lambda played: self._spec.deterministic or _any_error(played))
         except _WorkerLost as error:
             return _lost(draw, request.task, request.episodes, error)
         return await self.graded(group, is_trained)
@@ -133,7 +135,7 @@ class WorkerPool:
                 self.registry.dismiss(role, worker, error)
                 raise _WorkerLost(error) from error
 
-    async def _play(self, request: GroupRequest, version: int, draw: Draw) -> RolloutGroup:
+    async def _play(self, request: GroupRequest, version: int, draw: Draw, is_trained: bool) -> RolloutGroup:
         versions = self._engines.versions
         await self._supervisor.background.until(
             lambda: (
@@ -151,7 +153,9 @@ class WorkerPool:
             self._worker("env", request.episodes) as worker,
         ):
             route = Route(engine, version, request.seed)
-            handle, (size, rollouts) = await worker.call_storing("run_group", request, route, timeout_s=timeout_s)
+            handle, (size, rollouts) = await worker.call_storing(
+                "run_group", request, route, is_trained, timeout_s=timeout_s
+            )
         try:
             episodes = await self.store.secure(Reference(handle, size))
         except ObjectLost as error:

@@ -20,9 +20,8 @@ _LONGEST_TOKEN = 64  # Characters, on average. Tokenizing megabytes would hold u
 
 
 class _Context(NamedTuple):
-    """What a call asks, whole and as an entry of the transcript."""
+    """The tokens of what a call asks, whole and as an entry of the transcript."""
 
-    text: str
     ids: list[int]
     entry: Entry
 
@@ -86,7 +85,10 @@ class RecordingPolicy:
             size = len(str(messages)) + len(str(tools))
             raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
         self._renderer.require_readable(calls=bool(tools))
-        context = self._context(messages, tools)
+        context_text = self._renderer.text(messages, tools) if self._exchanges else self._opening(messages, tools).text
+        matches = self._texts.matches(context_text)
+        written = self._texts.entry_for(context_text, matches)
+        context = self._context(messages, tools, context_text, matches)
         room = self._max_seq_len - len(context.ids)
         if room < 1:
             raise ContextOverflow(
@@ -101,20 +103,22 @@ class RecordingPolicy:
         assert output.finish_reason is not None
         text = self._renderer.reply_text(output.ids, sampling.stop)
         counts = len(context.ids), len(output.ids)
-        reply = self._renderer.parse(Reply(text, output.finish_reason, False, tools, *counts), context.text)
+        reply = self._renderer.parse(Reply(text, output.finish_reason, False, tools, *counts), context_text)
 
-        parent, shared, new_ids = context.entry
-        view = self._transcript.add(
-            said,
-            Entry(parent, shared, new_ids + array("i", output.ids)),
-            Sample.of(len(output.ids), output.logprobs, output.versions),
-            NO_ROUTES if output.routes is None else Entry(parent if known_routes else -1, known_routes, output.routes),
-        )
+        view = self._transcript.add(said, *self._sampled(context, output))
         self._calls[index] = call = Call.of_view(view, **vars(reply) | {"tools": offered}, train=train)
-        self._exchanges.append(_Exchange(call, len(context.text)))
-        self._texts.append(self._texts.entry_for(context.text + self._renderer.decode(output.ids)))
+        self._exchanges.append(_Exchange(call, len(context_text)))
+        self._texts.append(written._replace(tail=written.tail + self._renderer.decode(output.ids)))
         self._latest_ids = context.ids, output.ids
         return reply
+
+    def _sampled(self, context: _Context, output: Output) -> tuple[Entry, Sample, Entry]:
+        """A call's ids, sample and routes, for the transcript."""
+        parent, shared, new_ids = context.entry
+        known = self._known_routes(context)
+        ids = Entry(parent, shared, new_ids + array("i", output.ids))
+        routes = NO_ROUTES if output.routes is None else Entry(parent if known else -1, known, output.routes)
+        return ids, Sample.of(len(output.ids), output.logprobs, output.versions), routes
 
     def _offer(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
         """A copy that all calls with these tools share."""
@@ -130,22 +134,24 @@ class RecordingPolicy:
         parent, shared, _ = context.entry
         return min(shared, self._transcript.routes[parent].length, len(context.ids) - 1) if shared else 0
 
-    def _context(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> _Context:
+    def _opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Rendered:
+        key = repr((messages, tools))
+        if key not in self._contexts:
+            self._contexts[key] = self._renderer.encode(self._renderer.text(messages, tools))
+        return self._contexts[key]
+
+    def _context(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, text: str, matches: list[int]
+    ) -> _Context:
         """It begins with the ids of the longest earlier exchange that it continues, as the model sampled them."""
         if not self._exchanges:
-            key = repr((messages, tools))
-            if key not in self._contexts:
-                self._contexts[key] = self._renderer.encode(self._renderer.text(messages, tools))
-            return self._with_entry(self._contexts[key].text, self._contexts[key].ids)
-
-        text = self._renderer.text(messages, tools)
-        matches = enumerate(self._texts.matches(text))
-        continued = [(count, number) for number, count in matches if count == self._texts[number].length]
+            return self._with_entry(self._opening(messages, tools).ids)
+        continued = [(count, number) for number, count in enumerate(matches) if count == self._texts[number].length]
         verbatim = {number for _, number in continued}
         rewritten = self._respelled(messages, tools, verbatim)
         respelled = [(len(own), number) for own, number in rewritten if text.startswith(own)]
         if not (respelled or continued):
-            return self._with_entry(text, self._renderer.encode(text).ids)
+            return self._with_entry(self._renderer.encode(text).ids)
         characters, number = max([*respelled, *continued], key=lambda found: found[0])
 
         is_latest = number == len(self._exchanges) - 1
@@ -156,11 +162,11 @@ class RecordingPolicy:
         shared = len(ids)
         ids += self._renderer.continuation(ids[-1], text[characters:])
         if is_latest:  # Nothing later can share more, so there is no need to search.
-            return _Context(text, ids, Entry(number, shared, array("i", ids[shared:])))
-        return self._with_entry(text, ids)
+            return _Context(ids, Entry(number, shared, array("i", ids[shared:])))
+        return self._with_entry(ids)
 
-    def _with_entry(self, text: str, ids: list[int]) -> _Context:
-        return _Context(text, ids, self._transcript.ids.entry_for(array("i", ids)))
+    def _with_entry(self, ids: list[int]) -> _Context:
+        return _Context(ids, self._transcript.ids.entry_for(array("i", ids)))
 
     def _respelled(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, verbatim: set[int]

@@ -1,7 +1,8 @@
 """How a recipe differs from the one that a run was using, and whether the run can go on under it."""
 
 import re
-from typing import Any, NamedTuple, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -35,13 +36,20 @@ def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str,
     """A stored recipe, with the keys that have been added since, which are no change."""
     filled = dict(stored)
     for key, field in section.model_fields.items():
-        if isinstance(stored.get(key), dict) and isinstance(field.annotation, type(BaseModel)):
-            filled[key] = with_defaults(stored[key], field.annotation)
+        if isinstance(stored.get(key), dict) and (inner := _section_of(field.annotation)):
+            filled[key] = with_defaults(stored[key], inner)
         elif isinstance(stored.get(key), dict) and (each := _section_of_each(field.annotation)):
             filled[key] = {name: with_defaults(entry, each) for name, entry in stored[key].items()}
         elif key not in stored and not field.is_required():
             filled[key] = to_jsonable_python(field.default)
     return filled
+
+
+def _section_of(annotation: Any) -> type[BaseModel] | None:
+    """For a section, also one that is optional, such as `learner.lora`."""
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    kinds = (get_args(option)[0] if get_origin(option) is Annotated else option for option in options)
+    return next((kind for kind in kinds if isinstance(kind, type(BaseModel))), None)
 
 
 def _section_of_each(annotation: Any) -> type[BaseModel] | None:

@@ -1,4 +1,4 @@
-"""Stored episodes on real Ray, when the worker, the node or the writer that had them is lost."""
+"""Stored episodes on real Ray: as ranks load them, and when the worker, node or writer that had them is lost."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ from rl.orchestrator.runtime.protocol import connect, new_runtime
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.storage.episodes import read_episodes
 from rl.runs.storage.records import episode_record
-from tests.support.runs import ROOT, Started, ray_head, ray_node
+from tests.support.runs import ROOT, Started, ray_head, ray_node, rows, train, train_here
 
 IDS = list(range(100_000))  # Too many to come with a reply.
 
@@ -66,6 +66,22 @@ def test_a_group_outlives_its_worker_its_node_and_the_writer(tmp_path):
         command = [sys.executable, "-m", __name__, tmp_path]
         with Started(command, tmp_path, env | {"PYTHONPATH": str(ROOT)}) as driver:
             assert driver.process.wait(240) == 0, driver.output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_ranks_that_load_their_own_shares_train_as_one_rank_does(project, parallel):
+    """Each kind of field that the learner derives is stored by one rank, and then needed by another."""
+    settings = [
+        "algorithm={use: ppo, kl: 0.1, minibatches: 2, epochs: 2, groups_per_step: 3, group_size: 3}",
+        *("deterministic=true", "steps=2", "eval.tasks=0"),
+    ]
+    train_here(*settings, "run_dir=one")
+    train(project, *settings, "learner.ranks=2", f"learner.sequence_parallel={parallel}")
+    for one, two in zip(rows(project / "one", "metrics"), rows(project / "run", "metrics"), strict=True):
+        for key in ("reward", "trained_tokens", "loss", "grad_norm", "value_loss", "kl"):
+            assert two[key] == pytest.approx(one[key], rel=0.01, abs=1e-5), key
+        assert one["grad_norm"] > 0
 
 
 if __name__ == "__main__":

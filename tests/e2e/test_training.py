@@ -74,7 +74,7 @@ def test_an_asynchronous_run_outlives_a_stuck_engine_scales_stops_on_a_signal_an
         assert second.returncode == 2 and "another run" in second.stderr
 
         strike(run, "engine-1", signal.SIGSTOP)
-        started.until(lambda: len(events(run, "start")) == 6)
+        started.until(lambda: len(events(run, "start")) == 7)
         assert "engine-1 gave no sign of life for 10 s" in events(run, "restart")[0]["text"]
         # Engine 1 is back, one more joins, and then those two leave.
         for count in (3, 1):

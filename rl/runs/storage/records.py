@@ -14,7 +14,8 @@ def score_to_json(score: Score) -> dict[str, Any]:
 
 
 def score_from_json(saved: dict[str, Any]) -> Score:
-    return Score(**saved | {"spans": [Span(**span) for span in saved["spans"]]})
+    spans = [Span(**span) for span in saved["spans"]]
+    return Score(saved["value"], saved["error"], saved["parts"], spans, saved.get("applies", True))
 
 
 def reply_of(call: dict[str, Any]) -> Reply:

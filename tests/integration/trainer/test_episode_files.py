@@ -3,6 +3,7 @@
 import pytest
 
 import rl
+from rl.orchestrator import episode_store
 from rl.runs.folder import RunFolder
 from tests.support.helpers import write
 from tests.support.runs import assert_accounted, episodes_of, rows, train_here
@@ -41,10 +42,14 @@ def test_a_compact_run_keeps_only_the_groups_that_it_is_asked_to(project):
 
 
 @pytest.mark.long
-def test_groups_that_wait_at_a_checkpoint_are_trained_or_written_after_it_without_being_played_again(project):
+def test_groups_that_wait_at_a_checkpoint_are_trained_or_written_after_it_without_being_played_again(
+    project, monkeypatch
+):
     write(project / "talker.py", TALKER)
     settings = TALKS, "algorithm={use: dapo, group_size: 2}", "steps=6", "checkpoint={every: 1, keep: 9}"
-    train_here(*settings, "rollout.max_staleness=3")
+    monkeypatch.setattr(episode_store, "_HINT_TOKENS", 0)
+    monkeypatch.setattr(episode_store, "_HINT_RATIO", 2)
+    assert train_here(*settings, "rollout.max_staleness=3").count("episodes.format=compact") == 1
     run, folder = rl.load_run("run"), RunFolder(project / "run")
     before = {(e["task"], e["epoch"], e["episode"]): e for e in run.episodes()}
     checkpoint = max(folder.checkpoints.all(), key=lambda saved: len(saved.state()["source"]["groups"]))
