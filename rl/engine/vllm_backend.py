@@ -178,6 +178,7 @@ class VllmBackend:
             self._llm = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**engine_arguments(spec)), context)
             if spec.device == "cpu":
                 self._llm.apply_model(vllm_cpu.fuse_norms)
+                self._llm.apply_model(vllm_cpu.rotate_latent_attention_plainly)
         # Requests go straight to vLLM's core. The layer above it would build several objects for every token.
         self._client, self._core = self._llm.engine_core, self._llm.engine_core.engine_core
         self._stop_ids = stop_ids

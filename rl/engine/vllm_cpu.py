@@ -36,6 +36,15 @@ def keep_plain_experts() -> None:
     method.select_unquantized_moe_backend = select_without_lora
 
 
+def rotate_latent_attention_plainly(model: Any) -> None:
+    """Latent attention rotates keys that are a slice of a wider tensor, which the build's kernel gets wrong."""
+    from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+
+    for module in model.modules():
+        if isinstance(module, MultiHeadLatentAttentionWrapper) and module.rotary_emb is not None:
+            module.rotary_emb._forward_method = module.rotary_emb.forward_native
+
+
 def fuse_norms(model: Any) -> None:
     """The build has a kernel for them, but runs seven separate operations instead."""
     from vllm.model_executor.layers.layernorm import RMSNorm

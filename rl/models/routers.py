@@ -4,6 +4,7 @@ Families differ in how they score experts and weigh the chosen ones, but all cho
 experts]. Only that call is intercepted, so the gate weights and their gradient still come from the model's own code.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Routers:
     @classmethod
     def of(cls, config: Any) -> "Routers":
         """Runs each router without weights, and refuses a model whose choices cannot be intercepted."""
-        model = empty_decoder(config)
+        model = empty_decoder(copy.deepcopy(config))  # Building a model writes to its configuration.
         kind = model.config.model_type
         blocks = {name: module for name, module in model.named_modules() if hasattr(module, "experts")}
         if not blocks:

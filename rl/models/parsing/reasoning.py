@@ -1,5 +1,6 @@
 """Splitting a reply at the markers around its reasoning."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -15,11 +16,11 @@ class Markers:
     opening: str
     closing: str
 
-    @property
+    @functools.cached_property
     def open(self) -> str:
         return self.opening.strip()
 
-    @property
+    @functools.cached_property
     def close(self) -> str:
         return self.closing.strip()
 
@@ -58,8 +59,9 @@ def split_reasoning(text: str, opened: bool, own: Markers | None) -> tuple[str, 
     candidates = [own, *KNOWN_MARKERS] if own else KNOWN_MARKERS
     if opened:
         return _split_at(next((m for m in candidates if m.close in text), candidates[0]), text)
+    start = text.lstrip()
     for markers in candidates:
-        if text.lstrip().startswith(markers.open):
+        if start.startswith(markers.open):
             return _split_at(markers, text)
     return _split_at(own, text) if own and own.close in text else ("", text)
 

@@ -19,6 +19,7 @@ def column(project, name):
     return [row[name] for row in rows(project / "run", "metrics")]
 
 
+@pytest.mark.long
 def test_an_adapter_on_experts_trains_with_replay_resumes_and_exports(project):
     models.save(project / "model", "glm4_moe")
     train_here(*SYNCHRONOUS, *LORA, REPLAY, "steps=2")
@@ -32,7 +33,6 @@ def test_an_adapter_on_experts_trains_with_replay_resumes_and_exports(project):
         assert gap_at(run.path, 3, model) < TOLERANCE
 
 
-@pytest.mark.long
 def test_a_mixture_learns_from_stale_samples_with_its_routing_replayed(project):
     models.save(project / "model", "qwen3_moe")
     train_here("model=model", "eval.tasks=0", "rollout.max_staleness=1", REPLAY, "steps=20")
@@ -45,10 +45,10 @@ def test_a_mixture_learns_from_stale_samples_with_its_routing_replayed(project):
 @pytest.mark.long
 def test_in_bfloat16_replay_brings_the_learner_closer_to_the_engine(project):
     models.save(project / "model", "deepseek_v3")
-    for name in ("true", "false"):
-        settings = f"learner.replay_routing={name}", f"run_dir={name}", "dtype=bfloat16", "steps=1"
+    for name, replays in (("replayed", "true"), ("free", "false")):
+        settings = f"learner.replay_routing={replays}", f"run_dir={name}", "dtype=bfloat16", "steps=1"
         train_here(*SYNCHRONOUS, *settings, "rollout.max_new_tokens=48", "algorithm.kl=0.1")
-    (replayed,), (free,) = rows(project / "true", "metrics"), rows(project / "false", "metrics")
+    (replayed,), (free,) = rows(project / "replayed", "metrics"), rows(project / "free", "metrics")
     print(replayed, free)
     assert replayed["routing_mismatch"] > 0 and "routing_mismatch" not in free
     assert replayed["logprob_gap"] < free["logprob_gap"]
