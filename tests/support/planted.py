@@ -73,17 +73,18 @@ def plant_in_engine(engine):
 
 
 def plant_in_learner():
-    from rl.learner import rank, storage, zero
+    from rl.learner import checkpoint_files, rank, zero
 
     @around(zero.Sharded, "backward")
     def _(backward, self, loss, is_last):
         backward(self, loss * (float("nan") if take("nan") else 1e5 if loss and take("spike") else 1), is_last)
         hold("training")
 
-    @around(storage, "save_file")
-    def _(save_file, *arguments, **named):
-        save_file(*arguments, **named)
+    @around(checkpoint_files, "_write_pieces")
+    def _(write_pieces, *arguments):
+        entry = write_pieces(*arguments)
         hold("save")
+        return entry
 
     @around(rank.LearnerRank, "repeat")
     def _(repeat, self, sequences):

@@ -75,7 +75,7 @@ def test_a_run_resumes_after_a_grader_was_renamed_added_or_removed(project, monk
     before_steps(monkeypatch, {2: stop_with_graded_groups})
     train_here(*start, status=1)
     saved = json.loads(gzip.decompress(next(project.glob("run/checkpoints/step-*/state.json.gz")).read_bytes()))
-    assert len(saved["source"]["ready"]) >= 2
+    assert sum(not group["dropped"] for group in saved["source"]["groups"]) >= 2
 
     assert "Resuming from step 2" in train_here(*start, change)
     run = rl.load_run("run")
