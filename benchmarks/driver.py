@@ -31,9 +31,9 @@ def measure(checkout: Path, model: Path, tokens: int, steps: int) -> tuple[float
         settings = (
             f"model={model}",
             f"run_dir={metrics.parent}",
-            f"steps={_WARM_UP_STEPS + steps + 1}",
+            f"steps={_WARM_UP_STEPS + steps + 2}",
             f"algorithm={{groups_per_step: {_GROUPS}, group_size: {_GROUP_SIZE}}}",
-            f"rollout={{max_new_tokens: {tokens}, max_seq_len: {tokens + 128}, max_staleness: 0}}",
+            f"rollout={{max_new_tokens: {tokens}, max_seq_len: {tokens + 128}, max_staleness: 1}}",
             "checkpoint.every=0",
         )
         command = [sys.executable, "-m", "benchmarks.instant", workload("tiny"), *settings]
@@ -65,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = models.save(Path(scratch), max_position_embeddings=2 * max(arguments.tokens) + 256)
         for tokens in arguments.tokens:
-            steps = 20 if tokens < 1000 else 3
+            steps = 20 if tokens < 1000 else 5
             costs, rates = zip(*(measure(arguments.checkout, model, tokens, steps) for _ in rounds()), strict=True)
             print(
                 f"driver, {tokens} tokens: {spread(costs, 0)} µs of CPU for each episode, so at most "

@@ -55,6 +55,7 @@ class RecordingPolicy:
         self._exchanges: list[_Exchange] = []
         self._texts = PrefixStore()
         """Each exchange's context with its reply, as text. Both are numbered as the transcript's calls are."""
+        self._undecoded: list[tuple[Entry, list[int]]] = []
         self._latest_ids: tuple[list[int], list[int]] = [], []
         """The last exchange's context and reply. The next call most often continues them, and engines take lists."""
         self._offers: list[list[dict[str, Any]]] = []
@@ -86,6 +87,7 @@ class RecordingPolicy:
             raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
         self._renderer.require_readable(calls=bool(tools))
         context_text = self._renderer.text(messages, tools) if self._exchanges else self._opening(messages, tools).text
+        self._decode_replies()
         matches = self._texts.matches(context_text)
         written = self._texts.entry_for(context_text, matches)
         context = self._context(messages, tools, context_text, matches)
@@ -108,9 +110,15 @@ class RecordingPolicy:
         view = self._transcript.add(said, *self._sampled(context, output))
         self._calls[index] = call = Call.of_view(view, **vars(reply) | {"tools": offered}, train=train)
         self._exchanges.append(_Exchange(call, len(context_text)))
-        self._texts.append(written._replace(tail=written.tail + self._renderer.decode(output.ids)))
+        self._undecoded.append((written, output.ids))
         self._latest_ids = context.ids, output.ids
         return reply
+
+    def _decode_replies(self) -> None:
+        """Completes `_texts`. Only a later call needs that, and most episodes have none."""
+        for context, ids in self._undecoded:
+            self._texts.append(context._replace(tail=context.tail + self._renderer.decode(ids)))
+        self._undecoded.clear()
 
     def _sampled(self, context: _Context, output: Output) -> tuple[Entry, Sample, Entry]:
         """A call's ids, sample and routes, for the transcript."""
