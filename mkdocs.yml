@@ -50,9 +50,12 @@ nav:
       - Evaluation: evaluation.md
       - Debugging: debugging.md
       - Learner: learner.md
+      - Mixtures of experts: experts.md
       - GPUs: gpu.md
+      - Sizing a run: planning.md
       - Scaling: scaling.md
       - Clusters: cluster.md
+      - Object storage: storage.md
       - Fault tolerance: faults.md
       - Monitoring: monitoring.md
       - Serving: serving.md

@@ -28,7 +28,7 @@ def without(folder, modules):
 def test_it_passes_with_only_torch_transformers_and_peft(tmp_path):
     done, statuses = gpu_check(tmp_path / "out", env=without(tmp_path, ABSENT))
     assert done.returncode == 0, done.stdout + done.stderr
-    assert {part for part, status in statuses.items() if status != "ok"} == NEEDS_MORE and len(statuses) == 16
+    assert {part for part, status in statuses.items() if status != "ok"} == NEEDS_MORE and len(statuses) == 19
     assert "There is no GPU" in done.stdout and "tokens/s  MFU" in done.stdout and "(estimate" in done.stdout
 
 
