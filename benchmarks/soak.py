@@ -1,6 +1,6 @@
-"""500 steps on a tiny model while 30 actors are killed at random. It fails if anything is lost, or keeps growing.
+"""1,000 steps on a tiny model while 200 actors are killed at random. It fails if anything is lost, or keeps growing.
 
-python -m benchmarks.soak [SEED]
+python -m benchmarks.soak [SEED [KILLS]]
 """
 
 import random
@@ -18,8 +18,8 @@ from benchmarks.measure import workload
 from tests.support import models
 from tests.support.runs import Started, assert_accounted, events, rows, strike
 
-_STEPS, _KILLS = 500, 30
-_ACTORS = ("engine-0", "engine-1", "env-0", "grader-0", "learner-0")
+_STEPS, _KILLS = 1000, 200
+_ACTORS = ("engine-0", "engine-1", "env-0", "grader-0", "writer-0", "learner-0")
 _SETTINGS = (
     f"steps={_STEPS}",
     "rollout.engines=2",
@@ -40,7 +40,8 @@ def _size(folder: Path) -> float:
 
 def main() -> None:
     chance = random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)
-    due = sorted(chance.sample(range(60, _STEPS - 60), _KILLS))
+    kills = int(sys.argv[2]) if sys.argv[2:] else _KILLS
+    due = sorted(chance.sample(range(60, _STEPS - 60), kills))
     samples: list[dict[str, float]] = []
     with tempfile.TemporaryDirectory() as scratch:
         run, began = Path(scratch) / "run", time.monotonic()
@@ -60,7 +61,7 @@ def main() -> None:
                 time.sleep(chance.uniform(0.2, 0.8))  # So that a kill falls anywhere in a step.
                 last = (rows(run, "metrics") or [{"step": 0}])[-1]
                 with suppress(psutil.NoSuchProcess, ProcessLookupError):  # It is still being replaced.
-                    if due and last["step"] >= due[0] and len(events(run, "restart")) == _KILLS - len(due):
+                    if due and last["step"] >= due[0] and len(events(run, "restart")) == kills - len(due):
                         strike(run, chance.choice(_ACTORS))
                         due.pop(0)
                     elif last.get("engines") == 2:
