@@ -99,12 +99,22 @@ class FastPaths:
         except Exception as failure:
             log.warning("%s failed its trial", name, exc_info=True)
             fault = describe(failure).splitlines()[0]
+        fault = self._any_fault(fault)
         if fault:
             self.warnings.append(f"{name} does not work here, so {otherwise}: {fault}")
         else:
             log.info("%s is within %.2g of plain torch", name, error)
             self.errors[name] = error
         return not fault
+
+    def _any_fault(self, fault: str | None) -> str | None:
+        """Ranks that share a tree must choose alike, since the attention kernel decides how it is padded and split."""
+        group = self._scorer.policy.group
+        if group.size == 1:
+            return fault
+        faults: list[str | None] = [None] * group.size
+        torch.distributed.all_gather_object(faults, fault, group.process_group)
+        return next(filter(None, faults), None)
 
 
 def _has_plain_layers(backbone: Backbone) -> bool:

@@ -10,6 +10,7 @@ from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood, PolicyObjective
 from rl.core.errors import UserError
 from rl.core.sequences import Path, Sequence
+from rl.learner.fast_paths import FastPaths
 from rl.learner.step import accumulate
 from rl.learner.tree import count_nodes
 from tests.integration.learner.test_zero import EPISODES, GRPO, STAGES, assert_gradients, batch
@@ -110,6 +111,23 @@ def test_peak_activations_fall_by_two_fifths(one, two, tmp_path):
 def test_a_model_that_cannot_be_split_is_refused(two, tmp_path, family, changes, cause):
     with pytest.raises(UserError, match=rf"learner\.sequence_parallel: .*{cause}"):
         two.start(models.save(tmp_path, family, **changes), sequence_parallel=2)
+
+
+def fuse_head_unless_second(rank):
+    def compiler(function):
+        if torch.distributed.get_rank() == 1:
+            raise RuntimeError("no compiler on this node")
+        return function
+
+    paths = FastPaths(rank.scorer, torch.device(DEVICE))
+    paths.head(compiler)
+    return rank.scorer.head.is_fused, paths.warnings
+
+
+def test_a_fast_path_that_fails_on_one_rank_is_used_by_neither(two, tiny):
+    two.start(tiny, sequence_parallel=2)
+    for is_fused, (warning,) in two.each(lambda rank, _: rank.apply(fuse_head_unless_second)):
+        assert not is_fused and "no compiler on this node" in warning
 
 
 @pytest.mark.long
