@@ -13,3 +13,4 @@ rollout: {max_new_tokens: 8, max_staleness: 0}
 learner: {lr: 2e-5}
 eval: {every: 10, tasks: 120}
 checkpoint: {every: 10, keep: 1}
+episodes: {format: compact}

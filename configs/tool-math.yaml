@@ -6,6 +6,7 @@ rollout: {max_new_tokens: 512, max_seq_len: 8192, max_staleness: 4}
 learner: {lr: 1e-5, lora: {rank: 32}, activation_checkpointing: true}
 eval: {every: 25}
 checkpoint: {every: 25}
+episodes: {format: compact}
 envs:
   tool_math:
     use: tool_math

@@ -47,6 +47,8 @@ class RolloutSummary(Outcome):
     versions: set[int]
     truncated: bool
     tool_counts: tuple[int, int]
+    sampled_tokens: int
+    """Unlike `tokens`, it counts untrained calls too."""
     longest_reply: int
     surprise: float
     """The negative sum of its trained tokens' log-probabilities."""
@@ -130,6 +132,7 @@ def _summary(rollout: Rollout, views: list[CallView], saved: int) -> RolloutSumm
         versions=rollout.versions,
         truncated=rollout.truncated,
         tool_counts=rollout.tool_counts,
+        sampled_tokens=sum(call.view.sample.tokens for call in rollout.episode.calls),
         longest_reply=max((view.sample.tokens for view in views), default=0),
         surprise=-sum(sum(view.sample.logprobs) for view in views),
         cost=max(1, distinct - saved),

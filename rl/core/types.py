@@ -1,5 +1,6 @@
 """Tasks, episodes and scores: what environments, graders and the learner exchange."""
 
+import copy
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -111,7 +112,7 @@ class Reply:
 
 
 REPLY_FIELDS = tuple(own.name for own in fields(Reply))
-_attributes = vars(Reply)["__dict__"].__get__  # What `vars` would give, if `Call` did not add its unread fields.
+_attributes = vars(Reply)["__dict__"].__get__  # Like `vars`, but it leaves a call's unread lists unmade.
 
 
 @dataclass(kw_only=True)
@@ -120,6 +121,8 @@ class Call(Reply):
 
     The calls of an episode share their tokens and messages. Each list is made when it is first read.
     """
+
+    __slots__ = ("_view",)  # So that `vars` gives only the fields.
 
     messages: list[Message]
     context_ids: list[int] = field(default_factory=list)
@@ -142,8 +145,7 @@ class Call(Reply):
 
     def _intact_view(self) -> CallView | None:
         """None if it has no view, or one of the lists has been changed since it was read."""
-        stored = _attributes(self)
-        view = stored.get("_view")
+        stored, view = _attributes(self), getattr(self, "_view", None)
         if view is None or any(stored[name] != getattr(view, name)() for name in stored.keys() & LIST_FIELDS):
             return None
         return view
@@ -151,25 +153,32 @@ class Call(Reply):
     if not TYPE_CHECKING:  # Type checkers would accept any misspelt attribute.
 
         def __getattr__(self, name):
-            view = _attributes(self).get("_view")
-            if view is None or name not in LIST_FIELDS:
+            view = getattr(self, "_view", None) if name in LIST_FIELDS else None
+            if view is None:
                 raise AttributeError(f"'Call' object has no attribute {name!r}", name=name, obj=self)
-            setattr(self, name, getattr(view, name)())
+            value = getattr(view, name)()
+            # A plugin that edits one call's messages must not change those of the others.
+            setattr(self, name, copy.deepcopy(value) if name == "messages" else value)
             return getattr(self, name)
 
         @property
         def __dict__(self):
-            whole = {own.name: getattr(self, own.name) for own in fields(self)} | _attributes(self)
-            whole.pop("_view", None)
-            return whole
+            stored = _attributes(self)
+            if not stored.keys() >= set(LIST_FIELDS):
+                whole = {own.name: getattr(self, own.name) for own in fields(self)} | stored
+                stored.clear()
+                stored.update(whole)
+            return stored
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._intact_view() is None:
+        view = self._intact_view()
+        if view is None:
             return vars(self)
-        return {name: value for name, value in _attributes(self).items() if name not in LIST_FIELDS}
+        return {name: value for name, value in _attributes(self).items() if name not in LIST_FIELDS} | {"_view": view}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _attributes(self).update(state)
+        for name, value in state.items():
+            setattr(self, name, value)
 
 
 @dataclass

@@ -154,7 +154,8 @@ def _groups(run: RunFolder) -> Iterator[list[Row]]:
     """The first graded group of each task."""
     seen = set()
     for _, path in sorted(run.episode_steps("episodes").items()):
-        graded = (episode for episode in read_episodes(path) if not episode["dropped"] and episode["calls"])
+        episodes = read_episodes(path, with_context_ids=False)
+        graded = (episode for episode in episodes if not episode["dropped"] and episode["calls"])
         for (env, task, _), group in itertools.groupby(graded, lambda e: (e["env"], e["task"], e["epoch"])):
             if (env, task) not in seen:
                 seen.add((env, task))

@@ -55,12 +55,18 @@ class EpisodeStore:
     async def _ready_writer(self) -> Actor:
         """Unlike other waits, it outlasts a failure elsewhere, after which the run still saves a checkpoint."""
         self._kept = self._kept or self._supervisor.keep(_WRITER, self._start_writer, self._serve)
-        async with asyncio.timeout(START_TIMEOUT_S):
-            while not self._writer:
-                if self._kept.done():
-                    self._supervisor.background.raise_failure()
-                    raise RunError("The writer of episodes has ended.")
-                await first(self._is_up.wait(), asyncio.wait([self._kept]))
+        try:
+            async with asyncio.timeout(START_TIMEOUT_S):
+                while not self._writer:
+                    if self._kept.done():
+                        self._supervisor.background.raise_failure()
+                        raise RunError(f"{_WRITER.name} has ended.\nSee logs/{_WRITER.name}.log in the run's folder.")
+                    await first(self._is_up.wait(), asyncio.wait([self._kept]))
+        except TimeoutError as error:
+            raise RunError(
+                f"{_WRITER.name}, which writes the episodes, did not start on the driver's node within "
+                f"{START_TIMEOUT_S:g} s.\nSee logs/{_WRITER.name}.log in the run's folder."
+            ) from error
         return self._writer
 
     async def _start_writer(self, actor: Actor) -> None:

@@ -116,9 +116,12 @@ class LearnerPool:
         return (await self.score([sequence], 1.0))[0]["logprobs"].tolist()
 
     async def repeat(self, sequences: Update) -> list[np.ndarray]:
-        """One micro-batch's log-probabilities from each rank. A lone replica computes them twice."""
+        """One micro-batch's log-probabilities from each rank. Ranks that cannot check each other compute them twice."""
         results = await self._repeat_once(sequences)
-        return results if self._spec.config.replicas > 1 else results + await self._repeat_once(sequences)
+        config = self._spec.config
+        # The ranks of a replica compute together, and so do ranks that divide the experts among them.
+        are_independent = config.replicas > 1 and config.ranks > config.expert_parallel
+        return results if are_independent else results + await self._repeat_once(sequences)
 
     async def _repeat_once(self, sequences: Update) -> list[np.ndarray]:
         if not _are_stored(sequences):

@@ -129,13 +129,13 @@ class RecordingPolicy:
         return ids, Sample.of(len(output.ids), output.logprobs, output.versions), routes
 
     def _offer(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-        """A copy that all calls with these tools share."""
+        """A list of its own for the call, of schemas that all calls with these tools share."""
         if tools is None:
             return None
         tools = list(tools)
         if tools not in self._offers:
             self._offers.append(_copy(tools))
-        return self._offers[self._offers.index(tools)]
+        return list(self._offers[self._offers.index(tools)])
 
     def _known_routes(self, context: _Context) -> int:
         """How many of its positions have routes from an earlier call. The last predicts the reply, so it is new."""

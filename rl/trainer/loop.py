@@ -135,7 +135,7 @@ class Loop:
             self.probe.untrained = await self.learner.probe(self.probe.ids)
         state: dict[str, Any] = {"source": None, "elapsed_s": 0.0}
         if checkpoint:
-            state = await in_thread(checkpoint.state)
+            state = await in_thread(checkpoint.state, hurry=self.run.hurry)
             await self.learner.load(checkpoint.learner)
             if isinstance(self.source, SavesFiles):
                 state["source"] = await self.source.load(state["source"], checkpoint.path)

@@ -44,7 +44,7 @@ class Recovery:
                 return await first(loop.train(), loop.learner.watch())
             except LearnerLost as error:
                 await self._halt()
-                checkpoint = await in_thread(loop.run.checkpoints.latest, loop.display.warn)
+                checkpoint = await in_thread(loop.run.checkpoints.latest, loop.display.warn, hurry=loop.run.hurry)
                 then = f"Starting the learner again from {_name(checkpoint)}."
                 self.supervisor.count("The learner", error, "learner", then)
             except Damaged as damage:
@@ -62,14 +62,14 @@ class Recovery:
 
     async def _roll_back(self, damage: Damaged) -> Checkpoint | None:
         loop, (kind, text, since, _) = self.loop, damage.incident
-        saved, config = await in_thread(loop.run.checkpoints.whole), loop.config.guard
+        saved, config = await in_thread(loop.run.checkpoints.whole, hurry=loop.run.hurry), loop.config.guard
         spoilt = [checkpoint for checkpoint in saved if checkpoint.step >= since]
         # With no earlier one left, the oldest is still better than the start of a long run.
         if spoilt == saved and (since > loop.config.checkpoint.every or loop.run.model.exists()):
             spoilt = spoilt[:-1]
         for later in spoilt:
             await in_thread(loop.run.checkpoints.remove, later, hurry=loop.run.hurry)
-        checkpoint = await in_thread(loop.run.checkpoints.latest, loop.display.warn)
+        checkpoint = await in_thread(loop.run.checkpoints.latest, loop.display.warn, hurry=loop.run.hurry)
         ledger = (line for line in read_lines(loop.run.path / "ledger.jsonl") if line["step"] >= since)
         draws = await in_thread(trained_draws, ledger) + damage.draws
         self.rollbacks += 1

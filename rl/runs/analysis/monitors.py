@@ -181,7 +181,7 @@ def _reply(episode: Record) -> int:
 
 def _tokens(episode: Record) -> int:
     if "summary" in episode:
-        return episode["summary"].tokens
+        return episode["summary"].sampled_tokens
     return sum(len(call["sampled_ids"]) for call in episode["calls"])
 
 

@@ -34,12 +34,12 @@ class Episodes:
         paths = sorted(item for kind in ("episodes", "eval_episodes") for item in self._run.episode_steps(kind).items())
         chunks, total, allowance = [], 0, 0.0
         for step, path in paths:
-            groups = [
-                list(g) for _, g in itertools.groupby(read_episodes(path), lambda e: (e["env"], e["task"], e["epoch"]))
-            ]
-            total += sum(map(len, groups))
+            # One group at a time, since what is shown of it is far smaller than its calls' contexts.
+            records = read_episodes(path, with_context_ids=False)
+            groups = itertools.groupby(records, lambda e: (e["env"], e["task"], e["epoch"]))
+            shown = [self._group(list(group)) for _, group in groups]
+            total += sum(len(group["episodes"]) for group in shown)
             allowance += budget / len(paths)
-            shown = [self._group(group) for group in groups]
             packed = pack(shown)
             while shown and len(packed) > allowance:
                 shown.sort(key=lambda group: not any(episode["flags"] & _FAULTS for episode in group["episodes"]))

@@ -51,25 +51,33 @@ def compact_calls(calls: list[Call], with_routes: bool = False) -> list[Row]:
 
 
 def _in_one_transcript(calls: list[Call]) -> list[CallView]:
-    """The policy's own, unless the calls were made from lists, or some are missing."""
-    views = [call.view for call in calls]
-    if all(view.transcript is views[0].transcript and len(view.transcript.samples) == len(views) for view in views):
+    """The policy's own, unless the calls were made from lists, or continue one that is missing."""
+    views, earlier = [call.view for call in calls], {-1}
+    for view in views:
+        own = view.transcript
+        if (
+            own is not views[0].transcript
+            or not {own.ids[view.number].parent, own.messages[view.number].parent} <= earlier
+        ):
+            break
+        earlier.add(view.number)
+    else:
         return views
     transcript = Transcript()
     return [transcript.add_lists(*(getattr(view, name)() for name in LIST_FIELDS)) for view in views]
 
 
-def expand_calls(rows: list[Row]) -> list[Row]:
-    """From either form as JSON has it, what `full_calls` gives."""
+def expand_calls(rows: list[Row], with_context_ids: bool = True) -> list[Row]:
+    """From either form as JSON has it, what `full_calls` gives. A reader that needs no contexts gets None for them."""
     calls: list[Row] = []
     for row in rows:
         if "shared" not in row:
             calls.append(row)
             continue
-        shared, whole = row["shared"], dict(row)
+        shared, whole = row["shared"], row | {"context_ids": None}
         if "tools" in shared:
             whole["tools"] = calls[shared["tools"]]["tools"]
-        for name in ("messages", "context_ids"):
+        for name in ("messages", "context_ids") if with_context_ids else ("messages",):
             whole[name] = row[f"new_{name}"]
             if name in shared:
                 parent, count = calls[shared[name][0]], shared[name][1]
@@ -97,6 +105,6 @@ def calls_from_compact(rows: list[Row]) -> list[Call]:
         )
         reply = {name: row.get(name) for name in REPLY_FIELDS}
         if "tools" in row["shared"]:
-            reply["tools"] = calls[row["shared"]["tools"]].tools
+            reply["tools"] = list(calls[row["shared"]["tools"]].tools or ())
         calls.append(Call.of_view(view, train=row["train"], **reply))
     return calls

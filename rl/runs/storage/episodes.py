@@ -21,11 +21,11 @@ _BLOCK_BYTES = 1 << 22
 _THREADS = 4
 
 
-def read_episodes(path: Path) -> Iterator[Row]:
+def read_episodes(path: Path, with_context_ids: bool = True) -> Iterator[Row]:
     """The same rows from either format: each call has its whole context."""
     for row in read_lines(path):
         if "calls" in row:  # A method of the user's own may write any rows.
-            row["calls"] = expand_calls(row["calls"])
+            row["calls"] = expand_calls(row["calls"], with_context_ids)
         yield row
 
 

@@ -9,12 +9,13 @@ import json
 import pickle
 import random
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rl
-from rl.core.groups import pack, pack_and_summarise, unpack
+from rl.core.groups import pack, pack_and_summarise, summarise, unpack
 from rl.core.sequences import Sequence
 from rl.core.types import Draw, Rollout
 from rl.engine.protocol import Output, Sampling
@@ -22,6 +23,8 @@ from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from rl.rollout.policy import RecordingPolicy
 from rl.rollout.spans import Spelling
+from rl.runs.folder import RunFolder
+from rl.runs.report.episodes import Episodes
 from rl.runs.storage.episodes import read_episodes, write_episodes
 from rl.runs.storage.files import to_json
 from rl.runs.storage.pending import decode_group, encode_group
@@ -91,6 +94,35 @@ def test_a_call_is_still_a_dataclass_that_plugins_can_copy_and_change(branching)
         _ = first.context_id
 
 
+def test_a_plugin_that_edits_one_call_changes_no_other(branching):
+    rollout, expected = branching
+    calls = unpack(pack([rollout]))[0].episode.calls
+    for call in calls[:2]:
+        call.messages[0]["content"] += "!"
+    calls[0].tools.clear()
+    vars(calls[2]).update(text="other")
+    calls[3].__dict__["train"] = False
+    calls = pickle.loads(pickle.dumps(calls))
+    assert [call.messages[0]["content"] for call in calls[:3]] == ["hello!", "hello!", "hello"]
+    assert (calls[1].tools, calls[2].text, calls[3].train) == (TOOLS, "other", False)
+    assert calls[3].context_ids == expected[3]["context_ids"]
+
+
+def test_routes_are_saved_although_a_call_ended_after_its_episode(branching):
+    rollout, _ = branching
+    del rollout.episode.calls[4]  # The last to end.
+    (restored,) = decode_group(encode_group([rollout]))
+    for path in Sequence.of_calls(restored.trained_calls).paths:
+        np.testing.assert_array_equal(path.routes, routes_of(path.ids[:-1], 7))
+
+
+def test_the_summary_counts_untrained_calls_apart(branching):
+    rollout, expected = branching
+    (summary,) = summarise([rollout])
+    assert summary.sampled_tokens == sum(len(call["sampled_ids"]) for call in expected)
+    assert summary.tokens == summary.sampled_tokens - len(expected[2]["sampled_ids"])
+
+
 def test_each_path_has_the_routes_of_its_own_tokens_also_after_a_checkpoint(branching):
     rollout, _ = branching
     (restored,) = decode_group(encode_group([rollout]))
@@ -119,6 +151,21 @@ def test_both_formats_give_the_rows_that_the_calls_fields_give(branching, tmp_pa
     assert json.loads(gzip.decompress(full.read_bytes()))["calls"] == expected
     assert list(read_episodes(compact)) == list(read_episodes(full))
     assert next(read_episodes(full)).keys() <= episode_record(Draw("toy", "t", 0), 0, rollout).keys()
+
+
+def test_the_report_shows_both_formats_alike_without_expanding_contexts(renderer, tmp_path):
+    rollout, pages = Script(renderer, 30, 400).play(), []
+    head = {"env": "toy", "task": "t", "epoch": 0, "reward": 1.0, "scores": {}}
+    for compact in (False, True):
+        run = RunFolder(tmp_path / str(compact))
+        run.episodes_path(1).parent.mkdir(parents=True)
+        with run.episodes_path(1).open("wb") as file:
+            write_episodes(file, [(head, rollout)], compact)
+        blobs = SimpleNamespace(add=lambda packed: packed)
+        pages.append(Episodes(run, blobs, pytest.fail).gather(1e9))
+    assert pages[0] == pages[1] and pages[0]["total"] == 1
+    (row,) = read_episodes(run.episodes_path(1), with_context_ids=False)
+    assert {call["context_ids"] for call in row["calls"]} == {None}
 
 
 def test_ten_times_the_calls_cost_at_most_twelve_times_the_memory_and_disk(renderer, tmp_path):

@@ -117,9 +117,8 @@ class RayRuntime:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, spec.bundle)
         if spec.role == "writer":
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node, soft=False)
-        if (
-            is_worker or spec.role == "writer"
-        ):  # Only these are async. For any other actor, Ray would start that many threads.
+        # Only workers and the writer are async. For any other actor, Ray would start that many threads.
+        if is_worker or spec.role == "writer":
             options["max_concurrency"] = _MAX_CALLS
         elif spec.role != "learner":  # A thread for each worker's wait, and some for everything else.
             options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
