@@ -125,6 +125,9 @@ class CheckpointReader:
     def bytes_read(self) -> int:
         return self._folder.bytes_read
 
+    def names(self, kind: str) -> list[str]:
+        return [name for saved_kind, name in self._pieces if saved_kind == kind]
+
     def whole(self, kind: str, name: str) -> Tensor:
         shape = tuple(self._pieces_of(kind, name)[0].shape)
         return self.read(kind, name, shape, range(math.prod(shape))).view(shape)

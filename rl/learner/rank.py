@@ -119,7 +119,8 @@ class LearnerRank:
         warnings = [f"The learner uses plain sequences instead of prefix trees, because {obstacle}."] * bool(obstacle)
         warnings += self._speed_up(self.scorer, self._adapter)
         budget = self._token_budget() * self._group.size
-        self._division = step.Division(budget, not obstacle, self._replica, config.replicas)
+        has_mixers = any(backbone.mixers for backbone in self.scorer.backbones)
+        self._division = step.Division(budget, not obstacle, self._replica, config.replicas, has_mixers)
         for backbone in self.scorer.backbones if config.activation_checkpointing else ():
             backbone.checkpoint_activations()
         self._reference = self.sharded.forward

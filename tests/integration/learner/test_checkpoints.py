@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from rl.core.errors import RunError
 from rl.learner import checkpoint_files
 from rl.learner.storage import saved_policy, write_shards
 from rl.learner.zero import MOMENTS
@@ -109,6 +110,13 @@ def test_three_and_three_updates_equal_six_across_a_change_of_ranks(
     resumed = trained(readers, 3, 1e-3, first=3)
     error, move = (sum(np.abs(other[name] - unbroken[name]).sum() for name in start) for other in (resumed, start))
     assert error < move * 1e-3
+
+
+def test_a_trained_tensor_that_the_model_lacks_is_not_dropped_in_silence(one, tiny, tmp_path):
+    one.start(tiny, lora={"targets": ["q_proj", "v_proj"]}, critic=True).save(tmp_path)
+    assert one.start(tiny, lora={"targets": ["q_proj", "v_proj"]}).load(tmp_path) > 0
+    with pytest.raises(RunError, match=r"trained tensor policy\S*v_proj"):
+        one.start(tiny, lora={"targets": ["q_proj"]}).load(tmp_path)
 
 
 def test_format_1_loads_and_each_rank_reads_only_its_half_of_it(two, mixture, tmp_path):
