@@ -80,7 +80,7 @@ def stored_tensors(folder: Path) -> dict[str, Path]:
     if index.is_file():
         return {name: folder / file for name, file in json.loads(index.read_text())["weight_map"].items()}
     raise UserError(
-        f"model: {folder} has a vision or audio tower, and no model.safetensors to take the text decoder from.\n"
+        f"model: {folder} has no model.safetensors to take the text decoder's tensors from.\n"
         "Load it with transformers, and save it again."
     )
 

@@ -9,11 +9,14 @@ import pytest
 import torch
 
 from rl.config.recipe import LoraConfig
+from rl.core.errors import RunError
 from rl.engine.client import LocalEngine
 from rl.engine.engine import Engine
 from rl.engine.failover import FailoverClient, Route
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.engine.routes import joined
+from rl.engine.self_check import require_consistent
+from rl.engine.transformers_backend import TransformersBackend
 from rl.models.files import ModelFiles
 from rl.weights.adapters import add_adapter, peft_config
 from tests import DEVICE
@@ -132,6 +135,16 @@ def test_a_generation_that_moves_keeps_the_routes_that_it_was_sampled_with(tmp_p
     a, b = (mixtures.own_routes(models.load(folder), prompt(6) + output.ids) for folder in folders.values())
     assert len(output.ids) == 10
     np.testing.assert_array_equal(output.routes, np.concatenate([a[2:9], b[9:]]))
+
+
+def test_the_trial_at_start_up_finds_a_layer_that_was_not_recorded(tmp_path):
+    spec = EngineSpec(ModelFiles(str(models.save(tmp_path, "mixtral"))), "transformers", 24, records_routes=True)
+    backend = TransformersBackend(spec)
+    require_consistent(backend, spec)
+    take = backend._recorder.take
+    backend._recorder.take = lambda rows: take(rows) * np.array([[1], [0]], np.uint8)
+    with pytest.raises(RunError, match="did not tell the experts"):
+        require_consistent(backend, spec)
 
 
 @needs_vllm

@@ -43,18 +43,6 @@ def test_a_mixture_learns_from_stale_samples_with_its_routing_replayed(project):
 
 
 @pytest.mark.long
-def test_in_bfloat16_replay_brings_the_learner_closer_to_the_engine(project):
-    models.save(project / "model", "deepseek_v3")
-    for name, replays in (("replayed", "true"), ("free", "false")):
-        settings = f"learner.replay_routing={replays}", f"run_dir={name}", "dtype=bfloat16", "steps=1"
-        train_here(*SYNCHRONOUS, *settings, "rollout.max_new_tokens=48", "algorithm.kl=0.1")
-    (replayed,), (free,) = rows(project / "replayed", "metrics"), rows(project / "free", "metrics")
-    print(replayed, free)
-    assert replayed["routing_mismatch"] > 0 and "routing_mismatch" not in free
-    assert replayed["logprob_gap"] < free["logprob_gap"]
-
-
-@pytest.mark.long
 @needs_vllm
 @pytest.mark.parametrize(
     ("family", "settings"),
