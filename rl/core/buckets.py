@@ -150,7 +150,10 @@ def inside(location: Path | str, name: str) -> Path | str:
 
 def is_outage(error: BaseException) -> bool:
     """Whether trying again may help. pyarrow reports all that a store does wrong as an `OSError`."""
-    return isinstance(error, OSError) and not isinstance(error, FileNotFoundError) and not is_disk_full(error)
+    if not isinstance(error, OSError) or isinstance(error, FileNotFoundError):
+        return False
+    is_local = error.filename is not None or is_disk_full(error)  # A store's errors have no file name.
+    return not is_local
 
 
 def is_unreachable(error: OSError) -> bool:

@@ -284,7 +284,8 @@ class Loop:
         if self.engines and not self.config.has_learner:
             self.engines.serve_as_loaded()
             return 0
-        self._version = version = self.versions.new(self.step)
+        # In a bucket, it may have to wait for an upload.
+        self._version = version = await in_thread(self.versions.new, self.step, hurry=self.run.hurry)
         if self.engines and (is_wanted or self.source.samples or self._is_due(self.config.eval_every)):
             earlier = self._unsent or _Unsent()
             checks = self._is_due(self.config.guard.weights_every) or (has_changed and self.engines.unverified)

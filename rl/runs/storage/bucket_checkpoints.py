@@ -1,6 +1,7 @@
 """Checkpoints in a bucket. Ranks write their files in place, and the manifest is written last."""
 
 import errno
+import json
 import os
 import re
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 import xxhash
 
 from rl.core.buckets import Url
+from rl.core.errors import RunError
 from rl.core.transfers import for_each, list_files, read_object, upload, write_object
 from rl.runs.storage.bucket_copy import BucketCopy
 from rl.runs.storage.bucket_mirror import Mirror
@@ -30,8 +32,14 @@ class BucketCheckpoint(Checkpoint):
         return str(self.url / "learner")
 
     def state(self) -> dict[str, Any]:
-        """Also fetches the files beside it, to which it may refer."""
+        """Also fetches and checks the files beside it, to which it may refer."""
         self.copy.fetch([name for name in self.copy.names_under(self.path) if Path(name).parent.name != "learner"])
+        for name, checksum in json.loads(self._read(MANIFEST))["files"].items():
+            if not name.startswith("learner/") and super()._checksum(name) != checksum:
+                raise RunError(
+                    f"{self.url / name} fails its checksum.\n"
+                    f"Delete {self.url / MANIFEST} to resume from the checkpoint before."
+                )
         return super().state()
 
     def sizes(self) -> dict[str, int]:

@@ -100,6 +100,10 @@ class MirroredRunFolder(BucketRunFolder):
     def rewind(self, step: int) -> None:
         """Evaluated models are deleted instead of moved, since a bucket would have to copy them."""
         self._copy.remove_cut_uploads()
+        # The new listing can show one whose manifest arrived although the request for that seemed to fail.
+        for checkpoint in self.checkpoints.all():
+            if checkpoint.step > step:
+                self.checkpoints.remove(checkpoint)
         for path in [path for path, number in self._stored_steps().items() if number > step]:
             if path.parent.name == "evaluated":
                 self._copy.remove(path)

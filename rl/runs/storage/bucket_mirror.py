@@ -4,6 +4,7 @@ The bucket is the only truth: a working copy is made afresh at every start, so a
 is no queue. Each round uploads the files that have changed, so an outage takes no memory however long it lasts.
 """
 
+import json
 import logging
 import os
 import re
@@ -50,10 +51,12 @@ class Mirror(BucketCopy):
         self._give_up, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_uploading, name="mirror", daemon=True)
 
-    def start(self) -> None:
+    def start(self, was_killed: bool) -> None:
         remove_folder(self.root)
         self.root.mkdir(parents=True)
         (self.root / _MADE_HERE).touch()
+        if not was_killed:
+            self.change(self._mark_copied_data)
         self.remove_cut_uploads()
         self.follow_listing()
         self.fetch([name for name in self.stored if not marked_folder(name) and not _FETCHED_ON_DEMAND.match(name)])
@@ -138,6 +141,13 @@ class Mirror(BucketCopy):
 
         self.change(remove)
 
+    def _mark_copied_data(self) -> None:
+        """No upload was cut, so a `data/` without a marker came with a run that someone copied from a disk."""
+        self.list_bucket()
+        for folder in self.marked_folders():
+            if Path(folder).name == "data" and not self.is_whole(folder):
+                write_object(self.url / folder / PLAIN_MARKER, b"")
+
     def _has(self, name: str) -> bool:
         return name in self._sent or (self.root / name).exists()
 
@@ -190,9 +200,11 @@ class Mirror(BucketCopy):
         # Read before the rest and uploaded after it, so that `finished` means that all has arrived.
         paths = [*self.root.glob("stages/*/run.json"), self.root / "run.json"]
         infos = {self.name_of(path): (Stamp.of(path), path.read_bytes()) for path in paths}
-        for name in reversed(infos):
-            if name not in self.stored:  # Without one, what follows would not be known as a run's.
-                write_object(self.url / name, b"{}\n" if b'"finished"' in infos[name][1] else infos[name][1])
+        for name, (written, content) in reversed(infos.items()):
+            if json.loads(content).get("status") != "finished":  # The bucket's may still say so, in an extended run.
+                self._upload_info(name, written, content)
+            elif name not in self.stored:  # Without one, what follows would not be known as a run's.
+                write_object(self.url / name, b"{}\n")
 
         by_folder: dict[str | None, dict[str, Stamp]] = defaultdict(dict)
         for name, stamp in self._local_files().items():
@@ -209,10 +221,13 @@ class Mirror(BucketCopy):
                 self._upload_whole(folder, list(files))
 
         for name, (written, content) in infos.items():
-            if written and written != self._sent.get(name):
-                write_object(self.url / name, content)
-                self.stored[name] = self._sent[name] = written
+            self._upload_info(name, written, content)
         self._sent_versions = versions
+
+    def _upload_info(self, name: str, written: Stamp | None, content: bytes) -> None:
+        if written and written != self._sent.get(name):
+            write_object(self.url / name, content)
+            self.stored[name] = self._sent[name] = written
 
     def _local_files(self) -> dict[str, Stamp]:
         """A name with a leading dot is of something unfinished, or of use only on this machine."""

@@ -77,7 +77,7 @@ def run_to_write(run_dir: Path | str, patience_s: float, warn: Callable[[str], N
         cleanup.callback(lease.stop_renewing)
         mirror = Mirror(url, root, lease, patience_s, warn)
         cleanup.callback(mirror.stop)
-        mirror.start()
+        mirror.start(was_killed)
         run = MirroredRunFolder(root, mirror)
         if was_killed:
             for folder in (root, *root.glob("stages/*")):

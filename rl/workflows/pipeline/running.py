@@ -123,6 +123,7 @@ def _pass_on(top: RunFolder, pipeline: Pipeline) -> None:
     maker = top.stages()[makers[-1]]
     shutil.copytree(maker.fetch(maker.model), top.partial_model, copy_function=_link_or_copy)
     write_atomically(top.partial_model / "README.md", pipeline_card(top, is_policy=bool(policies)))
+    top.remove(top.model)  # In a bucket, the new files would otherwise land among the old.
     replace_folder(top.partial_model, top.model)
 
 

@@ -11,9 +11,9 @@ import pytest
 
 import rl
 from rl.cli import main
-from rl.core.buckets import BucketError, Url
-from rl.core.errors import UserError
-from rl.core.transfers import delete_object, fetch_model, list_files, read_object, staged, write_object
+from rl.core.buckets import BucketError, Url, patiently
+from rl.core.errors import RunError, UserError
+from rl.core.transfers import delete_object, fetch_model, list_files, read_object, staged, upload, write_object
 from rl.runs.folder import RunFolder, Versions
 from rl.runs.storage import bucket_lease, bucket_mirror
 from rl.runs.storage.bucket_lease import LeaseLost
@@ -123,6 +123,52 @@ def test_a_resume_removes_cut_uploads_rewinds_the_bucket_and_ignores_a_stale_cop
     assert not [name for name in stored(url) if name.startswith(("model/", "checkpoints/step-000002"))]
     assert rl.load_run(url).metrics == [{"step": 1}] and stored(url, "episodes") == ["step-000001.jsonl.gz"]
     assert stored(url, "discarded") == ["001/episodes/step-000002.jsonl.gz", "001/metrics.jsonl"]
+
+
+def test_the_samples_of_a_copied_run_are_kept_and_those_of_a_cut_upload_are_not(url):
+    place = Url.parse(url)
+    write_object(place / "run.json", b"{}")
+    write_object(place / "stages/copied/data/train.jsonl", b"rows")
+    with writing(url) as run:
+        assert (run.fetch(run.path / "stages/copied/data") / "train.jsonl").read_text() == "rows"
+        lease = read_object(place / ".lease")
+    write_object(place / "stages/cut/data/train.jsonl", b"half")
+    write_object(place / ".lease", lease)
+    with writing(url, warn=print):
+        assert [name for name in stored(url, "stages") if name.endswith(".jsonl")] == ["copied/data/train.jsonl"]
+
+
+def test_an_extended_run_stops_saying_finished_before_its_logs_grow(url, relay):
+    with writing(url) as run:
+        save(run, 1)
+        run.finish()
+    with writing(url) as run:
+        relay.requests.clear()
+        take_step(run, 2)
+    written = [request.rpartition("/")[2] for request in relay.requests if request.startswith("PUT")]
+    assert written.index("run.json") < written.index("metrics.jsonl")
+
+
+def test_a_rewind_removes_a_later_checkpoint_that_the_driver_did_not_know_to_be_whole(url):
+    with writing(url) as run:
+        save(run, 1)
+        save(run, 2)
+        del run._copy.stored["checkpoints/step-000002/manifest.json"]  # As if the store's answer had been lost.
+        run.rewind(run.checkpoints.latest(pytest.fail).step)
+    assert steps(open_run(url)) == [1]
+
+
+def test_saved_groups_that_changed_in_the_bucket_are_refused(url):
+    with writing(url) as run:
+        save(run, 1)
+    write_object(Url.parse(url) / "checkpoints/step-000001/groups.bin", b"groups of 7")
+    with pytest.raises(RunError, match=r"groups\.bin fails its checksum"):
+        open_run(url).checkpoints.latest(pytest.fail).state()
+
+
+def test_a_fault_of_the_local_disk_is_not_waited_for_as_an_outage(url, tmp_path):
+    with pytest.raises(IsADirectoryError):
+        patiently(url, lambda: upload(tmp_path, Url.parse(url) / "folder"), patience_s=3)
 
 
 def test_a_damaged_checkpoint_falls_back_and_a_rollback_reaches_the_bucket(url):
