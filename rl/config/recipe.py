@@ -330,8 +330,9 @@ class LoraConfig(Section):
     """The adapter's scaling numerator: its output is multiplied by `alpha` / `rank`."""
     targets: Strings = []
     """Layers to adapt, such as `[q_proj, v_proj]`. By default, every linear layer but the head and routers."""
-    experts: bool = False
-    """Also adapts the experts of a mixture. See docs/experts.md."""
+    experts: bool | Literal["auto"] = "auto"
+    """Whether a mixture's routed experts get an adapter too. With `auto` they do where peft would give them one. See
+    docs/experts.md."""
     export: Literal["adapter", "merged"] = "adapter"
     """What `model/` holds: an `adapter` for peft and vLLM, or a `merged` model."""
 

@@ -21,7 +21,7 @@ from rl.models.families import family_of
 from rl.models.files import ModelFiles, heads_of
 from rl.models.routers import Routers
 from rl.models.towers import decoder_config, has_tower, loads_decoder_alone
-from rl.weights.adapters import peft_config, write_adapter
+from rl.weights.adapters import adapts_experts, peft_config, write_adapter
 from rl.weights.layout import Source
 from rl.weights.naming import skeleton
 
@@ -53,7 +53,8 @@ def _merges_adapter(spec: EngineSpec) -> bool:
     """Whether the adapter is added to vLLM's weights at each update. Its kernels for adapted experts need Triton."""
     if spec.lora is None:
         return False
-    return spec.lora.experts or family_of(spec.model.config()).vllm_needs_merged_adapter
+    config = spec.model.config()
+    return family_of(config).vllm_needs_merged_adapter or adapts_experts(skeleton(config), spec.lora)
 
 
 def _cpu_cache_bytes(spec: EngineSpec) -> int:

@@ -24,6 +24,7 @@ from torch import Tensor
 from rl.core.buckets import filesystem_of, is_url, patiently
 from rl.core.disk import sync
 from rl.core.errors import RunError
+from rl.weights.expert_adapters import from_peft_layout, own_names
 
 FORMAT = 2
 BLOCK_BYTES = 1 << 20
@@ -114,6 +115,8 @@ class CheckpointReader:
         self._folder = _Folder(location, patience_s)
         self._pieces: dict[tuple[str, str], list[_Stored]] = {}
         self._block_bytes = _FLOAT_BYTES  # Without checksums, no more than the wanted elements need be read.
+        self._peft_names: dict[str, str] = {}
+        """Format 1 has an adapter's factors for experts under peft's names, and in its layout."""
         self.updates = 0
         """How many the optimizer had made. With 0, only the weights were saved."""
         if self._folder.has("learner.json"):
@@ -126,14 +129,19 @@ class CheckpointReader:
         return self._folder.bytes_read
 
     def names(self, kind: str) -> list[str]:
-        return [name for saved_kind, name in self._pieces if saved_kind == kind]
+        renamed = {in_peft: own for own, in_peft in self._peft_names.items()}
+        return [renamed.get(name, name) for saved_kind, name in self._pieces if saved_kind == kind]
 
     def whole(self, kind: str, name: str) -> Tensor:
+        if name in self._peft_names:
+            return from_peft_layout(name, self.whole(kind, self._peft_names[name]), self._adapter_rank())
         shape = tuple(self._pieces_of(kind, name)[0].shape)
         return self.read(kind, name, shape, range(math.prod(shape))).view(shape)
 
     def read(self, kind: str, name: str, shape: tuple[int, ...], span: range) -> Tensor:
         """The elements `span` of the flattened tensor, which must have been saved with this shape."""
+        if name in self._peft_names:
+            return self.whole(kind, name).reshape(shape).flatten()[span.start : span.stop]
         values, found = np.empty(len(span), np.float32), 0
         for piece in self._pieces_of(kind, name):
             if tuple(piece.shape) != shape:
@@ -148,6 +156,10 @@ class CheckpointReader:
         if found != len(span):
             raise self._folder.damaged(f"part of the {kind} of {name} is missing")
         return torch.from_numpy(values)
+
+    def _adapter_rank(self) -> int:
+        of_a_linear_layer = next(name for name in self.names("weights") if ".lora_A.default." in name)
+        return self._pieces_of("weights", of_a_linear_layer)[0].shape[0]
 
     def _pieces_of(self, kind: str, name: str) -> list[_Stored]:
         if (kind, name) not in self._pieces:
@@ -190,6 +202,7 @@ class CheckpointReader:
             for name, entry in header.items():
                 offset = _HEADER_LENGTH.size + length + entry["data_offsets"][0]
                 self._add(name, _Stored(file, offset, entry["shape"], 0, math.prod(entry["shape"])))
+        self._peft_names = {own: in_peft for in_peft, own in own_names(self.names("weights")).items()}
 
 
 class _Folder:

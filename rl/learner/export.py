@@ -86,7 +86,7 @@ def write_adapter(folder: Path, config: Any, source: ModelFiles, tensors: Tensor
 def read_adapter(folder: Path, source: ModelFiles, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
     """What `write_adapter` wrote, by the decoder's own names."""
     inner = list(names)
-    outer = map(loaded_nesting(source).outer, inner) if has_tower(source.config()) else inner
+    outer = list(map(loaded_nesting(source).outer, inner)) if has_tower(source.config()) else inner
     return zip(inner, adapters.read_adapter(folder, outer), strict=True)
 
 

@@ -37,7 +37,7 @@ class FastPaths:
         for backbone in self._scorer.backbones:
             if not backbone.shares_prefixes:
                 continue
-            options = {"has_sinks": backbone.has_sinks, "ranks": backbone.group.size}
+            options: dict[str, Any] = {"has_sinks": backbone.has_sinks, "ranks": backbone.group.size}
             trial = functools.partial(trials.attention, backbone.config, self._device, self._dtype, **options)
             if self._agree("FlexAttention", "attention runs in slower blocks", trial, (Flex, True), (Blocks, True)):
                 backbone.kernels.add(Flex)

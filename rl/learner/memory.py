@@ -42,6 +42,14 @@ class Workload:
         shapes = filter(None, (self.policy, self.reference, self.critic))
         return sum((shape.parameters for shape in shapes), Parameters())
 
+    def computed_with(self, expert_parallel: int) -> float:
+        """Of `held`, on one rank. A teacher or critic whose experts cannot be divided evenly is left whole."""
+        total = 0.0
+        for shape in filter(None, (self.policy, self.reference, self.critic)):
+            is_divided = shape.experts % expert_parallel == 0
+            total += shape.parameters.on_rank(expert_parallel if is_divided else 1)
+        return total
+
     @property
     def trained(self) -> Parameters:
         return self.policy.trained + self.critic.trained if self.critic else self.policy.trained
@@ -188,7 +196,7 @@ def _learner_state(workload: Workload, learner: "LearnerConfig") -> tuple[float,
     dtype, ranks, expert_parallel = workload.dtype, learner.ranks, learner.expert_parallel
     width, stage, trained = WIDTHS[dtype], learner.stage(dtype), workload.trained
 
-    weights = width * (workload.held.total / ranks if stage == 3 else workload.held.on_rank(expert_parallel))
+    weights = width * (workload.held.total / ranks if stage == 3 else workload.computed_with(expert_parallel))
 
     # ZeRO divides an expert's state among the ranks that hold that expert.
     groups = (trained.dense, ranks), (trained.experts / expert_parallel, ranks // expert_parallel)

@@ -27,6 +27,7 @@ from rl.learner.export import Tensors
 from rl.learner.fast_paths import speed_up
 from rl.learner.memory import token_budget
 from rl.learner.parallel.expert import check_expert_parallel, divide_experts
+from rl.learner.parallel.saved_views import free_experts_between_passes
 from rl.learner.parallel.sequence import SequenceGroup
 from rl.learner.routing import without_routes
 from rl.learner.scorer import Critic, Scorer
@@ -121,8 +122,11 @@ class LearnerRank:
         budget = self._token_budget() * self._group.size
         has_mixers = any(backbone.mixers for backbone in self.scorer.backbones)
         self._division = step.Division(budget, not obstacle, self._replica, config.replicas, has_mixers)
-        for backbone in self.scorer.backbones if config.activation_checkpointing else ():
-            backbone.checkpoint_activations()
+        for backbone in self.scorer.backbones:
+            if config.activation_checkpointing:
+                backbone.checkpoint_activations()
+            elif config.stage(spec.dtype) == 3:
+                free_experts_between_passes(backbone.model)
         self._reference = self.sharded.forward
         if spec.teacher or (spec.reference and not config.lora):
             warnings += self._build_reference(uses_trees=not obstacle)

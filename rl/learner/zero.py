@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rl.config.recipe import LearnerConfig
 from rl.core.errors import UserError
 from rl.learner.parallel.expert import announce_experts, group_of
+from rl.models.experts import stacked_experts
 from rl.weights.rendezvous import Rendezvous
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -67,6 +68,9 @@ def deepspeed_config(config: LearnerConfig, dtype: str, frozen: bool = False) ->
 def _initialize(module: nn.Module, settings: dict[str, Any], optimizer: Any = None) -> Any:
     import deepspeed
 
+    for experts in stacked_experts(module).values():
+        # ZeRO-3 requires ranks to call the same modules, but a loop calls the activation for each expert with tokens.
+        deepspeed.utils.set_z3_leaf_module(experts, True)
     exact = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
     for owner, name, buffer in exact:  # Rotary frequencies must not be rounded to bfloat16.

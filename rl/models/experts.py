@@ -34,6 +34,15 @@ def is_adapted(experts: Any) -> bool:
     return hasattr(experts, "lora_scale")
 
 
+def has_factors(experts: Any, projection: str) -> bool:
+    return hasattr(experts, factor_names(projection)[0])
+
+
+def projection_rank(projection: str, adapter_rank: int) -> int:
+    """As in peft, two projections that are fused in one weight count as two."""
+    return 2 * adapter_rank if projection == "gate_up_proj" else adapter_rank
+
+
 def use_grouped_products(experts: Any, grouped: bool) -> None:
     """One product for all experts, or else a loop over them. It holds for every layer, as they share one `config`."""
     if is_adapted(experts):
@@ -42,13 +51,13 @@ def use_grouped_products(experts: Any, grouped: bool) -> None:
         experts.config._experts_implementation = "grouped_mm" if grouped else "eager"
 
 
-def add_factors(experts: Any, rank: int, alpha: float) -> None:
+def add_factors(experts: Any, adapted: list[str], adapter_rank: int, alpha: float) -> None:
     """Gives each expert an adapter of its own, initialised as peft does a linear layer's.
 
     peft's adapter for stacked weights adds B @ A to them in every pass, and so needs a gradient of their full size.
     """
-    for projection in projections(experts):
-        base = getattr(experts, projection)
+    for projection in adapted:
+        base, rank = getattr(experts, projection), projection_rank(projection, adapter_rank)
         count, outputs, inputs = getattr(base, "ds_shape", base.shape)  # Under ZeRO-3 it is empty between uses.
         if experts.is_transposed:
             inputs, outputs = outputs, inputs
@@ -56,7 +65,7 @@ def add_factors(experts: Any, rank: int, alpha: float) -> None:
         factors = base.new_empty(count, rank, inputs).uniform_(-bound, bound), base.new_zeros(count, outputs, rank)
         for name, factor in zip(factor_names(projection), factors, strict=True):
             experts.register_parameter(name, nn.Parameter(factor))
-    experts.lora_scale, experts.lora_enabled = alpha / rank, True
+    experts.lora_scale, experts.lora_enabled = alpha / adapter_rank, True
     use_grouped_products(experts, False)
 
 
@@ -82,7 +91,7 @@ def _project(experts: Any, projection: str, rows: Tensor, expert_of_row: Tensor,
     output = product(rows, base if experts.is_transposed else base.mT)
     if experts.has_bias:
         output = output + getattr(experts, f"{projection}_bias").index_select(0, expert_of_row)
-    if not experts.lora_enabled:
+    if not (experts.lora_enabled and has_factors(experts, projection)):
         return output
     a, b = (getattr(experts, name) for name in factor_names(projection))
     if spare := -a.shape[1] % _ALIGNMENT:

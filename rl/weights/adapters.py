@@ -2,17 +2,18 @@
 
 import dataclasses
 import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rl.core.errors import UserError, nearest
-from rl.models.experts import add_factors, factor_names, is_adapted, projections, stacked_experts
+from rl.models.experts import add_factors, factor_names, has_factors, is_adapted, projections, stacked_experts
+from rl.weights.expert_adapters import adapted_projections, from_peft_layout, peft_name, peft_options, to_peft_layout
 
 if TYPE_CHECKING:
     from rl.config.recipe import LoraConfig
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 _NEVER = {"lm_head", "gate", "router"}
 # Beside stacked experts, peft takes these names to mean the experts too, as they did before transformers 5.
 _AMBIGUOUS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
-_EXPERT_FACTOR = re.compile(r"(?P<experts>.+)\.lora_(?P<factor>[AB])_(?P<projection>\w+)")
 _FILE = "adapter_model.safetensors"
 
 
@@ -41,17 +41,23 @@ def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
         if target not in linear:
             raise UserError(f"learner.lora.targets: the model has no linear layer {target}. {nearest(target, linear)}")
     targets = lora.targets or linear
+    on_experts = adapted_projections(model, lora.experts, targets)
     if stacked_experts(model):
         targets = sorted({_exact_target(name) for name in layers if name.rpartition(".")[2] in targets})
     return peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=targets,
-        target_parameters=_expert_targets(model) if lora.experts else None,
         fan_in_fan_out=isinstance(by_kind[linear[0]], Conv1D),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
+        **peft_options(model, on_experts, lora.rank, lora.alpha),
     )
+
+
+def adapts_experts(model: Any, lora: "LoraConfig") -> bool:
+    """For a model that has no adapter yet."""
+    return bool(peft_config(model, lora).target_parameters)
 
 
 def _exact_target(layer: str) -> str:
@@ -59,25 +65,16 @@ def _exact_target(layer: str) -> str:
     return ".".join(parts[-2:]) if parts[-1] in _AMBIGUOUS else parts[-1]
 
 
-def _expert_targets(model: Any) -> list[str]:
-    stacked = stacked_experts(model)
-    if not stacked:
-        raise UserError(
-            f"learner.lora.experts: {model.config.model_type} has no stacked experts that can take an adapter.\n"
-            "Set it to false."
-        )
-    name, experts = next(iter(stacked.items()))
-    return [f"{name.rpartition('.')[2]}.{projection}" for projection in projections(experts)]
-
-
 def add_adapter(model: Any, config: Any) -> None:
     """Afterwards only the adapter is trained, and so only the adapter travels."""
     import peft
 
-    peft.inject_adapter_in_model(dataclasses.replace(config, target_parameters=None), model)
+    on_linear_layers = dataclasses.replace(config, target_parameters=None, rank_pattern={}, alpha_pattern={})
+    peft.inject_adapter_in_model(on_linear_layers, model)
     if config.target_parameters:
+        adapted = [target.rpartition(".")[2] for target in config.target_parameters]
         for experts in stacked_experts(model).values():
-            add_factors(experts, config.r, config.lora_alpha)
+            add_factors(experts, adapted, config.r, config.lora_alpha)
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Any]:
@@ -112,12 +109,17 @@ class AdaptedWeight(NamedTuple):
 
     def change(self) -> Tensor:
         """What the adapter adds to the base weight, in float32."""
-        change = self.b.detach().float() @ self.a.detach().float() * self.scale
+        change = self.b.detach().float() @ (self.a.detach().float() * self.scale)
         return change.mT if self.is_transposed else change
 
     def merged(self) -> Tensor:
         """A new tensor, added in float32 and rounded once."""
-        return (self.base.detach().float() + self.change()).to(self.base.dtype)
+        if self.base.dim() == 2:
+            return (self.base.detach().float() + self.change()).to(self.base.dtype)
+        merged = torch.empty_like(self.base)
+        for expert, (base, a, b) in enumerate(zip(self.base, self.a, self.b, strict=True)):
+            merged[expert] = self._replace(base=base, a=a, b=b).merged()  # A whole layer in float32 may not fit.
+        return merged
 
 
 def adapted_weights(model: nn.Module) -> dict[str, AdaptedWeight]:
@@ -127,48 +129,29 @@ def adapted_weights(model: nn.Module) -> dict[str, AdaptedWeight]:
         a, b, scale = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
         weights[f"{name}.weight"] = AdaptedWeight(layer.base_layer.weight, a, b, scale, layer.fan_in_fan_out)
     for name, experts in stacked_experts(model).items():
-        for projection in projections(experts) if is_adapted(experts) else ():
+        for projection in projections(experts):
+            if not has_factors(experts, projection):
+                continue
             base, a, b = (getattr(experts, part) for part in (projection, *factor_names(projection)))
             weights[f"{name}.{projection}"] = AdaptedWeight(base, a, b, experts.lora_scale, experts.is_transposed)
     return weights
 
 
-def stored_name(name: str) -> str:
-    """peft's name in a file for an adapter's parameter."""
-    if found := _EXPERT_FACTOR.fullmatch(name):
-        # peft wraps the experts once for each weight, and the last one, `down_proj`, is outermost.
-        nesting = "" if found["projection"] == "down_proj" else "base_layer."
-        name = f"{found['experts']}.{nesting}lora_{found['factor']}.weight"
-    return f"base_model.model.{name.replace('.default.', '.')}"
+def _stored_name(name: str, names: Collection[str]) -> str:
+    """peft's name in a file for one of an adapter's parameters, which are `names`."""
+    return f"base_model.model.{peft_name(name, names).replace('.default.', '.')}"
 
 
 def write_adapter(folder: Path, config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """In peft's format, which vLLM reads too."""
     folder.mkdir(parents=True, exist_ok=True)
     config.save_pretrained(str(folder))
-    named = {stored_name(name): _flattened(name, tensor).to("cpu", copy=True) for name, tensor in tensors}
-    save_file(named, path := folder / _FILE)
+    copies = {name: to_peft_layout(name, tensor).to("cpu", copy=True) for name, tensor in tensors}
+    save_file({_stored_name(name, copies): tensor for name, tensor in copies.items()}, path := folder / _FILE)
     path.chmod(folder.stat().st_mode & 0o666)
 
 
-def read_adapter(folder: Path, names: Iterable[str]) -> Iterator[Tensor]:
+def read_adapter(folder: Path, names: Collection[str]) -> Iterator[Tensor]:
     """What `write_adapter` wrote under these names."""
     stored, rank = load_file(folder / _FILE), json.loads((folder / "adapter_config.json").read_text())["r"]
-    return (_by_expert(name, stored[stored_name(name)], rank) for name in names)
-
-
-def _flattened(name: str, tensor: Tensor) -> Tensor:
-    """peft holds the experts' A as [experts * rank, inputs], and their B as [outputs, rank * experts]."""
-    found = _EXPERT_FACTOR.fullmatch(name)
-    if not found:
-        return tensor
-    return tensor.flatten(0, 1) if found["factor"] == "A" else tensor.permute(1, 2, 0).flatten(1).contiguous()
-
-
-def _by_expert(name: str, tensor: Tensor, rank: int) -> Tensor:
-    found = _EXPERT_FACTOR.fullmatch(name)
-    if not found:
-        return tensor
-    if found["factor"] == "A":
-        return tensor.unflatten(0, (-1, rank))
-    return tensor.unflatten(1, (rank, -1)).permute(2, 0, 1)
+    return (from_peft_layout(name, stored[_stored_name(name, names)], rank) for name in names)

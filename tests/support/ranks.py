@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -108,7 +108,10 @@ class Ranks:
 
     def each(self, work):
         with ThreadPoolExecutor(len(self._ranks)) as pool:
-            return list(pool.map(work, self._ranks, range(len(self._ranks)), timeout=200))
+            calls = [pool.submit(work, rank, index) for index, rank in enumerate(self._ranks)]
+            for call in as_completed(calls, timeout=200):
+                call.result()  # The first error is the cause, and the other ranks only time out.
+            return [call.result() for call in calls]
 
     def __getattr__(self, method):
         return lambda *arguments: self.each(lambda rank, _: getattr(rank, method)(*arguments))[0]

@@ -6,6 +6,7 @@ from rl.models.families import family_of
 from rl.models.files import ModelFiles, is_classifier
 from rl.models.routers import Routers
 from rl.models.towers import decoder_obstacle, has_tower
+from rl.weights.adapters import adapts_experts
 from rl.weights.naming import skeleton
 
 _DEFAULT_MAX_SEQ_LEN = 4096
@@ -59,8 +60,9 @@ def require_lora(model: ModelFiles, recipe: Recipe) -> None:
     if recipe.learner.lora:
         skeleton(model.config(), recipe.learner.lora)  # It refuses unknown targets.
         may_use_vllm = recipe.rollout.backend == "vllm" or (recipe.rollout.backend == "auto" and not recipe.is_local)
-        needs_adapters = recipe.envs and may_use_vllm and not recipe.learner.lora.experts  # Those are merged.
-        if needs_adapters and not family_of(model.config()).vllm_has_lora:
+        if not (recipe.envs and may_use_vllm) or family_of(model.config()).vllm_has_lora:
+            return
+        if not adapts_experts(skeleton(model.config()), recipe.learner.lora):  # Such an adapter is merged.
             raise UserError(
                 f"learner.lora: vLLM has no adapters for {model.config().model_type}.\n"
                 "Set rollout.backend=transformers."

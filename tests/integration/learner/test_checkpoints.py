@@ -3,15 +3,18 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 
 from rl.core.errors import RunError
+from rl.core.sequences import Sequence
 from rl.learner import checkpoint_files
 from rl.learner.storage import saved_policy, write_shards
 from rl.learner.zero import MOMENTS
-from tests.integration.learner.test_zero import trained
+from tests.integration.learner.test_zero import EPISODES, trained
 from tests.support import models
+from tests.support.helpers import plain_logprobs
 from tests.support.runs import wait_for
 
 KINDS = ("weights", *MOMENTS)
@@ -117,6 +120,24 @@ def test_a_trained_tensor_that_the_model_lacks_is_not_dropped_in_silence(one, ti
     assert one.start(tiny, lora={"targets": ["q_proj", "v_proj"]}).load(tmp_path) > 0
     with pytest.raises(RunError, match=r"trained tensor policy\S*v_proj"):
         one.start(tiny, lora={"targets": ["q_proj"]}).load(tmp_path)
+
+
+@pytest.mark.parametrize("targets", [[], ["q_proj", "down_proj"], ["gate_proj", "up_proj"]], ids=str)
+def test_an_adapter_that_peft_put_on_experts_loads_from_format_1(one, tmp_path, targets):
+    folder = models.save(tmp_path / "model", "glm4_moe")
+    model, linear = models.load(folder), ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    config = peft.LoraConfig(r=4, lora_alpha=32, target_modules=targets or linear)
+    peft.inject_adapter_in_model(config, model)
+    adapter = {name: p.data.normal_(std=0.05) for name, p in model.named_parameters() if p.requires_grad}
+    assert any(".experts." in name for name in adapter)
+    write_shards(tmp_path, "weights", ((f"policy.model.{name}", tensor) for name, tensor in adapter.items()))
+    (tmp_path / "learner.json").write_text(json.dumps({"updates": 0}))
+
+    one.start(folder, lora={"rank": 4, "targets": targets}).load(tmp_path)
+    (scored,) = one.score([Sequence.of_calls(EPISODES[0])], 1.0, False)
+    one.export(tmp_path / "adapter")
+    for expected in (model, peft.PeftModel.from_pretrained(models.load(folder), tmp_path / "adapter")):
+        np.testing.assert_allclose(scored["logprobs"], plain_logprobs(expected, EPISODES[0]).detach(), atol=1e-4)
 
 
 def test_format_1_loads_and_each_rank_reads_only_its_half_of_it(two, mixture, tmp_path):

@@ -5,10 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rl.algorithms.credit import weigh
 from rl.core.sequences import Sequence
+from rl.learner.experts import group_products
 from rl.learner.parallel.expert import group_of
+from rl.models.experts import stacked_experts
 from rl.weights.naming import layout_of
 from tests.integration.learner.test_zero import ADVANTAGES, EPISODES, GRPO, assert_gradients, batch, trained
 from tests.support import models
@@ -39,6 +42,44 @@ def experts_held(rank):
 
 def published(rank):
     return {name: tensor.cpu().numpy().copy() for name, tensor in rank._tensors()}
+
+
+def experts_alive_after_a_forward_pass(rank, sequences):
+    """For each layer, whether the memory that its experts were gathered into is still there."""
+    gathered, alive = [], []
+    for experts in stacked_experts(rank._model).values():
+        experts.register_forward_pre_hook(
+            lambda module, _: gathered.append(StorageWeakRef(module.down_proj.untyped_storage()))
+        )
+    backward = rank.sharded.backward
+
+    def look_first(*arguments):
+        alive.extend(not storage.expired() for storage in gathered)
+        backward(*arguments)
+
+    rank.sharded.backward = look_first
+    rank.gradients(sequences, GRPO)
+    return alive
+
+
+def loop_over_experts(rank):
+    group_products(rank._model, False)
+
+
+@long
+def test_zero_3_bears_a_loop_over_experts_that_is_longer_on_one_rank(two, tmp_path):
+    folder = models.save(tmp_path, "glm4_moe")
+    two.start(folder, zero_stage=3).apply(loop_over_experts)
+    for _ in range(2):  # DeepSpeed compares the ranks' calls at the next pass.
+        assert_gradients(two, *batch(folder, EPISODES[2:3], [1]))
+
+
+def test_zero_3_frees_a_layers_experts_until_the_backward_pass(two, mixture):
+    spec = two.spec(mixture, zero_stage=3)
+    spec.config.deepspeed["zero_optimization"]["stage3_max_reuse_distance"] = 0  # Or it keeps a model this small.
+    two.build(spec)
+    alive = two.apply(experts_alive_after_a_forward_pass, batch(mixture)[0])
+    assert len(alive) > 1 and not any(alive)
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -69,11 +69,13 @@ def test_what_vllm_merges_is_the_merged_export(tmp_path):
     torch.testing.assert_close(dict(found), load_file(tmp_path / "merged/model.safetensors"))
 
 
-def test_routed_experts_get_an_adapter_only_on_request():
-    config = models.build("glm4_moe").config
-    names = trained_parameters(skeleton(config, LoraConfig(rank=2)))
-    assert any(".shared_experts.gate_proj." in name for name in names)
-    assert not any(".experts." in name for name in names)
+def test_routed_experts_get_an_adapter_on_request_or_where_peft_would_give_them_one():
+    def adapted(family, **settings):
+        return " ".join(trained_parameters(skeleton(models.build(family).config, LoraConfig(rank=2, **settings))))
+
+    assert ".shared_experts.gate_proj." in adapted("glm4_moe", experts=False)
+    assert ".experts." not in adapted("glm4_moe", experts=False) + adapted("glm4_moe", targets=["q_proj"])
+    assert ".experts." in adapted("glm4_moe") and ".experts." not in adapted("mixtral")
     for family in ("llama", "llama4"):
         with pytest.raises(UserError, match=r"learner.lora.experts: llama.* has no stacked experts"):
             skeleton(models.build(family).config, LORA)

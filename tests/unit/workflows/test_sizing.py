@@ -347,7 +347,7 @@ def test_expert_parallelism_divides_the_experts_that_zero_leaves_whole():
 
 def test_an_adapter_on_the_experts_is_counted():
     without, adapted = (memory_of("Qwen3-30B-A3B", lora=LoraConfig(rank=8, experts=on)) for on in (False, True))
-    added = 48 * 128 * 8 * ((2048 + 2 * 768) + (768 + 2048))
+    added = 48 * 128 * 8 * (2 * (2048 + 2 * 768) + (768 + 2048))
     assert adapted.learner_state - without.learner_state == pytest.approx(added * (2 + 20 / 8))
 
 
