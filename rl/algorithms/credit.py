@@ -1,5 +1,7 @@
 """From rewards to sequences whose tokens carry an advantage and a share of the loss."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -9,14 +11,14 @@ import torch
 from torch import Tensor
 
 from rl.core.errors import UserError, describe
-from rl.core.groups import TokenSpan
 from rl.core.sequences import Sequence
-from rl.core.stored_sequences import StoredSequence
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The GPU check uses this module where only torch and transformers are installed.
     from rl.config.recipe import OverlongConfig
+    from rl.core.groups import TokenSpan
+    from rl.core.stored_sequences import StoredSequence
 
-S = TypeVar("S", Sequence, StoredSequence)
+S = TypeVar("S", Sequence, "StoredSequence")
 Advantage = Callable[..., Tensor]
 
 
@@ -53,7 +55,7 @@ def whiten(sequences: list[StoredSequence]) -> None:
         sequence.whitening = mean, scale
 
 
-def overlong_penalty(length: int, limit: int, config: "OverlongConfig") -> float:
+def overlong_penalty(length: int, limit: int, config: OverlongConfig) -> float:
     """DAPO's: nothing until the last `buffer` tokens of the limit, then linear up to the whole penalty."""
     buffer = min(limit, config.buffer or max(1, limit // 5))
     return -config.penalty * min(1.0, max(0.0, (length - (limit - buffer)) / buffer))

@@ -9,13 +9,13 @@ import os
 import secrets
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
 from filelock import FileLock
 
 from rl.core.buckets import Url, cause_of, is_unreachable, is_url, patiently, refusal
@@ -53,7 +53,7 @@ def cache_of(url: Url, purpose: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inflight"
     root = Path(os.environ.get("RL_CACHE") or default).expanduser().absolute()
     # Two endpoints may each have a bucket of one name.
-    store = f"{url.scheme}-{xxhash.xxh32_hexdigest(url.endpoint.encode())}" if url.endpoint else url.scheme
+    store = f"{url.scheme}-{zlib.crc32(url.endpoint.encode()):08x}" if url.endpoint else url.scheme
     return root / purpose / store / url.path
 
 

@@ -10,6 +10,7 @@ from rl.algorithms.credit import weigh, with_signal
 from rl.algorithms.objective import PolicyObjective
 from rl.core.plugins import Plugin
 from rl.core.sequences import Path, Sequence
+from rl.core.stored_sequences import StoredSequence
 from rl.learner.attention import TreeAttention
 from rl.learner.fast_paths import speed_up
 from rl.learner.kernels import Flex
@@ -80,13 +81,15 @@ def test_dropout_is_off(family):
 
 def test_neither_splitting_nor_skipping_tied_groups_changes_the_gradient():
     plain, episodes = models.build().to(DEVICE), random_episodes(3)
-    sequences = sequences_of(plain, episodes, [1, -1, 0.5, -0.5] + [0] * 4 + [2, -1, -1, 0])
-    sequences = weigh(sequences)
+    advantages = [1, -1, 0.5, -0.5] + [0] * 4 + [2, -1, -1, 0]
+    sequences = weigh(sequences_of(plain, episodes, advantages))
+    stored = [StoredSequence(None, index, 1, 1, advantage) for index, advantage in enumerate(advantages)]
+    kept = [sequences[sequence.index] for sequence in with_signal(stored)]
     expected, scorer = plain_grpo_gradients(plain, episodes, sequences), scorer_of("llama")
-    assert len(with_signal(sequences)) == 7
+    assert len(kept) == 7
     for budget in (10_000, 100, 1):
         assert_same_gradients(gradients(scorer, sequences, budget)[0], expected)
-        assert_same_gradients(gradients(scorer, with_signal(sequences), budget)[0], expected)
+        assert_same_gradients(gradients(scorer, kept, budget)[0], expected)
 
 
 def test_a_sampled_eos_that_is_also_the_pad_token_gets_gradient():
