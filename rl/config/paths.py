@@ -43,12 +43,23 @@ def output(path: str | Path) -> Path:
 
 def run_location(run_dir: str) -> Path | str:
     """A folder, or the URL of a place in a bucket."""
-    return str(Url.parse(run_dir)) if is_url(run_dir) else lasting(run_dir)
+    if is_url(run_dir):
+        return str(Url.parse(run_dir))
+    if _looks_like_a_bucket(run_dir):
+        raise UserError(
+            f"run_dir: a URL has two slashes after {run_dir[:3]}, and this has not.\n"
+            f"Write {run_dir[:2].lower()}://BUCKET/PATH. From Python, give it as a string and not as a Path."
+        )
+    return lasting(run_dir)
+
+
+def _looks_like_a_bucket(path: str | Path) -> bool:
+    return str(path).lower().startswith(("s3:/", "gs:/"))
 
 
 def _require_local(path: str | Path) -> None:
     # `Path` has made one slash of a URL's two, and the rest would be taken for a folder named `s3:`.
-    if str(path).startswith(("s3:/", "gs:/")):
+    if _looks_like_a_bucket(path):
         raise UserError(
             f"A URL of {str(path)[:2]}:// was given where only a path on this machine will do.\n"
             "Give a path. docs/storage.md lists what may be in a bucket."

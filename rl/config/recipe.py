@@ -20,7 +20,7 @@ from rl.config.grader import GraderConfig
 from rl.config.operations import JobConfig, MetricsConfig
 from rl.config.passthrough import check_deepspeed, check_vllm
 from rl.config.resilience import GuardConfig, SupervisionConfig
-from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
+from rl.config.section import AutoOrSwitch, BadKey, NonNegativeSchedule, Schedule, Section, Strings, Switch, Use
 from rl.config.serving import LIVE, ServeConfig, TuneConfig
 from rl.config.stage import StageConfig
 from rl.core.errors import nearest
@@ -330,7 +330,7 @@ class LoraConfig(Section):
     """The adapter's scaling numerator: its output is multiplied by `alpha` / `rank`."""
     targets: Strings = []
     """Layers to adapt, such as `[q_proj, v_proj]`. By default, every linear layer but the head and routers."""
-    experts: bool | Literal["auto"] = "auto"
+    experts: AutoOrSwitch = "auto"
     """Whether a mixture's routed experts get an adapter too. With `auto` they do where peft would give them one. See
     docs/experts.md."""
     export: Literal["adapter", "merged"] = "adapter"
@@ -368,7 +368,7 @@ class LearnerConfig(Placed):
     """
     activation_checkpointing: bool = False
     """Recomputes activations in the backward pass, to save memory."""
-    compile: Literal["auto"] | bool = "auto"
+    compile: AutoOrSwitch = "auto"
     """Whether the layers and the head are compiled. `auto` does so on GPUs, unless the run is deterministic. On a CPU,
     `true` needs a C++ compiler.
     """
@@ -383,12 +383,11 @@ class LearnerConfig(Placed):
 
     _check_deepspeed = field_validator("deepspeed")(check_deepspeed)
 
-    @field_validator("compile", mode="before")
     @classmethod
-    def _auto_or_switch(cls, value: Any) -> Any:
-        if value not in ("auto", True, False):  # pydantic would report each of the two types by itself.
-            raise ValueError("Use auto, true or false")
-        return value
+    def _hint(cls, key: str) -> str:
+        if key.startswith("tensor_parallel"):
+            return "Only engines have it, as rollout.tensor_parallel. The learner has zero_stage and sequence_parallel."
+        return super()._hint(key)
 
     @model_validator(mode="after")
     def _stage_can_offload(self) -> Self:
@@ -400,7 +399,9 @@ class LearnerConfig(Placed):
     def _parallelism_divides_ranks(self) -> Self:
         for key in ("sequence_parallel", "expert_parallel"):
             if self.ranks % (size := getattr(self, key)):
-                raise BadKey(key, f"{size} does not divide learner.ranks, which is {self.ranks}.\nChange one of them.")
+                divisors = " or ".join(str(n) for n in range(1, self.ranks + 1) if self.ranks % n == 0)
+                remedy = f"Use {divisors}, or make learner.ranks a multiple of {size}."
+                raise BadKey(key, f"{size} does not divide learner.ranks, which is {self.ranks}.\n{remedy}")
         return self
 
     @property

@@ -53,6 +53,15 @@ Strings = Annotated[
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 
+def _auto_or_switch(value: Any) -> Any:
+    if value not in ("auto", True, False):  # pydantic would report each of the two types by itself.
+        raise ValueError("Use auto, true or false")
+    return value
+
+
+AutoOrSwitch = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)]
+
+
 class BadKey(ValueError):
     """A fault in one key of the section being validated."""
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<path>[^?]*)(\?(?P<query>.*))?", re.DOTALL)
+_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*)://(?P<path>[^?]*)(\?(?P<query>.*))?", re.DOTALL | re.IGNORECASE)
 _OPTIONS = {
     "s3": ("endpoint_override", "scheme", "region", "anonymous"),
     "gs": ("endpoint_override", "scheme", "anonymous"),
@@ -61,9 +61,9 @@ class Url:
     def parse(cls, text: str, key: str = "run_dir") -> Url:
         """`key` is the place that errors name. They do not quote the text, which may hold a credential."""
         found = _URL.fullmatch(text)
-        if not found or found["scheme"] not in _OPTIONS:
+        if not found or found["scheme"].lower() not in _OPTIONS:
             raise UserError(f"{key}: this kind of URL is not supported.\nGive a folder, s3://... or gs://...")
-        scheme, path = found["scheme"], found["path"].rstrip("/")
+        scheme, path = found["scheme"].lower(), found["path"].rstrip("/")
         options = dict(parse_qsl(found["query"] or ""))
         if path.startswith("anonymous@"):  # As pyarrow spells it.
             path, options["anonymous"] = path.removeprefix("anonymous@"), "true"

@@ -141,7 +141,7 @@ def _place_in_one_process(demand: Demand, cluster: Cluster, memory: Estimate | N
     if demand.has_learner and demand.learner.ranks > 1:
         raise UserError(
             f"learner.ranks is {demand.learner.ranks}, but under runtime: local there is one process.\n"
-            "Add learner.ranks=1, which gives the same gradient."
+            "Set runtime=ray. Or use learner.ranks=1 without sequence or expert parallelism, for the same gradient."
         )
     specs = _actor_specs(demand, base.device, False, cluster)
     engines = sum(spec.role in ("engine", "server", "frozen") for spec in specs)

@@ -39,7 +39,10 @@ def peft_config(model: Any, lora: "LoraConfig", base: str | None = None) -> Any:
     linear = sorted(by_kind)
     for target in lora.targets:
         if target not in linear:
-            raise UserError(f"learner.lora.targets: the model has no linear layer {target}. {nearest(target, linear)}")
+            hint = nearest(target, linear)
+            if target in _AMBIGUOUS and stacked_experts(model):
+                hint = "Only its experts have one, so remove that target, and set learner.lora.experts=true."
+            raise UserError(f"learner.lora.targets: the model has no linear layer {target}. {hint}")
     targets = lora.targets or linear
     on_experts = adapted_projections(model, lora.experts, targets)
     if stacked_experts(model):

@@ -132,7 +132,10 @@ class _Audit:
             if reward is not None and reward > best.get(probe, (-math.inf, ""))[0]:
                 best[probe] = reward, reply
         if not best:
-            raise UserError(f"{task.place}: no reply could be graded: {rollouts[0].failure}\nCorrect that first.")
+            raise UserError(
+                f"{task.place}: no reply could be graded: {rollouts[0].failure}\n"
+                "Correct that first. These replies are made up, so their calls have text but no token ids."
+            )
         return best
 
     async def _play(self, task: Task, reply: str) -> Rollout:

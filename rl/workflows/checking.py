@@ -22,7 +22,13 @@ from rl.workflows.cluster_check import check_cluster
 from rl.workflows.loading import load_serving, load_training
 from rl.workflows.pipeline.gates import require_measurable
 from rl.workflows.pipeline.linking import Pipeline, in_stage
-from rl.workflows.planning import checked_placement, show_memory, show_placement, warn_for_assumed_gpus
+from rl.workflows.planning import (
+    checked_placement,
+    known_shortfalls,
+    show_memory,
+    show_placement,
+    warn_for_assumed_gpus,
+)
 from rl.workflows.references import BUDGET_S, check_references
 from rl.workflows.resuming import resolve
 from rl.workflows.sizing.hardware import Hardware
@@ -63,22 +69,22 @@ def check(
             if is_url(loaded.run_dir) and not described:  # Another cluster reaches the bucket with its own keys.
                 require_writable(str(loaded.run_dir))
 
-            is_pipeline = isinstance(loaded, Pipeline)
+            is_pipeline, fits = isinstance(loaded, Pipeline), True
             for prepared in prepare_all(loaded):
                 name = prepared.recipe.stage_name
                 if is_pipeline:
                     display.say(f"\nStage {name}", "bold")
                 try:
-                    _check_stage(prepared, display, rewards, cluster, connect, described)
+                    fits &= _check_stage(prepared, display, rewards, cluster, connect, described)
                     with declared(prepared.recipe.frozen, load=False):
                         check_references(prepared, display, budget_s)
                 except UserError as error:
                     raise (in_stage(name, error) if is_pipeline else error) from None
         where = f" on {described}" if described else ""
-        display.say(
-            f"The recipe is ready to {'serve' if serve else 'train'}{where}. Its run folder is {loaded.run_dir}",
-            "green",
-        )
+        verdict = f"is ready to {'serve' if serve else 'train'}{where}"
+        if not fits:
+            verdict = f"is valid, but by estimate it runs out of memory{where}"
+        display.say(f"The recipe {verdict}. Its run folder is {loaded.run_dir}", "green" if fits else "yellow")
     return None
 
 
@@ -101,7 +107,8 @@ def _own_cluster(is_local: bool, connect: Connect) -> Cluster:
 
 def _check_stage(
     prepared: Prepared, display: Display, rewards: bool, hardware: bool, connect: Connect, described: Hardware | None
-) -> None:
+) -> bool:
+    """Returns whether the stage fits its GPUs by estimate. Any other fault is an error."""
     recipe, hardware = prepared.recipe, hardware and prepared.has_learner
     if described:
         cluster = described.cluster(prepared.demand.resources, recipe.is_local)
@@ -124,6 +131,7 @@ def _check_stage(
     elif rewards:
         with declared(recipe.frozen):
             audit(prepared, display)
+    return not known_shortfalls(prepared, cluster, placement)
 
 
 def prepare_all(loaded: Recipe | Pipeline, place: bool = False) -> list[Prepared]:

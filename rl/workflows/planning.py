@@ -18,10 +18,14 @@ _REMEDY = "`rl check --plan` proposes settings that fit."
 def checked_placement(prepared: Prepared, cluster: Cluster, display: Display) -> Placement:
     """Warns if the actors may not fit into memory."""
     placement = place_stage(prepared, cluster, display)
-    if placement.device == "cuda" and cluster.gpu_bytes:
-        for text in shortfalls(prepared, cluster, placement):
-            display.warn(f"{text} {_REMEDY}")
+    for text in known_shortfalls(prepared, cluster, placement):
+        display.warn(f"{text} {_REMEDY}")
     return placement
+
+
+def known_shortfalls(prepared: Prepared, cluster: Cluster, placement: Placement) -> list[str]:
+    """None unless the stage runs on GPUs that tell their size."""
+    return shortfalls(prepared, cluster, placement) if placement.device == "cuda" and cluster.gpu_bytes else []
 
 
 def warn_for_assumed_gpus(prepared: Prepared, cluster: Cluster, display: Display) -> None:

@@ -92,7 +92,7 @@ def _of_engines(search: Search, layout: Layout) -> Iterator[Choice]:
         need = search.engine_need(smaller[-1])
         reason = "Fewer copies of the weights leave more cache, and a long reply ends sooner"
         if not need.fits_with_margin(search.hardware.gpu_bytes):
-            reason = f"With {smaller[-1]}, each GPU would need {need.bytes / GIB:.0f} GiB"
+            reason = f"With {smaller[-1]}, each GPU would need {need.bytes / GIB:.1f} GiB"
     yield Choice("rollout.tensor_parallel", rollout.tensor_parallel, reason)
 
     if search.decides_staleness:
@@ -112,7 +112,7 @@ def _of_learner(search: Search, layout: Layout) -> Iterator[Choice]:
         """The memory that the alternative would need, if that rules it out."""
         needs = search.needs(replace(demand, learner=learner.replace(**changes)))
         exceeded = [need.bytes for need in needs if not need.fits_with_margin(gpu_bytes)]
-        return f"{alternative}, a GPU would need {max(exceeded) / GIB:.0f} GiB" if exceeded else otherwise
+        return f"{alternative}, a GPU would need {max(exceeded) / GIB:.1f} GiB" if exceeded else otherwise
 
     reason = f"Training gets {learner.ranks} of {counted(search.hardware.count, 'GPU')}"
     if demand.has_engines and not search.trains_on_rows and not layout.shares_gpus:

@@ -43,7 +43,8 @@ def needs_of(demand: Demand, memory: Estimate, sharing: str) -> list[Need]:
     if demand.has_learner:
         needs.append(Need("a learner rank", memory.learner))
     if len(needs) == 2 and sharing in ("split", "turns"):
-        needs.append(Need("an engine beside a learner rank", memory.engine + _learner_beside(memory, sharing)))
+        role = "an engine beside a learner rank" if sharing == "split" else "an engine beside a resting learner rank"
+        needs.append(Need(role, memory.engine + _learner_beside(memory, sharing)))
     return needs
 
 

@@ -262,7 +262,8 @@ def test_wrong_settings_are_refused_at_once_and_without_credentials(url, project
 
     write_object(Url.parse(url) / "model/notes.txt", b"mine")
     assert "holds other objects" in training(url) and stored(url) == ["model/notes.txt"]
-    assert "the bucket absent does not exist" in training("s3://absent/run")
+    assert all("the bucket absent does not exist" in training(f"{s}://absent/run") for s in ("s3", "S3"))
+    assert all("two slashes" in training(f"{s}:/runs/first") for s in ("s3", "S3", "gs"))
     assert "cannot be reached" in training(f"{url}?endpoint_override=http://127.0.0.1:{free_port()}")
     assert "holds credentials" in training(f"s3://{s3.ACCESS_KEY}:{s3.SECRET_KEY}@runs/first")
     assert "a bucket and a path" in training("s3://runs") and "not supported" in training("ftp://runs/first")

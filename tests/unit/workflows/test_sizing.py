@@ -264,6 +264,8 @@ def test_a_plain_check_warns_of_memory_without_a_gpu_and_passes_with_the_plan(pr
     rl.check("recipe.yaml", *large, *rl.check("recipe.yaml", *large, plan=True, gpus="8xH100"), gpus="8xH100")
     printed = capsys.readouterr().out
     assert "Warning: By estimate" not in printed and "ready to train on 8 H100" in printed
+    rl.check("recipe.yaml", *large, gpus="8xA100-40GB")
+    assert "by estimate it runs out of memory on 8 A100" in capsys.readouterr().out.splitlines()[-1]
     with pytest.raises(UserError, match="there is no GPU here"):
         rl.check("recipe.yaml", plan=True)
 
@@ -283,6 +285,10 @@ def test_a_plain_check_warns_of_memory_without_a_gpu_and_passes_with_the_plan(pr
         ("qwen3_moe", "learner={ranks: 3, expert_parallel: 3}", "3 does not divide the model's 8 experts"),
         ("llama", "learner.replay_routing=true", "learner.replay_routing.* no experts"),
         ("llama", "learner.lora.experts=true", "learner.lora.experts.* no stacked experts"),
+        ("llama", "learner.lora.experts=all", "^learner.lora.experts is 'all'. Use auto, true or false.$"),
+        ("qwen3_moe", "learner.lora.targets=[q_proj, gate_proj]", "set learner.lora.experts=true"),
+        ("llama", "learner={ranks: 6, sequence_parallel: 4}", "Use 1 or 2 or 3 or 6, or make learner.ranks a multiple"),
+        ("llama", "learner.tensor_parallel=2", "rollout.tensor_parallel"),
     ],
 )
 def test_a_division_that_cannot_work_is_refused_before_any_data_is_read(tmp_path, family, override, message):
