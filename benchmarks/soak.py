@@ -3,6 +3,7 @@
 python -m benchmarks.soak [SEED [KILLS]]
 """
 
+import os
 import random
 import sys
 import tempfile
@@ -32,9 +33,10 @@ _GROWTH = 1.15
 
 def _size(folder: Path) -> float:
     total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):  # It was pruned meanwhile.
-            total += path.stat().st_size
+    for parent, _, names in os.walk(folder):  # Unlike `rglob`, it bears a folder that is pruned meanwhile.
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).stat().st_size
     return total / 1e6
 
 

@@ -1,6 +1,7 @@
 """Reserving a run's resources on Ray, and starting its actors there."""
 
 import asyncio
+import functools
 import os
 import secrets
 import sys
@@ -61,6 +62,12 @@ def _cause_of_death(error: Exception) -> str:
     if "SYSTEM_ERROR" in str(error):
         return "it crashed, or was killed, as for lack of memory"
     return str(error).strip().splitlines()[-1][:200]
+
+
+@functools.cache
+def _remote(actor_class: type) -> Any:
+    """Ray keeps every class that it has wrapped, so wrapping one at each restart would add up."""
+    return ray.remote(actor_class)
 
 
 class RayRuntime:
@@ -124,7 +131,7 @@ class RayRuntime:
             options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
         paths = sys.path if self._cluster.embedded else []  # Other nodes have their own.
         setup = RaySetup(self._logs / f"{spec.name}.log", self.secret, self._environment(spec), hidden(), paths)
-        return RayActor(spec.name, ray.remote(actors.CLASSES[spec.role]).options(**options).remote(setup), setup.log)
+        return RayActor(spec.name, _remote(actors.CLASSES[spec.role]).options(**options).remote(setup), setup.log)
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
