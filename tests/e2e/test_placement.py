@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from rl.orchestrator.runtime.ray.cluster import loopback_environment
 from tests.integration.engine.test_engine import needs_vllm
 from tests.support.runs import Started
@@ -50,6 +52,7 @@ with connect_to_ray() as cluster:
 
 
 @needs_vllm
+@pytest.mark.long
 def test_the_gpu_recipes_are_placed_on_a_cluster_of_two_nodes_with_declared_gpus(tmp_path):
     command = [sys.executable, "-c", PLACE, "gpu-lora", "gpu-gsm8k", "gpu-dapo"]
     declared = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(8)))}  # Ray checks its count against this.
