@@ -65,9 +65,9 @@ def _cause_of_death(error: Exception) -> str:
 
 
 @functools.cache
-def _remote(actor_class: type) -> Any:
+def _remote_class(role: str) -> Any:
     """Ray keeps every class that it has wrapped, so wrapping one at each restart would add up."""
-    return ray.remote(actor_class)
+    return ray.remote(actors.CLASSES[role])
 
 
 class RayRuntime:
@@ -131,7 +131,7 @@ class RayRuntime:
             options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
         paths = sys.path if self._cluster.embedded else []  # Other nodes have their own.
         setup = RaySetup(self._logs / f"{spec.name}.log", self.secret, self._environment(spec), hidden(), paths)
-        return RayActor(spec.name, _remote(actors.CLASSES[spec.role]).options(**options).remote(setup), setup.log)
+        return RayActor(spec.name, _remote_class(spec.role).options(**options).remote(setup), setup.log)
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
