@@ -54,8 +54,10 @@ class RunActors:
         learner = asyncio.ensure_future(start("Learner", start_learner) if has_learner else start_learner())
         starting: list[Awaitable[object]] = [learner]
         if engines and workers:
-            # vLLM sizes its cache by watching the GPU's memory, which must hold still.
-            after = learner if placement.colocation else None
+            # vLLM sizes its cache by watching the GPU's memory, which must hold still. And a learner that starts adds
+            # environment variables, which can crash a thread of its process that reads one, as MKL's first call does.
+            must_wait = placement.colocation or self.supervisor.runtime.is_one_process
+            after = learner if must_wait else None
             starting.append(start("Engines", lambda: engines.start(after)))
             starting.append(start("Workers", workers.start))
         await together(starting)

@@ -85,6 +85,7 @@ class LocalRuntime:
     """See `Runtime`."""
 
     can_kill_stuck_actors = False
+    is_one_process = True
 
     def __init__(self, placement: Placement, logs: Path) -> None:
         self.placement = placement

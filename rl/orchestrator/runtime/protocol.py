@@ -17,6 +17,7 @@ class Runtime(Protocol):
     secret: bytes
     """Signs requests for weights."""
     can_kill_stuck_actors: bool
+    is_one_process: bool
 
     async def reserve(self, warn: Callable[[str], None]) -> None:
         """Waits for the placement's resources. It may settle for another `placement`, with a warning."""

@@ -116,3 +116,8 @@ def test_a_recipe_names_a_transport_of_its_own_with_its_options(project):
     assert "Warning" not in output and list(project.glob("through/share-*.pt"))
     assert max(row["logprob_gap"] for row in rows(project / "run", "metrics")) < 1e-3
     assert "Use zeromq or collective" in train_here("rollout.transport=zmq", status=2)
+
+
+def test_in_one_process_an_engine_loads_only_once_the_learner_has_set_its_variables(project):
+    printed = train_here("steps=1", "eval.tasks=0")
+    assert printed.index("Learner ready") < printed.index("Engines ready")

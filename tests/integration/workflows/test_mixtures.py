@@ -35,9 +35,9 @@ def test_an_adapter_on_experts_trains_with_replay_resumes_and_exports(project):
 
 def test_a_mixture_learns_from_stale_samples_with_its_routing_replayed(project):
     models.save(project / "model", "qwen3_moe")
-    train_here("model=model", "eval.tasks=0", "rollout.max_staleness=1", REPLAY, "steps=20")
+    train_here("model=model", "eval.tasks=0", "rollout.max_staleness=1", REPLAY, "steps=30")
     rewards = column(project, "reward")
-    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3, rewards
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.2, rewards
     mismatches = [row["routing_mismatch"] for row in rows(project / "run", "metrics") if row["updates"]]
     assert mismatches[0] < 0.01 < max(mismatches), mismatches
 

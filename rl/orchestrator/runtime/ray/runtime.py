@@ -65,15 +65,16 @@ def _cause_of_death(error: Exception) -> str:
 
 
 @functools.cache
-def _remote_class(role: str) -> Any:
+def _remote(actor_class: type) -> Any:
     """Ray keeps every class that it has wrapped, so wrapping one at each restart would add up."""
-    return ray.remote(actors.CLASSES[role])
+    return ray.remote(actor_class)
 
 
 class RayRuntime:
     """See `Runtime`."""
 
     can_kill_stuck_actors = True
+    is_one_process = False
 
     def __init__(self, placement: Placement, cluster: Cluster, logs: Path, passed_on: Sequence[str] = ()) -> None:
         """`passed_on` names the variables of this process that actors need too."""
@@ -131,7 +132,8 @@ class RayRuntime:
             options["max_concurrency"] = 2 * (len(self.placement.of("env")) + len(self.placement.of("grader"))) + 6
         paths = sys.path if self._cluster.embedded else []  # Other nodes have their own.
         setup = RaySetup(self._logs / f"{spec.name}.log", self.secret, self._environment(spec), hidden(), paths)
-        return RayActor(spec.name, _remote_class(spec.role).options(**options).remote(setup), setup.log)
+        actor_class: type = actors.CLASSES[spec.role]
+        return RayActor(spec.name, _remote(actor_class).options(**options).remote(setup), setup.log)
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
