@@ -125,7 +125,7 @@ def summarise(rollouts: list[Rollout]) -> list[RolloutSummary]:
 
 
 def _summary(rollout: Rollout, views: list[CallView], saved: int) -> RolloutSummary:
-    distinct = sum(len(view.transcript.ids[view.number].tail) for view in views)
+    distinct = sum(view.new_length for view in views)
     return RolloutSummary(
         place=rollout.place,
         tokens=rollout.tokens,

@@ -81,6 +81,11 @@ class CallView(NamedTuple):
     def context_length(self) -> int:
         return self.length - self.sample.tokens
 
+    @property
+    def new_length(self) -> int:
+        """Of the part of its context and reply that no earlier call holds."""
+        return len(self.transcript.ids[self.number].tail)
+
     def ids(self, stop: int | None = None) -> "array[int]":
         """The context and the reply, or the first `stop` of those."""
         return array("i", b"".join(self.transcript.ids.parts(self.number, stop)))

@@ -35,7 +35,7 @@ class Supervisor:
         self, runtime: Runtime, config: SupervisionConfig, background: BackgroundTasks, report: Report
     ) -> None:
         self.runtime, self.config, self.background, self.report = runtime, config, background, report
-        self.stuck_s = config.stuck_s if runtime.can_kill_stuck_actors else math.inf
+        self.stuck_s = math.inf if runtime.is_one_process else config.stuck_s  # A stuck thread cannot be killed.
         self.timeline = Timeline()
         self.heartbeats: dict[str, Any] = {}
         """What each actor said at its last heartbeat."""

@@ -84,7 +84,6 @@ def _hidden_progress_bar(make: Callable[..., Any], arguments: tuple[Any, ...], o
 class LocalRuntime:
     """See `Runtime`."""
 
-    can_kill_stuck_actors = False
     is_one_process = True
 
     def __init__(self, placement: Placement, logs: Path) -> None:

@@ -16,7 +16,6 @@ class Runtime(Protocol):
     placement: Placement
     secret: bytes
     """Signs requests for weights."""
-    can_kill_stuck_actors: bool
     is_one_process: bool
 
     async def reserve(self, warn: Callable[[str], None]) -> None:

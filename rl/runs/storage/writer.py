@@ -34,7 +34,7 @@ def add_lines(path: Path, compact: bool, lines: list[GroupLines], groups: Iterab
             for head, rollout in zip(heads, _unpacked(group, Task("", [], json.loads(data))), strict=True):
                 for view in (call.view for call in rollout.episode.calls):
                     whole += view.length
-                    distinct += len(view.transcript.ids[view.number].tail)
+                    distinct += view.new_length
                 yield head, rollout
 
     with _at_end(path) as file:

@@ -73,7 +73,6 @@ def _remote(actor_class: type) -> Any:
 class RayRuntime:
     """See `Runtime`."""
 
-    can_kill_stuck_actors = True
     is_one_process = False
 
     def __init__(self, placement: Placement, cluster: Cluster, logs: Path, passed_on: Sequence[str] = ()) -> None:
