@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.synthetic import random_groups
 from rl.algorithms.objective import PolicyObjective
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.plugins import Plugin
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.models.files import ModelFiles

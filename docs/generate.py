@@ -25,7 +25,8 @@ from pydantic.fields import FieldInfo
 
 import rl
 from rl.cli import build_parser
-from rl.config.recipe import Placed, Recipe
+from rl.config.placed import Placed
+from rl.config.recipe import Recipe
 from rl.config.section import Schedule, Section, Switch, Use
 from rl.config.stage import StageConfig
 from rl.core.plugins import Kind, Plugin, path_kind

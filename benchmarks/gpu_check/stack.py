@@ -24,7 +24,7 @@ _SETTINGS = ({"zero_stage": 2}, {"zero_stage": 3, "activation_checkpointing": Tr
 
 
 def _spec(folder: str, device: torch.device, **settings: Any) -> Any:
-    from rl.config.recipe import LearnerConfig
+    from rl.config.learner import LearnerConfig
     from rl.learner.rank import LearnerSpec
 
     config = LearnerConfig(timeout_s=_TIMEOUT_S, **settings)

@@ -14,7 +14,7 @@ from rl.core.errors import UserError, describe
 from rl.core.sequences import Sequence
 
 if TYPE_CHECKING:  # The GPU check uses this module where only torch and transformers are installed.
-    from rl.config.recipe import OverlongConfig
+    from rl.config.algorithm import OverlongConfig
     from rl.core.groups import TokenSpan
     from rl.core.stored_sequences import StoredSequence
 

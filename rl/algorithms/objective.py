@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl.algorithms.losses import clipped_value, kl
-from rl.config.recipe import CriticConfig
+from rl.config.algorithm import CriticConfig
 from rl.core.api import Tokens
 from rl.core.errors import UserError, describe
 from rl.core.plugins import Plugin

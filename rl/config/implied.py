@@ -1,6 +1,7 @@
 """What some keys of a recipe, or serving, imply for the rest of it."""
 
-from rl.config.recipe import CorrectionConfig, Recipe
+from rl.config.algorithm import CorrectionConfig
+from rl.config.recipe import Recipe
 from rl.config.serving import ENDLESS, LIVE
 from rl.core.errors import UserError
 
@@ -26,6 +27,8 @@ def for_serving(recipe: Recipe) -> Recipe:
         raise UserError(f"envs.{LIVE}: this name stands for the traffic.\nRename the environment.")
     if recipe.deterministic:
         raise UserError("deterministic: traffic cannot be repeated.\nRemove it.")
+    if not recipe.rollout.temperature.is_constant:
+        raise UserError("rollout.temperature: a server has no last step for a schedule to reach.\nUse a number.")
     if not every:
         raise UserError("eval.every is 0, so no version could pass the gate.\nSet it to a number of steps, such as 10.")
     max_staleness = serve.max_staleness or 4 * every

@@ -175,7 +175,7 @@ class Schedule(Section):
 
     @model_serializer(mode="wrap")
     def _as_typed(self, dump: Any) -> Any:
-        return self.value if self.schedule == "constant" and not self.warmup else dump(self)
+        return self.value if self.is_constant else dump(self)
 
     def at(self, step: int, run_steps: int) -> float:
         """The value after `step` completed steps. It reaches `final` when the last one is complete."""
@@ -188,6 +188,16 @@ class Schedule(Section):
         progress = min(1.0, max(0.0, (step - start) / max(1, end - start)))
         left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
         return self.final + (self.value - self.final) * left
+
+    @property
+    def is_constant(self) -> bool:
+        return self.schedule == "constant" and not self.warmup
+
+    @property
+    def extremes(self) -> tuple[float, ...]:
+        """Every value that it takes lies between two of these."""
+        first = self.value / max(1, self.warmup)
+        return (first, self.value) if self.schedule == "constant" else (first, self.value, self.final)
 
     @property
     def is_zero(self) -> bool:

@@ -21,7 +21,19 @@ from rl.core.errors import UserError, describe, nearest
 from rl.core.objects import KEEP_OBJECT, ObjectName
 
 Kind = Literal[
-    "env", "grader", "algorithm", "advantage", "loss", "correction", "sandbox", "method", "transport", "parser"
+    "env",
+    "grader",
+    "algorithm",
+    "advantage",
+    "loss",
+    "correction",
+    "sandbox",
+    "method",
+    "transport",
+    "parser",
+    "optimizer",
+    "curriculum",
+    "callback",
 ]
 
 _DATA_SOURCE = "a data file, relative to the recipe, or the name of a data set on the hub"

@@ -10,7 +10,8 @@ import numpy as np
 from rl.models.files import ModelFiles
 
 if TYPE_CHECKING:
-    from rl.config.recipe import LoraConfig
+    from rl.config.learner import LoraConfig
+    from rl.config.rollout import RolloutConfig
     from rl.core.types import FinishReason
     from rl.weights.layout import Source
 
@@ -34,6 +35,12 @@ class Sampling:
     top_k: int = 0
     stop: tuple[str, ...] = ()
     reading: Reading | None = None
+
+    @classmethod
+    def for_training(cls, config: "RolloutConfig", step: int = 0, steps: int | None = None) -> "Sampling":
+        """After `step` of a run's `steps`. Without those, a scheduled temperature is at its `value`."""
+        temperature = config.temperature.at(step, steps) if steps else config.temperature.value
+        return cls(config.max_new_tokens, temperature, config.top_p, max(0, config.top_k), tuple(config.stop))
 
     def narrowed(self, max_new_tokens: int, stop: Iterable[str]) -> "Sampling":
         """With one call's own limit, and its further stop strings."""

@@ -30,7 +30,7 @@ from rl.weights.naming import published_form, skeleton
 from rl.weights.stored import merged_with_stored
 
 if TYPE_CHECKING:
-    from rl.config.recipe import LoraConfig
+    from rl.config.learner import LoraConfig
 
 # vLLM warns of rotary tables and tied heads, which have no weights of their own. A real gap raises an error below.
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(

@@ -9,7 +9,7 @@ from rl.learner.shape import ModelShape, Parameters, active_experts, first_field
 from rl.models.files import heads_of
 
 if TYPE_CHECKING:
-    from rl.config.recipe import LearnerConfig
+    from rl.config.learner import LearnerConfig
 
 GIB = 1 << 30
 ASSUMED_GPU_BYTES = 80 * GIB

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rl.algorithms.objective import Likelihood
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.buckets import require_writable
 from rl.core.heap import reuse_freed_memory, settle_heap
 from rl.core.plugins import Plugin

@@ -14,7 +14,7 @@ from rl.models.towers import decoder_obstacle, text_config
 from rl.weights.naming import skeleton
 
 if TYPE_CHECKING:
-    from rl.config.recipe import LoraConfig
+    from rl.config.learner import LoraConfig
 
 _MOST_RECENT = 32
 _WITHOUT_CACHE = {"linear_attention", "conv", "mamba", "mlp", "moe"}  # Kinds in a configuration's `layer_types`.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError
 from rl.learner.parallel.expert import announce_experts, group_of
 from rl.models.experts import stacked_experts

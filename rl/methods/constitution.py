@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from rl.config.env import EnvConfig
 from rl.config.grader import GraderConfig
-from rl.config.recipe import EnvConfig, Recipe
+from rl.config.recipe import Recipe
 from rl.config.section import BadKey, Schedule, Strings
 from rl.core.errors import UserError, nearest
 from rl.methods.base import Artifact

@@ -100,7 +100,7 @@ class Distillation(Method[DistillConfig]):
         """On the student's own samples. Higher scores are better everywhere, so the score is the negative."""
         assert actors.workers
         config, seed = prepared.recipe.rollout, prepared.recipe.seed
-        sampling = Sampling(config.max_new_tokens, config.temperature, stop=tuple(config.stop))
+        sampling = Sampling.for_training(config)
         groups = await together(
             actors.workers.run(GroupRequest(env, task, 1, sampling, derive_seed(seed, "kl", env, task.id)), version)
             for env, tasks in prepared.held_out.items()
@@ -111,7 +111,7 @@ class Distillation(Method[DistillConfig]):
             error = groups[0].rollouts[0].error
             raise RunError(f"No held-out episode has any tokens. The first: {error}\nCorrect that.")
         async with learners_turn(actors.learner, actors.engines):
-            means = await _add_teachers_lead(sequences, actors.learner, config.temperature)
+            means = await _add_teachers_lead(sequences, actors.learner, sampling.temperature)
 
         low, high = student_interval(means)
         row = {"env": self.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
@@ -144,7 +144,7 @@ class DistillationSource(RolloutSource):
         await super()._credit(groups, step)
         episodes = [episode for group in groups for episode in group if episode.rollout.tokens]
         sequences = [episode.sequence for episode in episodes]
-        leads = await _add_teachers_lead(sequences, self._learner, self._rollout.temperature, self._reward_weight)
+        leads = await _add_teachers_lead(sequences, self._learner, self._temperature(step), self._reward_weight)
         for episode in episodes:
             episode.advantage = episode.sequence.advantages.mean
         self._kl = -fmean(leads, [len(sequence) for sequence in sequences])

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat
 
 from rl.algorithms.preferences import OutcomeReward, ProcessReward
-from rl.config.recipe import CriticConfig, Recipe
+from rl.config.algorithm import CriticConfig
+from rl.config.recipe import Recipe
 from rl.config.section import NonNegativeSchedule, Schedule
 from rl.core.sequences import Sequence
 from rl.learner.step import Objective, Outputs

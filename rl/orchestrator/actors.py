@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from rl.config.chat import ChatConfig
+    from rl.config.env import EnvConfig
     from rl.config.grader import GraderConfig
-    from rl.config.recipe import EnvConfig, FrozenConfig
+    from rl.config.recipe import FrozenConfig
     from rl.core.groups import Summarised
     from rl.core.stored_sequences import StoredSequence
     from rl.core.types import Rollout, Score, Task

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from rl.config.recipe import FrozenConfig, LearnerConfig, RolloutConfig
+from rl.config.learner import LearnerConfig
+from rl.config.recipe import FrozenConfig
+from rl.config.rollout import RolloutConfig
 from rl.learner.memory import Estimate, Workload, estimate
 
 

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rl.config.recipe import AlgorithmConfig, EnvConfig, RolloutConfig
+from rl.config.algorithm import AlgorithmConfig
+from rl.config.env import CurriculumConfig, EnvConfig
+from rl.config.rollout import RolloutConfig
 from rl.core.concurrency import cancel
 from rl.core.errors import RunError
 from rl.core.groups import RolloutGroup
@@ -78,8 +80,6 @@ class Dispatcher:
         self._config, self._tasks, self._steps_of = config, tasks, steps_of
         self._engines, self._workers, self._background = engines, workers, background
         self.store = workers.store
-        rollout = config.rollout
-        self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop=tuple(rollout.stop))
         self._playing: set[asyncio.Task[None]] = set()
         self.restore(None, 0, {})
         engines.on_update = self._admit_when_level
@@ -129,7 +129,8 @@ class Dispatcher:
 
     async def _play(self, draw: Draw, version: int) -> None:
         task, seed = self._tasks[draw.env][draw.task], derive_seed(self._config.seed, *draw)
-        request = GroupRequest(draw.env, task, self._config.algorithm.group_size, self._sampling, seed)
+        sampling = Sampling.for_training(self._config.rollout, self._steps_of[version], self._config.steps)
+        request = GroupRequest(draw.env, task, self._config.algorithm.group_size, sampling, seed)
         group = await self._workers.run(request, version, draw)
         self._failures.record(draw.env, group.rollouts)
         algorithm = self._config.algorithm
@@ -157,7 +158,7 @@ class Dispatcher:
 
     def _require_progress(self, reason: str) -> None:
         algorithm, rollout = self._config.algorithm, self._config.rollout
-        ahead = algorithm.groups_per_step * (rollout.max_staleness + 1)
+        ahead = algorithm.groups_per_step * (rollout.most_staleness + 1)
         played = sum(bool(group.rollouts) for group in self._dropped)
         if algorithm.refill and played > algorithm.refill.max_batches * ahead:
             raise RunError(
@@ -205,9 +206,13 @@ class Dispatcher:
         """Graded groups that still fit are kept. Every other open draw is played again. No state is the run's start."""
         config, algorithm = self._config, self._config.algorithm
         self.scheduler: Scheduler[Draw] = Scheduler(
-            algorithm.groups_per_step, config.rollout.max_staleness, config.steps, step
+            algorithm.groups_per_step, config.rollout.most_staleness, config.steps, step
         )
-        floors = {name: env.curriculum.floor for name, env in config.envs.items() if env.curriculum}
+        floors = {
+            name: env.curriculum.floor
+            for name, env in config.envs.items()
+            if isinstance(env.curriculum, CurriculumConfig)
+        }
         self._curriculum = Curriculum(floors, config.seed)
         ids = {env: split.ids for env, split in self._tasks.items()}
         self._ledger = Ledger(Mixture(ids, config.seed, self._curriculum))

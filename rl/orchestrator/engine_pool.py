@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from rl.config.recipe import RolloutConfig
 from rl.config.resilience import GuardConfig
+from rl.config.rollout import RolloutConfig
 from rl.core.concurrency import together
 from rl.core.errors import NoWeights, RunError, Superseded
 from rl.core.types import derive_seed

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rl.config.recipe import Placed, RolloutConfig
+from rl.config.placed import Placed
+from rl.config.rollout import RolloutConfig
 from rl.core.errors import UserError
 from rl.core.plugins import Plugin
 from rl.learner.memory import Estimate

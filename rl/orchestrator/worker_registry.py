@@ -6,8 +6,9 @@ import uuid
 from dataclasses import dataclass
 
 from rl.config.chat import ChatConfig
+from rl.config.env import EnvConfig
 from rl.config.grader import GraderConfig
-from rl.config.recipe import EnvConfig, FrozenConfig, GradingConfig
+from rl.config.recipe import FrozenConfig, GradingConfig
 from rl.core.concurrency import together
 from rl.core.errors import RunError
 from rl.models.files import ModelFiles

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 from rl.core.api import Env, Policy, asks_once
 from rl.core.errors import INFRASTRUCTURE, ContextOverflow, Crash, EngineLost
 from rl.core.objects import copy_by_pickle

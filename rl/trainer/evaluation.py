@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from rl.config.recipe import EnvConfig, EvalConfig, Recipe, RolloutConfig
+from rl.config.env import EnvConfig
+from rl.config.recipe import EvalConfig, Recipe
+from rl.config.rollout import RolloutConfig
 from rl.core.api import asks_once
 from rl.core.concurrency import together
 from rl.core.errors import RunError
@@ -60,7 +62,7 @@ class EvalSpec:
         """Greedy for one sample a task. For several, the temperature of training."""
         config, temperature = self.config, self.config.temperature
         if temperature is None:
-            temperature = 0.0 if config.samples == 1 else self.rollout.temperature
+            temperature = 0.0 if config.samples == 1 else self.rollout.temperature.value
         limit = config.max_new_tokens or self.rollout.max_new_tokens
         return Sampling(limit, temperature, config.top_p, config.top_k, tuple(self.rollout.stop))
 

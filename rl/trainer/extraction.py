@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from rl.config.recipe import LoraConfig
+from rl.config.learner import LoraConfig
 from rl.core.errors import UserError
 from rl.runs.folder import RunFolder
 from rl.runs.storage.checkpoints import Checkpoint

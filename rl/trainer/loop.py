@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from rl.config.recipe import CheckpointConfig, CriticConfig
+from rl.config.algorithm import CriticConfig
+from rl.config.recipe import CheckpointConfig
 from rl.config.resilience import GuardConfig
 from rl.config.section import Schedule
 from rl.core.concurrency import cancel, first, in_thread
@@ -245,14 +246,14 @@ class Loop:
             row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **learner_metrics(results)}
             self.guards.require_sound(row, batch.ledger)
             with self._timeline.span("publishing", f"step {self.step}"):
-                version = await self._publish(has_changed=bool(results and rates["policy"]))
+                version = await self._publish(has_changed=bool(results and rates.get("policy")))
         self.run.append("ledger", [{"step": self.step, **line} for line in batch.ledger])
         reports = self.engines.take_reports() if self.engines else []
         row |= {
             "elapsed_s": self._elapsed_s,
             "skipped_updates": len(updates) - len(results),
             "engines": len(self.engines.in_service) if self.engines else 0,
-            "lr": rates["policy"],
+            "lr": rates.get("policy", 0.0),
             "version": version,
             "step_s": time.monotonic() - began,
             "wait_s": waited - began,
@@ -276,8 +277,9 @@ class Loop:
 
     def _rates(self) -> dict[str, float]:
         policy, critic, steps = self.config.lr, self.config.critic, self.config.steps
-        start = critic.warmup if critic else 0  # The policy's schedule begins when the critic is warm.
-        rates = {"policy": policy.at(self.step - start, steps - start) if self.step >= start else 0.0}
+        start = critic.warmup if critic else 0
+        # Until the critic is warm the policy has no rate, so that its optimizer state stays as new.
+        rates = {"policy": policy.at(self.step - start, steps - start)} if self.step >= start else {}
         return rates | ({"critic": (critic.lr or policy).at(self.step, steps)} if critic else {})
 
     async def _publish(self, has_changed: bool, is_wanted: bool = False) -> int:

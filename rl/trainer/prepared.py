@@ -7,7 +7,8 @@ from typing import Any
 
 import xxhash
 
-from rl.config.recipe import CriticConfig, Recipe
+from rl.config.algorithm import CriticConfig
+from rl.config.recipe import Recipe
 from rl.core.errors import UserError
 from rl.core.sequences import Sequence
 from rl.core.types import Task

@@ -92,7 +92,7 @@ class Trainer:
         return Guards(
             recipe.guard,
             lambda: IncidentDetector(
-                recipe.guard, recipe.envs, recipe.algorithm, recipe.rollout.max_staleness, recipe.steps
+                recipe.guard, recipe.envs, recipe.algorithm, recipe.rollout.most_staleness, recipe.steps
             ),
             lambda: Monitors(recipe.envs, recipe.steps),
             self.placement.dtype,

@@ -16,7 +16,7 @@ from rl.models.experts import add_factors, factor_names, has_factors, is_adapted
 from rl.weights.expert_adapters import adapted_projections, from_peft_layout, peft_name, peft_options, to_peft_layout
 
 if TYPE_CHECKING:
-    from rl.config.recipe import LoraConfig
+    from rl.config.learner import LoraConfig
 
 # Routers of experts, and heads. Engines apply no adapter to these.
 _NEVER = {"lm_head", "gate", "router"}

@@ -10,7 +10,7 @@ from rl.weights.adapters import adapter_layers, add_adapter, peft_config
 from rl.weights.layout import Layout
 
 if TYPE_CHECKING:
-    from rl.config.recipe import LoraConfig
+    from rl.config.learner import LoraConfig
 
 
 def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 from rl.core.api import traits_of
 from rl.core.debugging import run_plugins
 from rl.core.errors import UserError

@@ -43,7 +43,7 @@ class _Trial:
     def __init__(self, prepared: Prepared, actors: RunActors, display: Display) -> None:
         self._prepared, self._actors, self._learner, self._display = prepared, actors, actors.learner, display
         self._vocabulary = prepared.model.config().get_text_config().vocab_size
-        self._sampling = Sampling(min(_TOKENS, prepared.max_seq_len // 2), prepared.recipe.rollout.temperature)
+        self._sampling = Sampling(min(_TOKENS, prepared.max_seq_len // 2), prepared.recipe.rollout.temperature.value)
         self.failures: list[str] = []
 
     def _verdict(self, name: str, passed: bool, text: str) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rl.config.env import EnvConfig
 from rl.config.grader import GraderConfig
-from rl.config.recipe import EnvConfig
 from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from rl.algorithms.objective import Likelihood
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.learner.rank import LearnerRank, LearnerSpec
 from rl.models.files import ModelFiles
 from rl.weights.manifest import WeightManifest

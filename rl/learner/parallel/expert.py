@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError
 from rl.models.experts import stacked_experts
 from rl.weights.naming import full_shape

@@ -67,11 +67,15 @@ class BatchBuilder:
         else:
             self._credit_within_groups(groups, step)
 
+    def _temperature(self, step: int) -> float:
+        """A stale sample may be of an earlier one. The importance ratio covers that, as it covers older weights."""
+        return self._rollout.temperature.at(step, self._run_steps)
+
     def _objective(self, step: int) -> PolicyObjective:
         algorithm, steps = self._algorithm, self._run_steps
         return PolicyObjective(
             algorithm.loss.plugin,
-            self._rollout.temperature,
+            self._temperature(step),
             algorithm.correction.plugin if algorithm.correction else None,
             algorithm.kl.at(step, steps),
             algorithm.entropy.at(step, steps),
@@ -113,7 +117,7 @@ class BatchBuilder:
             weights = self._weights(episode, step).items()
             spans = [s._replace(value=weight * s.value) for name, weight in weights for s in self._spans(episode, name)]
             derives.append(functools.partial(fields.with_critic, advantage, episode.reward, spans))
-        await self._learner.derive_fields([e.sequence for e in episodes], derives, self._rollout.temperature)
+        await self._learner.derive_fields([e.sequence for e in episodes], derives, self._temperature(step))
         for episode in episodes:
             episode.advantage = episode.sequence.advantages.mean
 

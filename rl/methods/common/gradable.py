@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 from rl.core.concurrency import outside_event_loop
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task

@@ -9,7 +9,9 @@ import torch
 
 from rl.algorithms.credit import advantages_of
 from rl.algorithms.objective import PolicyObjective
-from rl.config.recipe import AlgorithmConfig, EnvConfig, Recipe
+from rl.config.algorithm import AlgorithmConfig
+from rl.config.env import EnvConfig
+from rl.config.recipe import Recipe
 from rl.core.api import asks_once
 from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
@@ -79,7 +81,7 @@ def require_training_tasks(prepared: Prepared) -> None:
         )
     weights = {name: recipe.envs[name].weight for name in prepared.train}
     # The groups of the last steps are drawn ahead, on the weights of an earlier one.
-    last_draw = max(0, recipe.steps - 1 - recipe.rollout.max_staleness)
+    last_draw = max(0, recipe.steps - 1 - recipe.rollout.most_staleness)
     ends = [weight.steps for weight in weights.values() if weight.steps and weight.steps < last_draw]
     for step in sorted({0, last_draw, *ends}):
         if not any(weight.at(step, recipe.steps) for weight in weights.values()):

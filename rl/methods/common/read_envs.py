@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 from rl.core.api import Env
 from rl.core.errors import UserError, describe
 from rl.core.types import Task

@@ -4,7 +4,8 @@ from collections import defaultdict, deque
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from rl.config.recipe import AlgorithmConfig, EnvConfig
+from rl.config.algorithm import AlgorithmConfig
+from rl.config.env import EnvConfig
 from rl.config.resilience import GuardConfig
 from rl.runs.analysis.trends import noise, rise, steady_rewards
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 from rl.core.groups import reply_digest
 from rl.runs.analysis.trends import History, rise, steady_rewards
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 
 
 def noise(values: Sequence[float]) -> float:

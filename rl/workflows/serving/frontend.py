@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from rl.config.recipe import RolloutConfig
+from rl.config.rollout import RolloutConfig
 from rl.config.serving import ServeConfig
 from rl.core.concurrency import to_the_end
 from rl.core.errors import EngineLost, UserError
@@ -140,7 +140,7 @@ class Frontend:
     def _sampling(self, chat: _Chat) -> Sampling:
         """Only a reply that will never train may be sampled otherwise than the learner scores it."""
         rollout, is_free = self.rollout, chat.store is False
-        temperature = chat.temperature if is_free and chat.temperature is not None else rollout.temperature
+        temperature = chat.temperature if is_free and chat.temperature is not None else rollout.temperature.value
         top_p = max(chat.top_p, 1e-4) if is_free and chat.top_p else 1.0  # Less could round to no token at all.
         return Sampling(rollout.max_new_tokens, temperature * (temperature >= 0.01), top_p, stop=tuple(rollout.stop))
 

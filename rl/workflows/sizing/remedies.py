@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rl.config.recipe import LoraConfig
+from rl.config.learner import LoraConfig
 from rl.learner.memory import GIB
 from rl.trainer.prepared import Prepared
 from rl.workflows.sizing.hardware import Hardware

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError
 from rl.learner.parallel.expert import check_expert_parallel
 from rl.methods.common.parallel_checks import sequence_parallel_obstacle, tensor_parallel_obstacle
@@ -46,7 +46,7 @@ class Layout:
     @property
     def preference(self) -> tuple[bool, float]:
         """Lower is better. An asynchronous run shares GPUs only if it fits no other way."""
-        return self.shares_gpus and self.demand.rollout.max_staleness > 0, self.seconds
+        return self.shares_gpus and self.demand.rollout.most_staleness > 0, self.seconds
 
 
 def _sharing_in(demand: Demand) -> str:
@@ -273,7 +273,7 @@ class Search:
             evaluation = max(speed.sampling_s(self.workload, self._sampled, engines, staleness=0))
             return Layout(demand, training + evaluation / (recipe.eval.every or recipe.steps))
         times = {}
-        for staleness in range(1, MOST_STALENESS + 1) if self.decides_staleness else [rollout.max_staleness]:
+        for staleness in range(1, MOST_STALENESS + 1) if self.decides_staleness else [rollout.most_staleness]:
             sampling, longest_reply = speed.sampling_s(self.workload, self._sampled, engines, staleness)
             times[staleness] = speed.step_s(training, sampling, longest_reply, staleness, shares_gpus)
         best = min(times.values())
@@ -284,4 +284,4 @@ class Search:
     def decides_staleness(self) -> bool:
         """A recipe that asks for synchronous training keeps it, since that is a choice of algorithm."""
         trains_on_samples = self.demand.has_learner and not self.trains_on_rows and not self.prepared.recipe.serves
-        return trains_on_samples and self.demand.rollout.max_staleness > 0
+        return trains_on_samples and self.demand.rollout.most_staleness > 0

@@ -7,7 +7,7 @@ so other cards use them too, and no time is ever shown to the user.
 import math
 from dataclasses import dataclass
 
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.learner.memory import WIDTHS, EngineMemory, Workload
 
 _FLOPS = 400e12

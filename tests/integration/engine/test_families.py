@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rl.config.recipe import LoraConfig
+from rl.config.learner import LoraConfig
 from rl.core.sequences import Sequence
 from rl.engine.engine import Engine
 from rl.engine.protocol import EngineSpec, Sampling

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl.config.recipe import LoraConfig
+from rl.config.learner import LoraConfig
 from rl.core.errors import RunError
 from rl.engine.client import LocalEngine
 from rl.engine.engine import Engine

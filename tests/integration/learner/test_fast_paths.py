@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import PolicyObjective
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.sequences import Sequence
 from rl.learner import fast_paths, kernels, step, trials
 from rl.learner.compiler import for_any_size

@@ -6,7 +6,7 @@ import torch
 
 from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood, PolicyObjective
-from rl.config.recipe import CriticConfig
+from rl.config.algorithm import CriticConfig
 from rl.core.sequences import Sequence
 from rl.learner.tree import count_nodes
 from tests.support import models, papers

@@ -3,7 +3,7 @@
 import pytest
 from pydantic import ValidationError
 
-from rl.config.recipe import LearnerConfig
+from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError
 from rl.learner.parallel.expert import check_expert_parallel
 from rl.weights.naming import skeleton

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rl.config.recipe import LoraConfig
+from rl.config.learner import LoraConfig
 from rl.core.errors import UserError
 from rl.learner import export
 from rl.learner.experts import group_products

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rl.config.recipe import LoraConfig
+from rl.config.learner import LoraConfig
 from rl.core.errors import UserError
 from rl.learner import export, storage
 from rl.learner.shape import ModelShape

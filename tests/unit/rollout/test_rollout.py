@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import rl
-from rl.config.recipe import EnvConfig
+from rl.config.env import EnvConfig
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Output, Sampling
 from rl.models.files import ModelFiles

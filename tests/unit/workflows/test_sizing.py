@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rl
 from rl.cli import main
-from rl.config.recipe import LearnerConfig, LoraConfig
+from rl.config.learner import LearnerConfig, LoraConfig
 from rl.core.errors import UserError
 from rl.core.sequences import Path
 from rl.learner.memory import GIB, Workload, activation_bytes, engine_memory, estimate
