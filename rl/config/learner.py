@@ -51,13 +51,13 @@ class LearnerConfig(Placed):
     least 1.
     """
     optimizer: OptimizerConfig = OptimizerConfig(use="adamw")
-    """The optimizer: `adamw`, `muon`, or one of your own."""
+    """The optimizer: `adamw`, `muon`, or one of your own as `file.py:name`. See docs/learner.md."""
     lr: NonNegativeSchedule = Schedule(value=1e-6)
-    """AdamW's learning rate."""
+    """The learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
-    """AdamW's betas."""
+    """AdamW's betas. Any other optimizer is given them too."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's weight decay."""
+    """The weight decay, which AdamW and Muon apply to the weights directly."""
     max_grad_norm: NonNegativeFloat = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     micro_batch_tokens: PositiveInt | None = None

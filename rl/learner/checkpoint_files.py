@@ -1,7 +1,8 @@
 """The learner's files in a checkpoint: pieces of float32 tensors, which any number of ranks can read by range.
 
 In format 2 each rank writes the flat pieces that it holds, in safetensors files, and then an index of them with
-checksums. Format 1 has whole tensors and no index, so each of its tensors is read as a single piece.
+checksums. For any optimizer but plain AdamW, the index also describes its state. Format 1 has whole tensors and no
+index, so each of its tensors is read as a single piece.
 """
 
 import json
@@ -63,7 +64,13 @@ class CheckpointWriter:
         self._pending: deque[Future[Any]] = deque()
 
     def write(
-        self, location: Path | str, kinds: Mapping[str, Iterable[Piece]], rank: int, ranks: int, updates: int
+        self,
+        location: Path | str,
+        kinds: Mapping[str, Iterable[Piece]],
+        rank: int,
+        ranks: int,
+        updates: int,
+        optimizer: Index | None = None,
     ) -> None:
         """Returns when it has copied the pieces. The index is written last, and only if every file was."""
         folder = _Folder(location, self.timeout_s, self._closed)
@@ -73,7 +80,9 @@ class CheckpointWriter:
             for number, copies in enumerate(_copied_by_file(pieces)):
                 name = f"{kind}-{rank:03d}-{number:03d}.safetensors"
                 files[name] = self._submit(_write_pieces, folder, name, copies)
-        facts = {"format": FORMAT, "ranks": ranks, "updates": updates, "block_bytes": BLOCK_BYTES}
+        facts: Index = {"format": FORMAT, "ranks": ranks, "updates": updates, "block_bytes": BLOCK_BYTES}
+        if optimizer:
+            facts["optimizer"] = optimizer
         self._submit(_write_index, folder, _index_name(rank), facts, files)
 
     def is_done(self) -> bool:
@@ -119,6 +128,10 @@ class CheckpointReader:
         """Format 1 has an adapter's factors for experts under peft's names, and in its layout."""
         self.updates = 0
         """How many the optimizer had made. With 0, only the weights were saved."""
+        self.optimizer: str | None = None
+        """Its name, unless it is plain AdamW."""
+        self.optimizer_records: dict[str, Index] = {}
+        """The structure of each tensor's state."""
         if self._folder.has("learner.json"):
             self._read_headers()
         else:
@@ -186,6 +199,9 @@ class CheckpointReader:
         self.updates, self._block_bytes = first["updates"], first["block_bytes"]
         others = [self._folder.read_json(_index_name(rank)) for rank in range(1, first["ranks"])]
         for index in (first, *others):
+            if optimizer := index.get("optimizer"):
+                self.optimizer = optimizer["name"]
+                self.optimizer_records |= optimizer["tensors"]
             for file, entry in index["files"].items():
                 for name, place in entry["pieces"].items():
                     self._add(name, _Stored(file, **place))

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rl.learner.optimizer_plugin import hidden_matrices
+from rl.learner.optimizer_trial import ADAMW, expected_profile
 from rl.learner.shape import ModelShape, Parameters, active_experts, first_field, inner_size
 from rl.models.files import heads_of
 
@@ -21,6 +23,8 @@ _CPU_ACTIVATIONS = 2 * GIB
 _GPU_ACTIVATIONS = 0.2  # Of its memory.
 _RUNTIME = 1.5 * GIB  # The CUDA context, kernels' workspaces and communication buffers.
 _PROCESS = 2 * GIB  # Python and the libraries, on the host.
+# For each element of a tensor that is stepped whole: its weights, its gradient, and Muon's intermediate results.
+_WHOLE_STEP_BYTES = 20
 _EXPERT_IMBALANCE = 1.5  # The tokens that the busiest rank's experts get, over an even share. It is an assumption.
 
 
@@ -55,6 +59,17 @@ class Workload:
         return self.policy.trained + self.critic.trained if self.critic else self.policy.trained
 
     @functools.cached_property
+    def trained_tensors(self) -> dict[bool, "_Tensors"]:
+        """By whether they are hidden matrices."""
+        sizes: dict[bool, list[int]] = {True: [], False: []}
+        for shape in filter(None, (self.policy, self.critic)):
+            hidden = hidden_matrices(shape.skeleton)
+            for name, parameter in shape.skeleton.named_parameters():
+                if parameter.requires_grad:
+                    sizes[name in hidden].append(parameter.numel())
+        return {is_hidden: _Tensors(sum(own), max(own, default=0)) for is_hidden, own in sizes.items()}
+
+    @functools.cached_property
     def _activations(self) -> list["_Activations"]:
         return [_activations_of(shape.config, self.dtype) for shape in (self.policy, self.critic) if shape]
 
@@ -62,6 +77,13 @@ class Workload:
         """The activations of each token on a rank."""
         division = learner.activation_checkpointing, learner.sequence_parallel, learner.expert_parallel
         return sum(activations.of_token(*division) for activations in self._activations)
+
+
+class _Tensors(NamedTuple):
+    """Counts of elements."""
+
+    total: int
+    largest: int
 
 
 class EngineMemory(NamedTuple):
@@ -162,7 +184,7 @@ def activation_bytes(config: Any, dtype: str, checkpointing: bool = False) -> fl
 
 
 def training_bytes(dtype: str, stage: int, ranks: int) -> tuple[float, float]:
-    """Of gradients and of the optimizer, for each trained parameter on each of the `ranks` that compute with it."""
+    """Of gradients and of AdamW, for each trained parameter on each of the `ranks` that compute with it."""
     gradients = 4 / (ranks if stage >= 2 else 1) + (WIDTHS[dtype] if stage == 1 else 0)
     # From stage 1 on there are master weights, and a flat copy of the gradient during the step.
     return gradients, 16 / ranks if stage else 8
@@ -202,6 +224,7 @@ def _learner_state(workload: Workload, learner: "LearnerConfig") -> tuple[float,
     groups = (trained.dense, ranks), (trained.experts / expert_parallel, ranks // expert_parallel)
     gradients = sum(count * training_bytes(dtype, stage, holders)[0] for count, holders in groups)
     optimizer = sum(count * training_bytes(dtype, stage, holders)[1] for count, holders in groups)
+    optimizer += _beyond_adamw(workload, learner)
 
     offloaded = 0.0
     if learner.offload != "none":
@@ -209,6 +232,34 @@ def _learner_state(workload: Workload, learner: "LearnerConfig") -> tuple[float,
     if learner.offload == "all":
         offloaded += weights
     return weights + gradients + optimizer - offloaded + _gathered_bytes(workload, learner), offloaded
+
+
+def _beyond_adamw(workload: Workload, learner: "LearnerConfig") -> float:
+    """How many bytes more than AdamW the recipe's optimizer needs on the fullest rank. It may be fewer."""
+    profile = expected_profile(learner)
+    if profile == ADAMW:
+        return 0
+    stage, ranks, tensors = learner.stage(workload.dtype), learner.ranks, workload.trained_tensors
+    hidden, others = tensors[True].total, tensors[False].total
+    share = (hidden + others) / ranks
+    if stage == 0:
+        on_rank = {True: workload.trained.on_rank(learner.expert_parallel) - others, False: others}
+    elif stage < 3 and profile.others.state_bytes > profile.hidden.state_bytes:
+        # The tensors are laid end to end, so the embedding may fill one rank's share.
+        on_rank = {True: share - min(share, others), False: min(share, others)}
+    else:
+        on_rank = {True: hidden / ranks, False: others / ranks}
+
+    state = workspace = 0.0
+    for is_hidden, traits in ((True, profile.hidden), (False, profile.others)):
+        count = on_rank[is_hidden]
+        if not traits.is_elementwise:
+            largest = tensors[is_hidden].largest
+            # Owners share the tensors at stage 0 too. They cannot split one, so a rank may have one too many.
+            count = (count if stage else tensors[is_hidden].total / ranks) + largest * (ranks > 1)
+            workspace = max(workspace, _WHOLE_STEP_BYTES * largest)
+        state += count * traits.state_bytes
+    return state + workspace - ADAMW.hidden.state_bytes * sum(on_rank.values())
 
 
 def _gathered_bytes(workload: Workload, learner: "LearnerConfig") -> float:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl.algorithms.objective import Likelihood
 from rl.config.learner import LearnerConfig
 from rl.core.buckets import require_writable
 from rl.core.heap import reuse_freed_memory, settle_heap
@@ -26,6 +25,7 @@ from rl.learner.checkpoint_files import CheckpointReader, CheckpointWriter
 from rl.learner.export import Tensors
 from rl.learner.fast_paths import speed_up
 from rl.learner.memory import token_budget
+from rl.learner.optimizer_trial import try_optimizer
 from rl.learner.parallel.expert import check_expert_parallel, divide_experts
 from rl.learner.parallel.saved_views import free_experts_between_passes
 from rl.learner.parallel.sequence import SequenceGroup
@@ -75,6 +75,7 @@ class LearnerRank:
         self._publisher = Publisher(host, secret)
         self._part: Part | None = None
         self._updates = 0
+        self._load_warnings: list[str] = []
         self._writer = CheckpointWriter(has_spare_memory)
 
     def close(self) -> None:
@@ -136,6 +137,7 @@ class LearnerRank:
     def _build_policy(self) -> None:
         """With its adapter, its critic and their optimizer."""
         spec, config = self._spec, self._spec.config
+        profile = try_optimizer(config, spec.device)
         torch.manual_seed(spec.seed)
         self._model = self._load(spec.model)
         check_expert_parallel(self._model, config)
@@ -147,7 +149,7 @@ class LearnerRank:
         self.scorer = self._scorer(self._model, critic)
         if config.replay_routing:
             self.scorer.policy.replay.attach(self._model)
-        self.sharded = zero.Sharded(self.scorer, config, spec.dtype)
+        self.sharded = zero.Sharded(self.scorer, config, spec.dtype, profile)
 
     def _build_reference(self, uses_trees: bool) -> list[str]:
         """The teacher, or else a frozen copy of the untrained policy. Returns its warnings."""
@@ -244,8 +246,8 @@ class LearnerRank:
     def save(self, folder: Path | str, with_optimizer: bool = True) -> None:
         """To a folder or a URL. Returns when training may go on, and the files are whole once `has_saved`."""
         updates = self._updates if with_optimizer else 0
-        pieces = checkpoint.pieces_to_save(self.sharded, with_moments=updates > 0)
-        self._writer.write(folder, pieces, self._rank, self._ranks, updates)
+        pieces, optimizer = checkpoint.contents(self.sharded, updates)
+        self._writer.write(folder, pieces, self._rank, self._ranks, updates, optimizer)
 
     def has_saved(self) -> bool:
         return self._writer.is_done()
@@ -253,13 +255,13 @@ class LearnerRank:
     def load(self, folder: Path | str) -> int:
         """Returns how many bytes this rank has read."""
         saved = CheckpointReader(folder, self._spec.config.timeout_s)
-        if saved.updates:
-            # The optimizer makes its state at its first update, so run an empty one to have it there.
-            self.accumulate([], Likelihood())
-            self.sharded.step({})
-        checkpoint.restore(self.sharded, saved)
+        self._load_warnings = checkpoint.restore(self.sharded, saved)
         self._updates, self._part = saved.updates, None
         return saved.bytes_read
+
+    def load_warnings(self) -> list[str]:
+        """About what the last `load` could not take over."""
+        return self._load_warnings
 
     def export(self, folder: Path | str) -> None:
         """To a folder or a URL."""

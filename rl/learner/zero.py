@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError
+from rl.learner.optimizer_plugin import OptimizerPlugin, hidden_matrices
+from rl.learner.optimizer_trial import Profile
 from rl.learner.parallel.expert import announce_experts, group_of
+from rl.learner.sharded_optimizer import Dispatch
+from rl.learner.shards import Shard
 from rl.models.experts import stacked_experts
+from rl.weights.naming import full_shape
 from rl.weights.rendezvous import Rendezvous
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def join(at: Rendezvous, rank: int, ranks: int, device: str, timeout_s: float) -> None:
@@ -67,7 +70,10 @@ def deepspeed_config(config: LearnerConfig, dtype: str, frozen: bool = False) ->
 
 def _initialize(module: nn.Module, settings: dict[str, Any], optimizer: Any = None) -> Any:
     import deepspeed
+    from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
+    if Dispatch not in ZERO_SUPPORTED_OPTIMIZERS:  # The setting that allows others also prints a warning.
+        ZERO_SUPPORTED_OPTIMIZERS.append(Dispatch)
     for experts in stacked_experts(module).values():
         # ZeRO-3 requires ranks to call the same modules, but a loop calls the activation for each expert with tokens.
         deepspeed.utils.set_z3_leaf_module(experts, True)
@@ -143,7 +149,7 @@ class Sharded:
     must call it, in the same order.
     """
 
-    def __init__(self, module: nn.Module, config: LearnerConfig, dtype: str) -> None:
+    def __init__(self, module: nn.Module, config: LearnerConfig, dtype: str, profile: Profile) -> None:
         self._config = config
         self._stage = config.stage(dtype)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -151,10 +157,30 @@ class Sharded:
         if self._experts:
             announce_experts(module)
         groups = _parameter_groups(self.parameters)
-        self._adam = torch.optim.AdamW(groups, 0.0, config.betas, weight_decay=config.weight_decay, fused=True)
-        self.forward = _initialize(module, deepspeed_config(config, dtype), self._adam)
+        # DeepSpeed is about to replace the members of each group.
+        group_numbers = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
+        self.optimizer = Dispatch(groups, OptimizerPlugin(config), profile)
+        self.forward = _initialize(module, deepspeed_config(config, dtype), self.optimizer)
+        hidden = hidden_matrices(module)
+        self.optimizer.attach(
+            [self._shard(name, name in hidden, group_numbers[id(p)]) for name, p in self.parameters.items()]
+        )
         if self._stage == 0 and config.ranks == 1:
             self.forward.enable_backward_allreduce = False  # It would copy every gradient twice.
+
+    def _shard(self, name: str, is_hidden: bool, group: int) -> Shard:
+        parameter: Any = self.parameters[name]
+        if self._stage == 3:
+            zero = self.forward.optimizer
+            sub_group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+            flat = partition = zero.fp32_partitioned_groups_flat[sub_group]
+        elif self._stage:
+            flat = partition = self.optimizer.param_groups[group]["params"][0]
+            offset = parameter._hp_mapping.hp_fragment_address.start if parameter._hp_mapping else 0
+        else:
+            flat, partition, offset = parameter, self.optimizer.param_groups[group]["params"][0], 0
+        span, own = self.span(parameter), self.own_span(parameter)
+        return Shard(name, full_shape(parameter), is_hidden, span, own, flat, offset, partition)
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.forward.set_gradient_accumulation_boundary(is_last)
@@ -164,17 +190,17 @@ class Sharded:
     def step(self, rates: Mapping[str, float]) -> float:
         """Applies the gradient at the rates of `policy` and `critic`. Returns its norm before clipping.
 
-        That norm is the same on every rank. If it is not finite, they all discard the gradient instead.
+        That norm is the same on every rank. If it is not finite, they all discard the gradient instead. A role
+        without a rate keeps its weights and its optimizer's state, step count included.
         """
-        for group in self._adam.param_groups:
-            group["lr"] = rates.get(group["role"], 0.0)
+        self.optimizer.rates = rates
         if self._stage:
             self.forward.step()
             return float(self.forward.get_global_grad_norm())
         norm = self._unsharded_norm()
         nn.utils.clip_grads_with_norm_(self.parameters.values(), self._config.max_grad_norm or torch.inf, norm)
         if not norm.isfinite():  # From stage 1 on, DeepSpeed does this itself.
-            self._adam.zero_grad(set_to_none=True)
+            self.optimizer.rates = {}
         self.forward.step()
         return float(norm)
 
@@ -211,7 +237,7 @@ class Sharded:
         return experts.gather(gradient) if experts else gradient
 
     def span(self, parameter: Any) -> range:
-        """The elements of the whole flattened tensor whose float32 weights and moments this rank holds."""
+        """The elements of the whole flattened tensor whose float32 weights this rank holds."""
         if self._stage == 3:  # Every rank has an equal part of every tensor, and the last ones are padded.
             size = parameter.ds_tensor.ds_numel
             start = size * torch.distributed.get_rank(parameter.ds_process_group)
@@ -238,25 +264,21 @@ class Sharded:
         return held[len(held) * place // count : len(held) * (place + 1) // count]
 
     def read(self, parameter: Any, kind: str) -> Tensor:
-        """The `span` of the float32 `weights`, or of one of `MOMENTS`. Below stage 3 it is a view."""
-        moment = None if kind == "weights" else kind
+        """The `span` of the float32 `weights`, or of an elementwise optimizer's state. Below stage 3 it is a view."""
+        if kind != "weights":
+            holding = next(h for h in self.optimizer.holdings() if self.parameters[h.name] is parameter)
+            return holding.stepper.state_of(holding.name)[kind]
         if self._stage == 3:
-            return self.forward.optimizer.get_local_fp32_param(parameter, moment).data[: len(self.span(parameter))]
-        if self._stage:
-            # DeepSpeed's own views of the moments exist only for the optimizer's first group.
-            mapping = parameter._hp_mapping
-            (partition,) = self._adam.param_groups[mapping.param_group_index]["params"]
-            flat = self._adam.state[partition][moment] if moment else partition.data
-            return flat.narrow(0, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
-        return (self._adam.state[parameter][moment] if moment else parameter.data).view(-1)
+            return self.forward.optimizer.get_local_fp32_param(parameter).data[: len(self.span(parameter))]
+        return (parameter._hp_mapping.hp_fragment if self._stage else parameter).data.view(-1)
 
     def write(self, parameter: Any, kind: str, values: Tensor) -> None:
         """The reverse of `read`. The model computes with new weights only after `spread_weights`."""
-        if self._stage < 3:
+        if self._stage < 3 or kind != "weights":
             self.read(parameter, kind).copy_(values)
             return
         padded = nn.functional.pad(values, (0, parameter.ds_tensor.ds_numel - len(values)))
-        self.forward.optimizer.set_local_hp_param(padded, parameter, None if kind == "weights" else kind)
+        self.forward.optimizer.set_local_hp_param(padded, parameter)
 
     def spread_weights(self) -> None:
         """Brings the model's own weights up to date with the float32 ones, as the end of an update does."""
@@ -267,12 +289,3 @@ class Sharded:
                 optimizer._reassign_or_swap_out_partitioned_parameters(group)
         elif self._stage:
             self.forward.optimizer.update_lp_params()
-
-    def set_update_count(self, count: int) -> None:
-        for state in self._adam.state.values():
-            state["step"].fill_(count)
-
-    def forget_updates(self) -> None:
-        for state in self._adam.state.values():
-            for value in state.values():
-                value.zero_()

@@ -208,6 +208,9 @@ class LearnerPool:
 
     async def load(self, folder: Path | str) -> None:
         await self._all("load", folder)
+        by_rank = await self._all("load_warnings")
+        for warning in dict.fromkeys(warning for warnings in by_rank for warning in warnings):
+            self._supervisor.report("optimizer", warning)
 
     async def export(self, folder: Path | str) -> None:
         await self._write("export", folder)

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rl.config.learner import LoraConfig
+from rl.config.learner import LoraConfig, OptimizerConfig
 from rl.learner.memory import GIB
 from rl.trainer.prepared import Prepared
 from rl.workflows.sizing.hardware import Hardware
@@ -53,7 +53,10 @@ def _obstacle(search: Search) -> str:
     least = min((search.needs(replace(alone, learner=learner))[0] for learner in learners), key=lambda need: need.bytes)
     if least.fits_with_margin(hardware.gpu_bytes):
         return "each role fits by itself, but the nodes cannot hold them all"
-    return f"with {gpus} for training and every saving, {beyond(least)}. Offloading does not make it fit either"
+    offloading = "Offloading does not make it fit either"
+    if not search.can_offload:
+        offloading = f"The optimizer {demand.learner.optimizer.use} cannot be offloaded"
+    return f"with {gpus} for training and every saving, {beyond(least)}. {offloading}"
 
 
 def _fits(prepared: Prepared, hardware: Hardware, may_offload: bool = True) -> bool:
@@ -104,6 +107,11 @@ def _other_recipes(prepared: Prepared, hardware: Hardware) -> Iterator[str]:
         adapted = recipe.with_value(("learner", "lora"), LoraConfig())
         if _fits(replace(prepared, recipe=adapted), hardware):
             yield "an adapter instead of all weights: learner.lora=true"
+
+    if prepared.has_learner and recipe.learner.optimizer.use != "adamw":
+        with_adamw = recipe.with_value(("learner", "optimizer"), OptimizerConfig(use="adamw"))
+        if not recipe.learner.optimizer.plugin.options and _fits(replace(prepared, recipe=with_adamw), hardware):
+            yield "AdamW, which can be offloaded: learner.optimizer=adamw"
 
     if recipe.envs and _fits(_in_fp8(prepared), hardware):
         yield f"sampling in FP8: {_FP8}"

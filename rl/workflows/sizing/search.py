@@ -10,6 +10,7 @@ from typing import Any
 
 from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError
+from rl.learner.optimizer_trial import expected_profile
 from rl.learner.parallel.expert import check_expert_parallel
 from rl.methods.common.parallel_checks import sequence_parallel_obstacle, tensor_parallel_obstacle
 from rl.methods.common.row_method import RowConfig
@@ -87,11 +88,15 @@ class Search:
         sized = {name: config.replace(tensor_parallel=frozen[name]) for name, config in self.demand.frozen.items()}
         demand = replace(self.demand, frozen=sized)
         gpus = self.hardware.count - sum(config.tensor_parallel for config in sized.values())
-        for offload in OFFLOADS if may_offload and demand.has_learner else OFFLOADS[:1]:
+        for offload in OFFLOADS if may_offload and self.can_offload else OFFLOADS[:1]:
             found = [*self._apart(demand, gpus, offload), *self._sharing(demand, gpus, offload)]
             for layout in sorted(found, key=lambda layout: layout.preference):
                 if self._holds(layout.demand):
                     yield layout
+
+    @property
+    def can_offload(self) -> bool:
+        return self.demand.has_learner and expected_profile(self.demand.learner).is_elementwise
 
     def require_supported(self) -> None:
         """Raises for what no layout could cure, so that it is not blamed on the size of the cluster."""

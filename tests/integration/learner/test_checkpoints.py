@@ -10,8 +10,8 @@ import torch
 from rl.core.errors import RunError
 from rl.core.sequences import Sequence
 from rl.learner import checkpoint_files
+from rl.learner.optimizer_state import MOMENTS
 from rl.learner.storage import saved_policy, write_shards
-from rl.learner.zero import MOMENTS
 from tests.integration.learner.test_zero import EPISODES, trained
 from tests.support import models
 from tests.support.helpers import plain_logprobs
