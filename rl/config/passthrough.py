@@ -22,6 +22,7 @@ _VLLM = {
         ("logprobs_mode", "generation_config", "override_generation_config", "logits_processors", "hf_overrides"),
         _MISMATCH,
     ),
+    "return_sampling_mask": "the kept tokens are recorded without it. Set rollout.top_p or rollout.top_k.",
     "enable_expert_parallel": "set rollout.tensor_parallel. learner.expert_parallel divides the learner's experts.",
     **dict.fromkeys(("pipeline_parallel_size", "speculative_config"), UNSUPPORTED),
 }

@@ -1,13 +1,14 @@
 """The recipe's keys for sampling and the inference engines."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from rl.config.chat import ChatConfig
 from rl.config.passthrough import check_vllm
 from rl.config.placed import Placed
-from rl.config.section import BadKey, Schedule, Strings, Use
+from rl.config.section import Schedule, Strings, Use
+from rl.core.kept_sets import MAX_TOP_K
 from rl.core.plugins import registered
 
 
@@ -42,10 +43,12 @@ class RolloutConfig(ChatConfig, Placed):
     """
     temperature: Schedule = Schedule(value=1)
     """The sampling temperature, from 0.01 to 2. The learner applies it to its logits too."""
-    top_p: float = 1.0
-    """Only 1 is accepted, because truncated sampling biases the gradient. Evaluation has `eval.top_p`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling, among the `top_k` likeliest tokens, or 1024 without that. 1 turns it off. The learner
+    renormalises over the tokens that the engine kept. See docs/sampling.md.
+    """
     top_k: int = 0
-    """A value above 0 is refused, because truncated sampling biases the gradient. Evaluation has `eval.top_k`."""
+    """Samples among this many of the likeliest tokens, from 2 to 8192. 0 or -1 turns it off."""
     stop: Strings = []
     """Strings that end a reply. The model's EOS tokens always do, and so does the special token that its chat template
     puts after a reply.
@@ -107,6 +110,15 @@ class RolloutConfig(ChatConfig, Placed):
             raise ValueError(f"Training needs varied replies, so use 0.01 or more{where}. Evaluation can be greedy")
         return schedule
 
+    @field_validator("top_k")
+    @classmethod
+    def _leaves_a_choice(cls, top_k: int) -> int:
+        if top_k == 1:
+            raise ValueError("Training needs varied replies, so use 2 or more. Evaluation can be greedy")
+        if top_k > MAX_TOP_K:
+            raise ValueError(f"The kept tokens are recorded at every token, so use {MAX_TOP_K} or less, or 0 for all")
+        return top_k
+
     @field_validator("max_staleness", mode="before")
     @classmethod
     def _steps_or_auto(cls, value: Any) -> Any:
@@ -118,14 +130,3 @@ class RolloutConfig(ChatConfig, Placed):
     def most_staleness(self) -> int:
         """The bound that holds at every step."""
         return self.staleness_ceiling if self.max_staleness == "auto" else self.max_staleness
-
-    @model_validator(mode="after")
-    def _untruncated(self) -> Self:
-        for key, truncates in (("top_p", self.top_p != 1), ("top_k", self.top_k > 0)):
-            if truncates:
-                raise BadKey(
-                    key,
-                    "truncated sampling would bias the gradient, because the learner scores the whole "
-                    f"distribution.\nRemove it, or lower rollout.temperature. Evaluation may use eval.{key}.",
-                )
-        return self

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl.core.kept_sets import KeptSets
 from rl.core.transcript import CallView
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class Path:
     targets: np.ndarray
     routes: np.ndarray | None = None
     """The experts that the engine chose, if it recorded them. There is a row for each of `ids[:-1]`."""
+    kept: KeptSets | None = None
+    """What each target was drawn from, if that was not the whole vocabulary. It is scored among those tokens alone."""
 
 
 @dataclass
@@ -58,4 +61,16 @@ def _path(run: list[CallView]) -> Path:
     """Of calls that each continue the one before, so that the last holds all the ids."""
     targets = np.concatenate([np.arange(view.context_length, view.length, dtype=np.int32) for view in run])
     routes = run[-1].route_parts()
-    return Path(np.array(run[-1].ids(), np.int32), targets, np.concatenate(routes) if routes else None)
+    return Path(np.array(run[-1].ids(), np.int32), targets, np.concatenate(routes) if routes else None, _kept_sets(run))
+
+
+def _kept_sets(run: list[CallView]) -> KeptSets | None:
+    samples = [view.sample for view in run]
+    if not any(sample.kept for sample in samples):
+        return None
+    if len(samples) == 1:
+        return samples[0].kept
+    joined = KeptSets()
+    for sample in samples:
+        joined.extend(sample.kept or KeptSets.untruncated(sample.tokens))
+    return joined

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from rl.core.kept_sets import KeptSets
 from rl.core.prefixes import Entry, PrefixStore
 
 LIST_FIELDS = ("messages", "context_ids", "sampled_ids", "logprobs", "versions")
@@ -22,12 +23,14 @@ class Sample(NamedTuple):
     logprobs: "array[float]"
     versions: list[tuple[int, int]]
     """Each version, and how many tokens in a row it sampled."""
+    kept: KeptSets | None = None
+    """What each was drawn from, if top-p or top-k truncated the distribution and the call is trained."""
 
     @classmethod
-    def of(cls, tokens: int, logprobs: list[float], versions: Iterable[int]) -> "Sample":
+    def of(cls, tokens: int, logprobs: list[float], versions: Iterable[int], kept: KeptSets | None = None) -> "Sample":
         single = array("f", logprobs)  # Engines compute in float32, so this seldom loses anything.
         exact = single if single.tolist() == logprobs else array("d", logprobs)
-        return cls(tokens, exact, [(version, len(list(run))) for version, run in itertools.groupby(versions)])
+        return cls(tokens, exact, [(version, len(list(run))) for version, run in itertools.groupby(versions)], kept)
 
 
 class Transcript:
@@ -55,10 +58,11 @@ class Transcript:
         sampled_ids: list[int],
         logprobs: list[float],
         versions: list[int],
+        kept: KeptSets | None = None,
     ) -> "CallView":
         context = self.ids.entry_for(array("i", context_ids))
         context.tail.extend(sampled_ids)
-        sample = Sample.of(len(sampled_ids), list(logprobs), versions)
+        sample = Sample.of(len(sampled_ids), list(logprobs), versions, kept)
         return self.add(self.messages.entry_for(list(messages)), context, sample)
 
 

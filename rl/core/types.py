@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import xxhash
 
 from rl.core.errors import Crash, MissingColumn
+from rl.core.kept_sets import KeptSets
 from rl.core.tool_calls import ParsedReply, ToolCall
 from rl.core.transcript import LIST_FIELDS, CallView, Transcript
 
@@ -141,7 +142,7 @@ class Call(Reply):
     @property
     def view(self) -> CallView:
         """For Inflight's own use: its tokens as arrays. A call that was given lists gets a transcript of its own."""
-        return self._intact_view() or Transcript().add_lists(*(getattr(self, name) for name in LIST_FIELDS))
+        return self._intact_view() or _view_of_lists(self, kept_sets_of(self))
 
     def _intact_view(self) -> CallView | None:
         """None if it has no view, or one of the lists has been changed since it was read."""
@@ -171,14 +172,36 @@ class Call(Reply):
             return stored
 
     def __getstate__(self) -> dict[str, Any]:
-        view = self._intact_view()
+        view = self.view if kept_sets_of(self) else self._intact_view()  # Only a view can carry those.
         if view is None:
             return vars(self)
-        return {name: value for name, value in _attributes(self).items() if name not in LIST_FIELDS} | {"_view": view}
+        return _other_fields(self) | {"_view": view}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
+
+
+def kept_sets_of(call: Call) -> KeptSets | None:
+    """They outlast a plugin's changes to any list but the sampled ids, since without them the gradient is biased."""
+    view: CallView | None = getattr(call, "_view", None)
+    if view is None or view.sample.kept is None:
+        return None
+    was_read = "sampled_ids" in _attributes(call)
+    return None if was_read and call.sampled_ids != view.sampled_ids() else view.sample.kept
+
+
+def with_kept_sets(call: Call, kept: KeptSets | None) -> Call:
+    """For a call that was made from lists."""
+    return Call.of_view(_view_of_lists(call, kept), **_other_fields(call)) if kept else call
+
+
+def _view_of_lists(call: Call, kept: KeptSets | None) -> CallView:
+    return Transcript().add_lists(**{name: getattr(call, name) for name in LIST_FIELDS}, kept=kept)
+
+
+def _other_fields(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in _attributes(call).items() if name not in LIST_FIELDS}
 
 
 @dataclass

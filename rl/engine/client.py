@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from rl.core.errors import EngineLost, InfrastructureError, describe
+from rl.core.kept_sets import KeptSets
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.engine.routes import joined
 
@@ -117,6 +118,9 @@ class EngineClient:
         pending.output.finish_reason = news.finish_reason
         if news.routes is not None:
             pending.routes.append(news.routes)
+        if news.kept:
+            pending.output.kept = pending.output.kept or KeptSets()
+            pending.output.kept.extend(news.kept)
         if news.error:
             pending.done.set_exception(InfrastructureError(f"the engine refused a request: {news.error}"))
         elif news.behind:

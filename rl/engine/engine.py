@@ -18,6 +18,7 @@ import torch
 
 from rl.core.errors import RunError, TransferFault, describe
 from rl.core.heap import reuse_freed_memory
+from rl.core.kept_sets import MAX_TOP_K, KeptSets
 from rl.core.types import FinishReason
 from rl.engine.lockstep import Lockstep
 from rl.engine.protocol import Backend, EngineSpec, Output, Request, Token, UpdateReport
@@ -277,6 +278,8 @@ class Engine:
             if not request.context or length > self._spec.max_seq_len:
                 error = f"a request needs a context, and at most {self._spec.max_seq_len} tokens in all"
                 self._refuse(client, Output(request.id, error=error))
+            elif request.sampling.records_kept and not 0 < request.sampling.top_k <= MAX_TOP_K:
+                self._refuse(client, Output(request.id, error=f"kept sets need a top_k from 1 to {MAX_TOP_K}"))
             elif request.min_version > self.version:
                 self._refuse(client, Output(request.id, behind=True))
             else:
@@ -310,6 +313,9 @@ class Engine:
         output.versions.append(self.version)
         if token.routes is not None:
             self._record_routes(running, token.routes)
+        if token.kept is not None:
+            output.kept = output.kept or KeptSets()
+            output.kept.append(token.kept.tobytes())
         output.finish_reason = self._finish_reason(running)
         if output.finish_reason:
             self._finalise(running.client)

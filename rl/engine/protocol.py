@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from rl.core.kept_sets import NUCLEUS_LIMIT, KeptSets
 from rl.models.files import ModelFiles
 
 if TYPE_CHECKING:
@@ -35,17 +36,27 @@ class Sampling:
     top_k: int = 0
     stop: tuple[str, ...] = ()
     reading: Reading | None = None
+    records_kept: bool = False
+    """Whether the output tells which tokens top-p and top-k kept. It needs a `top_k`, which bounds their number."""
 
     @classmethod
     def for_training(cls, config: "RolloutConfig", step: int = 0, steps: int | None = None) -> "Sampling":
         """After `step` of a run's `steps`. Without those, a scheduled temperature is at its `value`."""
         temperature = config.temperature.at(step, steps) if steps else config.temperature.value
-        return cls(config.max_new_tokens, temperature, config.top_p, max(0, config.top_k), tuple(config.stop))
+        top_k = max(0, config.top_k)
+        if config.top_p < 1 and not top_k:
+            top_k = NUCLEUS_LIMIT
+        return cls(config.max_new_tokens, temperature, config.top_p, top_k, tuple(config.stop), records_kept=top_k > 0)
+
+    def untrained(self) -> "Sampling":
+        """The same distribution, for a reply that no learner will score."""
+        return replace(self, records_kept=False) if self.records_kept else self
 
     def narrowed(self, max_new_tokens: int, stop: Iterable[str]) -> "Sampling":
         """With one call's own limit, and its further stop strings."""
         extra = [stop] if isinstance(stop, str) else stop
-        return Sampling(max_new_tokens, self.temperature, self.top_p, self.top_k, (*self.stop, *filter(None, extra)))
+        stops = (*self.stop, *filter(None, extra))
+        return Sampling(max_new_tokens, self.temperature, self.top_p, self.top_k, stops, records_kept=self.records_kept)
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,8 @@ class Output:
     """The experts that a mixture chose, if the engine records them: [positions, expert layers, top_k], each position's
     in rising order. A whole reply has those of `(context + ids[:-1])[routes_from:]`, or None if that is empty.
     """
+    kept: KeptSets | None = None
+    """A set for each of `ids`, if the request records them."""
 
 
 class Token(NamedTuple):
@@ -93,6 +106,8 @@ class Token(NamedTuple):
     """Those of the position that predicted it. A request's first token also brings the context's, from `routes_from`
     on or earlier.
     """
+    kept: np.ndarray | None = None
+    """The ids that it was drawn from, as int32, if its request records them."""
 
 
 class UpdateReport(NamedTuple):
@@ -153,7 +168,7 @@ class Backend(Protocol):
         """The log-probability of each token after the first, from no cache. It may take some steps."""
 
     def step(self) -> list[Token]:
-        """Advances the batch, by at most one token a request. Log-probabilities include temperature."""
+        """Advances the batch, by at most one token a request. Log-probabilities follow temperature and truncation."""
 
     def drain(self) -> list[Token]:
         """Ends the steps that are under way, and begins none. Their tokens are of the weights that it holds now."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
 from rl.engine.transformers_routes import RouteRecorder
+from rl.engine.truncation import likeliest, only
 from rl.models.families import family_of
 from rl.models.loading import DecoderLoader
 from rl.weights.adapters import add_adapter, peft_config
@@ -35,6 +36,15 @@ class _Sequence:
     @property
     def reach(self) -> int:
         return len(self.request.context) + self.request.sampling.max_new_tokens
+
+
+class _Drawn(NamedTuple):
+    """A token and its log-probability, each of shape [1] and still on the device."""
+
+    token: Tensor
+    logprob: Tensor
+    candidates: Tensor | None = None
+    """If its kept set is recorded, the `top_k` likeliest ids, with -1 in place of each that top-p dropped."""
 
 
 @dataclass
@@ -91,11 +101,13 @@ class TransformersBackend:
         drawn = [_sample(row, s.request.sampling, s.random) for s, row in zip(sequences, rows, strict=True)]
         if not drawn:
             return []
-        ids, logprobs = (torch.cat(column).tolist() for column in zip(*drawn, strict=True))  # One wait for the device.
+        ids = torch.cat([one.token for one in drawn]).tolist()  # One wait for the device.
+        logprobs = torch.cat([one.logprob for one in drawn]).tolist()
         for sequence, token in zip(sequences, ids, strict=True):
             sequence.ids.append(token)
         return [
-            Token(s.request.id, s.ids[-1], logprob, s.routes) for s, logprob in zip(sequences, logprobs, strict=True)
+            Token(s.request.id, s.ids[-1], logprob, s.routes, _kept_set(one.candidates))
+            for s, logprob, one in zip(sequences, logprobs, drawn, strict=True)
         ]
 
     def drain(self) -> list[Token]:
@@ -183,17 +195,24 @@ class TransformersBackend:
             torch.cuda.empty_cache()
 
 
-def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> tuple[Tensor, Tensor]:
-    """A token and its log-probability, each of shape [1]."""
+def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> _Drawn:
     if sampling.temperature == 0:
         token = logits.argmax(dim=0, keepdim=True)
-        return token, logits.log_softmax(dim=0)[token]
-    logits = logits / sampling.temperature
-    if 0 < sampling.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
-    if sampling.top_p < 1:
-        ranked, order = logits.softmax(dim=0).sort(descending=True)
-        logits = logits.index_fill(0, order[ranked.cumsum(dim=0) - ranked >= sampling.top_p], -torch.inf)
-    logprobs = logits.log_softmax(dim=0)
+        return _Drawn(token, logits.log_softmax(dim=0)[token])
+    scores, candidates = logits / sampling.temperature, None
+    if sampling.top_k > 0 or sampling.top_p < 1:
+        top_k = sampling.top_k if 0 < sampling.top_k < len(scores) else len(scores)
+        best, ids = likeliest(scores, top_k, sampling.top_p if sampling.top_p < 1 else None)
+        scores = only(scores, best, ids)
+        if sampling.records_kept:
+            candidates = ids.int().masked_fill(best == -torch.inf, -1)
+    logprobs = scores.log_softmax(dim=0)
     token = torch.multinomial(logprobs.exp(), 1, generator=random)
-    return token, logprobs[token]
+    return _Drawn(token, logprobs[token], candidates)
+
+
+def _kept_set(candidates: Tensor | None) -> np.ndarray | None:
+    if candidates is None:
+        return None
+    ids = candidates.cpu().numpy()
+    return ids[ids >= 0]

@@ -17,6 +17,7 @@ import torch
 from rl.core.errors import RunError, TransferFault, describe
 from rl.engine import vllm_cpu
 from rl.engine.protocol import EngineSpec, Request, Token
+from rl.engine.vllm_kept_sets import MAX_LOGPROBS, KeptSetReader
 from rl.models.families import family_of
 from rl.models.files import ModelFiles, heads_of
 from rl.models.routers import Routers
@@ -107,7 +108,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
-        # The learner must be able to reproduce the distribution: temperature, and nothing else.
+        # The learner must be able to reproduce the distribution: temperature, top-p and top-k, and nothing else.
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "worker_extension_cls": "rl.engine.vllm_worker.WeightLoader",
@@ -134,7 +135,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         arguments |= {"enable_sleep_mode": spec.sleeps, "gpu_memory_utilization": spec.gpu_share or 0.85}
     if spec.lora and not _merges_adapter(spec):
         arguments |= {"enable_lora": True, "max_lora_rank": min(r for r in _LORA_RANKS if r >= spec.lora.rank)}
-    return arguments | spec.vllm | _routing_arguments(spec)
+    # Only a limit on what a request may ask for. It reserves nothing.
+    return arguments | spec.vllm | _routing_arguments(spec) | {"max_logprobs": MAX_LOGPROBS}
 
 
 def _routing_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -192,6 +194,7 @@ class VllmBackend:
         self._serial = itertools.count()
         self._aliases: dict[str, str] = {}
         self._scoring: dict[str, Future[list[float]]] = {}
+        self._kept_sets = KeptSetReader(self._llm.model_config.get_vocab_size())
         self._expert_layers = Routers.of(spec.model.config()).layers if spec.records_routes else []
         self._reads_routes = spec.records_routes and not self._llm.vllm_config.use_v2_model_runner
         self._next_routes: dict[str, tuple[int, int]] = {}
@@ -218,7 +221,7 @@ class VllmBackend:
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             seed=request.seed,
-            logprobs=0,
+            logprobs=self._kept_sets.add(request.id, sampling),
             detokenize=False,
             ignore_eos=True,
             stop_token_ids=self._stop_ids,
@@ -254,7 +257,8 @@ class VllmBackend:
             elif output.new_token_ids:
                 request = output.request_id.partition("/")[2]
                 logprob = output.new_logprobs.logprobs.item(0)
-                tokens.append(Token(request, output.new_token_ids[0], logprob, output.routed_experts))
+                kept = self._kept_sets.read(request, output.new_logprobs)
+                tokens.append(Token(request, output.new_token_ids[0], logprob, output.routed_experts, kept))
         return self._with_routes(tokens) if self._expert_layers and tokens else tokens
 
     def _with_routes(self, tokens: list[Token]) -> list[Token]:
@@ -286,6 +290,7 @@ class VllmBackend:
         for request in requests:
             aliases.append(self._aliases.pop(request))
             del self._next_routes[request]
+            self._kept_sets.remove(request)
         self._client.abort_requests(aliases)
 
     def load(self, source: Source) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl.engine.truncation import likeliest, only
+
 
 def block_size(dtype: str) -> int:
     """Only whole blocks are shared between prompts, and the default of 128 exceeds a short one."""
@@ -34,6 +36,27 @@ def keep_plain_experts() -> None:
         return select(moe_config=plain)
 
     method.select_unquantized_moe_backend = select_without_lora
+
+
+def truncate_without_sorting() -> None:
+    """For top-p vLLM sorts the whole vocabulary, even after a top-k, which can take longer than the model does."""
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    by_sorting = sampler.apply_top_k_top_p
+
+    def truncate(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+        if k is None:
+            return by_sorting(logits, k, p)
+        for top_k in k.unique().tolist():
+            rows = k == top_k
+            scores, top_p = logits[rows], None if p is None else p[rows]
+            if top_k < logits.shape[1]:
+                logits[rows] = only(scores, *likeliest(scores, top_k, None if top_p is None else top_p[:, None]))
+            elif top_p is not None and (top_p < 1).any():
+                logits[rows] = by_sorting(scores, None, top_p)
+        return logits
+
+    sampler.apply_top_k_top_p = truncate
 
 
 def rotate_latent_attention_plainly(model: Any) -> None:

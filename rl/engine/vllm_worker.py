@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 
 from rl.core.errors import RunError, TransferFault
 from rl.engine.vllm_backend import DECODER_FORMAT
-from rl.engine.vllm_cpu import allow_small_blocks, keep_plain_experts
+from rl.engine.vllm_cpu import allow_small_blocks, keep_plain_experts, truncate_without_sorting
 from rl.engine.vllm_routes import RouteCache
 from rl.models.families import Family, family_of
 from rl.models.files import ModelFiles
@@ -39,6 +39,7 @@ logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter
 if current_platform.is_cpu():  # Here, because every worker imports this module before it builds its cache.
     allow_small_blocks()
     keep_plain_experts()
+    truncate_without_sorting()
 
 
 @register_model_loader(DECODER_FORMAT)

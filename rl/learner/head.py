@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from rl.core.logits import float32_logits
 from rl.learner.compiler import Compiler
+from rl.learner.kept_logits import KeptLogits
 from rl.learner.transfer import to_device
 from rl.learner.tree import Predictions
 from rl.models.families import family_of
 
 # Logits in a chunk: 128 MiB in float32 on a CPU, and 1 GiB on a GPU.
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
-KEPT_CHUNKS = 2
+SAVED_CHUNKS = 2
 """The last ones stay for the backward pass. The others are computed again there."""
 _CACHED_LOGITS = 1 << 17  # With their temporaries, as many as stay in a CPU's cache between passes.
 
@@ -94,7 +95,10 @@ class Head(nn.Module):
     def forward(
         self, hidden: Tensor, predictions: Predictions, temperature: float, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        """Each pair's log-probability, and each row's entropy. `hidden` has a row for each of `predictions.nodes`."""
+        """Each pair's log-probability, and each row's entropy. `hidden` has a row for each of `predictions.nodes`.
+
+        Both are over the row's kept set, if it has one.
+        """
         most = max(1, (self.chunk_logits or CHUNK_LOGITS["cpu" if hidden.is_cpu else "cuda"]) // len(self.weight))
         chunks = list(_chunks(predictions, most, hidden.device))
         shaping = Shaping(self._scale, self._cap, temperature)
@@ -117,6 +121,7 @@ class _Chunk(NamedTuple):
     pair_rows: Tensor
     """Counted from the chunk's first row."""
     pair_tokens: Tensor
+    kept: KeptLogits | None
 
 
 def _chunks(predictions: Predictions, most: int, device: torch.device) -> Iterator[_Chunk]:
@@ -126,7 +131,8 @@ def _chunks(predictions: Predictions, most: int, device: torch.device) -> Iterat
     for start, end in itertools.pairwise(cuts):
         pairs = slice(*np.searchsorted(predictions.rows, [start, end]).tolist())
         rows, tokens = predictions.rows[pairs] - start, predictions.tokens[pairs]
-        yield _Chunk(slice(start, end), pairs, to_device(rows, device), to_device(tokens, device))
+        kept = None if predictions.kept is None else KeptLogits.of(predictions.kept[start:end], device)
+        yield _Chunk(slice(start, end), pairs, to_device(rows, device), to_device(tokens, device), kept)
 
 
 class _Scores(torch.autograd.Function):
@@ -143,17 +149,16 @@ class _Scores(torch.autograd.Function):
         shaping: Shaping,
         entropy_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        context.kept, logprobs, normalisers, entropies = {}, [], [], []
+        context.logits, logprobs, normalisers, entropies = {}, [], [], []
         hidden_rows = hidden.detach()
         for index, chunk in enumerate(chunks):
             logits = head.logits(hidden_rows[chunk.rows], weight, bias)
-            summaries = [head.summarise(logits[block], shaping) for block in head.blocks(logits)]
-            normaliser, entropy = (torch.cat(parts) for parts in zip(*summaries, strict=True))
+            normaliser, entropy = _summarise_rows(head, logits, chunk.kept, shaping)
             logprobs.append(shaping(logits[chunk.pair_rows, chunk.pair_tokens]) - normaliser[chunk.pair_rows])
             normalisers.append(normaliser)
             entropies.append(entropy)
-            if index >= len(chunks) - KEPT_CHUNKS:
-                context.kept[index] = logits
+            if index >= len(chunks) - SAVED_CHUNKS:
+                context.logits[index] = logits
         entropy = torch.cat(entropies)
         context.save_for_backward(hidden, weight, bias, torch.cat(normalisers), entropy)
         context.settings = head, chunks, shaping, entropy_gradient
@@ -170,7 +175,7 @@ class _Scores(torch.autograd.Function):
         of_bias = torch.zeros_like(bias) if trains_bias else None
         for index, chunk in reversed(list(enumerate(chunks))):
             states = hidden[chunk.rows]
-            logits = context.kept.pop(index) if index in context.kept else head.logits(states, weight, bias)
+            logits = context.logits.pop(index) if index in context.logits else head.logits(states, weight, bias)
             own = pair_slopes[chunk.pairs]
             level = own.new_zeros(len(states)).index_add_(0, chunk.pair_rows, -own)
             tilt = -entropy_slopes[chunk.rows] if entropy_gradient else None
@@ -186,6 +191,19 @@ class _Scores(torch.autograd.Function):
         return of_hidden, of_weight, of_bias, None, None, None, None
 
 
+def _summarise_rows(head: Head, logits: Tensor, kept: KeptLogits | None, shaping: Shaping) -> tuple[Tensor, Tensor]:
+    """Each row's log-normaliser and entropy, over its kept set or else the vocabulary."""
+    if kept is None:
+        summaries = [head.summarise(logits[block], shaping) for block in head.blocks(logits)]
+        normaliser, entropy = (torch.cat(parts) for parts in zip(*summaries, strict=True))
+        return normaliser, entropy
+    normaliser, entropy = kept.summarise(shaping(logits[kept.rows, kept.tokens]))
+    if kept.is_whole is None:
+        return normaliser, entropy
+    whole_normaliser, whole_entropy = _summarise_rows(head, logits, None, shaping)
+    return torch.where(kept.is_whole, whole_normaliser, normaliser), torch.where(kept.is_whole, whole_entropy, entropy)
+
+
 def _logit_slopes(
     head: Head,
     logits: Tensor,
@@ -199,10 +217,23 @@ def _logit_slopes(
     def select(rows: Any) -> list[Any]:
         return [None if values is None else values[rows] for values in by_row]
 
+    def overwrite_rows() -> None:
+        for block in head.blocks(logits):
+            head.overwrite_with_slopes(logits[block], shaping, *select((block, None)))
+
     # A likely target's two terms nearly cancel, so they are added before anything is rounded to bfloat16.
     places = chunk.pair_rows, chunk.pair_tokens
     normaliser, level, tilt = select(chunk.pair_rows)
     at_targets = _slopes(logits[places], shaping, normaliser, level, tilt, own)
-    for block in head.blocks(logits):
-        head.overwrite_with_slopes(logits[block], shaping, *select((block, None)))
+    if (kept := chunk.kept) is None:
+        overwrite_rows()
+    else:
+        at_kept = _slopes(logits[kept.rows, kept.tokens], shaping, *select(kept.rows))
+        # A token outside its row's set has no effect on the loss.
+        if kept.is_whole is None:
+            logits.zero_()
+        else:
+            overwrite_rows()
+            logits.masked_fill_(~kept.is_whole[:, None], 0)
+        logits.index_put_((kept.rows, kept.tokens), at_kept.to(logits.dtype))
     return logits.index_put_(places, at_targets.to(logits.dtype))

@@ -1,12 +1,14 @@
 """Prefix trees: each distinct prefix of a set of sequences is one node, and is computed once."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from rl.core.kept_sets import KeptSets
 from rl.core.sequences import Path
 
 NO_ROUTE = -1
@@ -17,12 +19,14 @@ class Predictions(NamedTuple):
     """The distinct pairs of a node and a token that it must score, sorted by node."""
 
     nodes: np.ndarray
-    """The nodes that predict anything, each once."""
+    """The nodes that predict anything: a row of logits each, or one for each set that their targets were drawn from."""
     rows: np.ndarray
     """For each pair, its node's place in `nodes`."""
     tokens: np.ndarray
     of_target: np.ndarray
     """For each of the tree's targets, its pair."""
+    kept: list[np.ndarray] | None = None
+    """For each of `nodes`, its kept set, if any has one. An empty set stands for the whole vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,30 @@ class Tree:
     targets: np.ndarray
     routes: np.ndarray | None = None
     """The experts that the engine chose, [nodes, expert layers, top_k], if any path tells them."""
+    kept: list[np.ndarray] | None = None
+    """For each target, its kept set, if any has one."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @functools.cached_property
     def predictions(self) -> Predictions:
+        if self.kept is not None:
+            return self._truncated_predictions(self.kept)
         pairs, of_target = np.unique(self.predictors << 32 | self.targets, return_inverse=True)
         nodes, rows = np.unique(pairs >> 32, return_inverse=True)
         return Predictions(nodes, rows, pairs & 0xFFFFFFFF, of_target)
+
+    def _truncated_predictions(self, kept: list[np.ndarray]) -> Predictions:
+        """Targets of one node may have been drawn from different sets, as when different versions sampled them."""
+        variants, numbers = np.zeros(len(kept), np.int64), dict[bytes, int]()
+        shares_its_node = np.bincount(self.predictors)[self.predictors] > 1
+        for target in np.flatnonzero(shares_its_node).tolist():
+            variants[target] = numbers.setdefault(kept[target].tobytes(), len(numbers))
+        keys, firsts, rows = np.unique(self.predictors << 32 | variants, return_index=True, return_inverse=True)
+        pairs, of_target = np.unique(rows << 32 | self.targets, return_inverse=True)
+        sets = [kept[target] for target in firsts.tolist()]
+        return Predictions(keys >> 32, pairs >> 32, pairs & 0xFFFFFFFF, of_target, sets)
 
     @property
     def branches(self) -> bool:
@@ -162,7 +181,21 @@ def build_tree(paths: list[Path], share: bool = True) -> Tree:
         np.concatenate([predictors[index] for index in range(len(paths))]),
         np.concatenate([path.ids[path.targets] for path in paths]).astype(np.int64),
         routes,
+        _kept_sets(paths),
     )
+
+
+def _kept_sets(paths: list[Path]) -> list[np.ndarray] | None:
+    if not any(path.kept for path in paths):
+        return None
+    sets = []
+    for path in paths:
+        kept = path.kept or KeptSets.untruncated(len(path.targets))
+        if len(kept.sizes) != len(path.targets):
+            raise ValueError(f"A path has {len(path.targets)} targets, but {len(kept.sizes)} kept sets.")
+        ids, cuts = np.asarray(kept.ids, np.int32), itertools.accumulate(kept.sizes, initial=0)
+        sets += [ids[start:end] for start, end in itertools.pairwise(cuts)]
+    return sets
 
 
 def _empty_routes(paths: list[Path], nodes: int) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """Turning a task into a graded group, on whichever workers and engines are there."""
 
 import asyncio
+import dataclasses
 import functools
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
@@ -66,6 +67,8 @@ class WorkerPool:
     async def run(self, request: GroupRequest, version: int, draw: Draw | None = None) -> RolloutGroup:
         """Plays and grades one group, on `version` or later ones. Without a draw, it is not for training."""
         is_trained = draw is not None
+        if not (is_trained and self._supervisor.runtime.placement.of("learner")):
+            request = dataclasses.replace(request, sampling=request.sampling.untrained())
         draw = draw or Draw(request.env, request.task.id, 0)
         play = functools.partial(self._play, request, version, draw, is_trained)
         try:

@@ -97,6 +97,8 @@ class RecordingPolicy:
                 f"the context has {len(context.ids)} tokens, and rollout.max_seq_len is {self._max_seq_len}"
             )
         sampling = self._sampling.narrowed(min(max_new_tokens or self.max_new_tokens, room), stop)
+        if not train:
+            sampling = sampling.untrained()
         index = len(self._calls)
         self._calls.append(None)
         known_routes = self._known_routes(context)
@@ -126,7 +128,7 @@ class RecordingPolicy:
         known = self._known_routes(context)
         ids = Entry(parent, shared, new_ids + array("i", output.ids))
         routes = NO_ROUTES if output.routes is None else Entry(parent if known else -1, known, output.routes)
-        return ids, Sample.of(len(output.ids), output.logprobs, output.versions), routes
+        return ids, Sample.of(len(output.ids), output.logprobs, output.versions, output.kept), routes
 
     def _offer(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
         """A list of its own for the call, of schemas that all calls with these tools share."""

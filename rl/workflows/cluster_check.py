@@ -16,7 +16,6 @@ from rl.core.concurrency import first, together
 from rl.core.errors import RunError, UserError
 from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
-from rl.core.types import Call
 from rl.engine.client import EngineClient
 from rl.engine.protocol import Output, Sampling
 from rl.learner.memory import GIB
@@ -43,7 +42,8 @@ class _Trial:
     def __init__(self, prepared: Prepared, actors: RunActors, display: Display) -> None:
         self._prepared, self._actors, self._learner, self._display = prepared, actors, actors.learner, display
         self._vocabulary = prepared.model.config().get_text_config().vocab_size
-        self._sampling = Sampling(min(_TOKENS, prepared.max_seq_len // 2), prepared.recipe.rollout.temperature.value)
+        limit, sampling = min(_TOKENS, prepared.max_seq_len // 2), Sampling.for_training(prepared.recipe.rollout)
+        self._sampling = dataclasses.replace(sampling, max_new_tokens=limit, stop=())
         self.failures: list[str] = []
 
     def _verdict(self, name: str, passed: bool, text: str) -> None:
@@ -102,8 +102,8 @@ class _Trial:
                 return await together(client.generate(context, self._sampling, seed) for seed in range(_STREAMS))
 
         for actor, outputs in zip(engines.actors, await together(map(sample, engines.actors)), strict=True):
-            calls = [Call("", messages=[], context_ids=context, sampled_ids=output.ids) for output in outputs]
-            scored = await self._learner.score([Sequence.of_calls([c]) for c in calls], self._sampling.temperature)
+            sequences = [_sequence(context, output) for output in outputs]
+            scored = await self._learner.score(sequences, self._sampling.temperature)
             ours = [value for output in outputs for value in output.logprobs]
             found = gap(ours, np.concatenate([outputs["logprobs"] for outputs in scored]).tolist())
             limit = engines.probe_gaps[actor.name][1] * 4 / min(1.0, self._sampling.temperature)
@@ -132,6 +132,11 @@ class _Trial:
         self._show_transport(engines, "after updates")
         text = f"{len(crossed)} of {engines.count} engines changed weights in the middle of a reply"
         self._verdict("update in flight", len(crossed) == engines.count, text)
+
+
+def _sequence(context: list[int], output: Output) -> Sequence:
+    ids = np.array(context + output.ids, np.int32)
+    return Sequence([TokenPath(ids, np.arange(len(context), len(ids), dtype=np.int32), kept=output.kept)])
 
 
 async def check_cluster(prepared: Prepared, placement: Placement, cluster: Cluster, display: Display) -> None:

@@ -76,10 +76,14 @@ class RowShare:
         self._nodes = np.pad(predictions.nodes, (0, self._each * group.size - count), mode="edge")
         self._rows = group.share(len(self._nodes))
         self._pairs = slice(*np.searchsorted(predictions.rows, [self._rows.start, self._rows.stop]).tolist())
+        kept = predictions.kept
+        if kept is not None:
+            kept = (kept + kept[-1:] * (len(self._nodes) - count))[self._rows]
         self.predictions = predictions._replace(
             nodes=self._nodes[self._rows],
             rows=predictions.rows[self._pairs] - self._rows.start,
             tokens=predictions.tokens[self._pairs],
+            kept=kept,
         )
         """Those of this rank's rows. `of_target` still counts all pairs."""
 

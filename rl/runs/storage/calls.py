@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Any
 
+from rl.core.kept_sets import KeptSets
 from rl.core.prefixes import Entry
 from rl.core.transcript import LIST_FIELDS, NO_ROUTES, CallView, Sample, Transcript
 from rl.core.types import REPLY_FIELDS, Call
@@ -19,8 +20,11 @@ def full_calls(calls: list[Call]) -> Iterator[Row]:
         yield {name: getattr(call, name) for name in REPLY_FIELDS} | lists | {"train": call.train}
 
 
-def compact_calls(calls: list[Call], with_routes: bool = False) -> list[Row]:
-    """Their ids and log-probabilities are arrays. docs/runs.md describes the keys."""
+def compact_calls(calls: list[Call], for_learner: bool = False) -> list[Row]:
+    """Their ids and log-probabilities are arrays. docs/runs.md describes the keys.
+
+    `for_learner` adds what only training needs, and is large: routes and kept sets.
+    """
     views = _in_one_transcript(calls)
     position_of = {view.number: position for position, view in enumerate(views)}
     rows: list[Row] = []
@@ -37,7 +41,7 @@ def compact_calls(calls: list[Call], with_routes: bool = False) -> list[Row]:
 
         transcript = view.transcript
         stores = {"messages": transcript.messages, "context_ids": transcript.ids}
-        if with_routes and view.route_parts():
+        if for_learner and view.route_parts():
             stores["routes"] = transcript.routes
         for name, store in stores.items():
             parent, shared, row[f"new_{name}"] = store[view.number]
@@ -46,6 +50,8 @@ def compact_calls(calls: list[Call], with_routes: bool = False) -> list[Row]:
         new_ids = row["new_context_ids"]
         reply_start = len(new_ids) - view.sample.tokens
         row |= {"new_context_ids": new_ids[:reply_start], "sampled_ids": new_ids[reply_start:]}
+        if for_learner and view.sample.kept:
+            row |= {"kept_sizes": view.sample.kept.sizes, "kept_ids": view.sample.kept.ids}
         rows.append(row | {"logprobs": view.sample.logprobs, "versions": view.versions(), "train": call.train})
     return rows
 
@@ -64,7 +70,10 @@ def _in_one_transcript(calls: list[Call]) -> list[CallView]:
     else:
         return views
     transcript = Transcript()
-    return [transcript.add_lists(*(getattr(view, name)() for name in LIST_FIELDS)) for view in views]
+    return [
+        transcript.add_lists(**{name: getattr(view, name)() for name in LIST_FIELDS}, kept=view.sample.kept)
+        for view in views
+    ]
 
 
 def expand_calls(rows: list[Row], with_context_ids: bool = True) -> list[Row]:
@@ -97,10 +106,11 @@ def calls_from_compact(rows: list[Row]) -> list[Call]:
     transcript, calls = Transcript(), list[Call]()
     for row in rows:
         ids = array("i", [*row["new_context_ids"], *row["sampled_ids"]])
+        kept = KeptSets.of_lists(row["kept_sizes"], row["kept_ids"]) if "kept_ids" in row else None
         view = transcript.add(
             entry(row, "messages", row["new_messages"]),
             entry(row, "context_ids", ids),
-            Sample.of(len(row["sampled_ids"]), list(row["logprobs"]), row["versions"]),
+            Sample.of(len(row["sampled_ids"]), list(row["logprobs"]), row["versions"], kept),
             entry(row, "routes", row["new_routes"]) if "new_routes" in row else NO_ROUTES,
         )
         reply = {name: row.get(name) for name in REPLY_FIELDS}

@@ -13,7 +13,7 @@ from rl.core.types import Episode, Rollout, Task
 from rl.runs.storage.calls import calls_from_compact, compact_calls
 from rl.runs.storage.files import to_json
 
-_ARRAYS = ("new_context_ids", "sampled_ids", "logprobs", "versions", "new_routes")
+_ARRAYS = ("new_context_ids", "sampled_ids", "logprobs", "versions", "new_routes", "kept_sizes", "kept_ids")
 
 
 def encode_group(rollouts: list[Rollout]) -> bytes:
@@ -21,7 +21,7 @@ def encode_group(rollouts: list[Rollout]) -> bytes:
     rows = []
     for index, rollout in enumerate(rollouts):
         episode = rollout.episode
-        calls = compact_calls(episode.calls, with_routes=True)
+        calls = compact_calls(episode.calls, for_learner=True)
         for position, call in enumerate(calls):
             call["versions"] = np.array(call["versions"], np.int32)
             for name in call.keys() & _ARRAYS:

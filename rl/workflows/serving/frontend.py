@@ -6,7 +6,7 @@ import logging
 import secrets
 import sqlite3
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -16,6 +16,7 @@ from rl.config.rollout import RolloutConfig
 from rl.config.serving import ServeConfig
 from rl.core.concurrency import to_the_end
 from rl.core.errors import EngineLost, UserError
+from rl.core.types import kept_sets_of, with_kept_sets
 from rl.engine.protocol import Sampling
 from rl.rollout.gateway import server
 from rl.rollout.gateway.chat_completions import ChatRequest, Refusal
@@ -129,6 +130,7 @@ class Frontend:
             raise Refusal(422, "engine_lost", "Two engines failed while they had this request.") from error
         call, name = self.servers.by_step(policy.calls[0]), f"chatcmpl-{secrets.token_hex(16)}"
         if chat.store is not False:
+            call = with_kept_sets(call, kept_sets_of(policy.calls[0]))
             try:
                 await self.store.add(Stored(name, call.versions[0], call, chat.metadata or {}))
             except sqlite3.Error:  # A full disk must not cost users their replies.
@@ -139,10 +141,15 @@ class Frontend:
 
     def _sampling(self, chat: _Chat) -> Sampling:
         """Only a reply that will never train may be sampled otherwise than the learner scores it."""
-        rollout, is_free = self.rollout, chat.store is False
-        temperature = chat.temperature if is_free and chat.temperature is not None else rollout.temperature.value
-        top_p = max(chat.top_p, 1e-4) if is_free and chat.top_p else 1.0  # Less could round to no token at all.
-        return Sampling(rollout.max_new_tokens, temperature * (temperature >= 0.01), top_p, stop=tuple(rollout.stop))
+        sampling = Sampling.for_training(self.rollout)
+        if chat.store is not False:
+            return sampling
+        if chat.temperature is not None:
+            sampling = replace(sampling, temperature=chat.temperature if chat.temperature >= 0.01 else 0.0)
+        if chat.top_p is not None:
+            # Less could round to no token at all. Nothing is recorded, so the nucleus needs no limit of its own.
+            sampling = replace(sampling, top_p=max(chat.top_p, 1e-4), top_k=max(0, self.rollout.top_k))
+        return sampling.untrained()
 
     async def _feedback(self, request: web.Request) -> web.Response:
         feedback: _Feedback = await server.body_of(request, _Feedback)

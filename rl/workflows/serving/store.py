@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from rl.config.serving import ServeConfig
 from rl.core.errors import UserError
-from rl.core.types import Call
+from rl.core.kept_sets import KeptSets
+from rl.core.types import Call, kept_sets_of, with_kept_sets
 
 T = TypeVar("T")
 
@@ -52,6 +53,19 @@ class Stored(NamedTuple):
     version: int
     call: Call
     metadata: dict[str, Any]
+
+
+def _call_to_json(call: Call) -> str:
+    fields = dict(vars(call))
+    if kept := kept_sets_of(call):
+        fields["kept"] = {"sizes": kept.sizes.tolist(), "ids": kept.ids.tolist()}
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def _call_from_json(text: str) -> Call:
+    fields = json.loads(text)
+    kept = fields.pop("kept", None)
+    return with_kept_sets(Call(**fields), KeptSets.of_lists(**kept) if kept else None)
 
 
 class Store:
@@ -94,7 +108,7 @@ class Store:
 
     async def add(self, reply: Stored) -> None:
         def work() -> None:
-            texts = json.dumps(reply.metadata), json.dumps(vars(reply.call), separators=(",", ":"))
+            texts = json.dumps(reply.metadata), _call_to_json(reply.call)
             self._db.execute(
                 "INSERT INTO replies (id, created, version, metadata, call) VALUES (?, ?, ?, ?, ?)",
                 (reply.id, time.time(), reply.version, *texts),
@@ -157,7 +171,7 @@ class Store:
     def _read(self, reply: str) -> Stored:
         query = "SELECT version, call, metadata FROM replies WHERE id = ?"
         version, call, metadata = self._db.execute(query, (reply,)).fetchone()
-        return Stored(reply, version, Call(**json.loads(call)), json.loads(metadata))
+        return Stored(reply, version, _call_from_json(call), json.loads(metadata))
 
     async def settle(
         self, replies: Iterable[str], state: str, step: int | None = None, reason: str | None = None
