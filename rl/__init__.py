@@ -11,9 +11,17 @@ if TYPE_CHECKING:
     from rl import testing
     from rl.algorithms.objective import Objective
     from rl.config.stage import StageConfig
-    from rl.core.api import Env, Policy, Tokens, grader, loss
+    from rl.core.api import Curriculum, Env, Group, Policy, Tokens, advantage, grader, loss
     from rl.core.concurrency import call_function
-    from rl.core.errors import ContextOverflow, InfrastructureError, Outage, RunError, TransferFault, UserError
+    from rl.core.errors import (
+        ContextOverflow,
+        InfrastructureError,
+        Outage,
+        RunError,
+        StopTraining,
+        TransferFault,
+        UserError,
+    )
     from rl.core.plugins import Command, DataSource, Function, load_function
     from rl.core.sequences import Sequence
     from rl.core.text import read_text
@@ -31,6 +39,7 @@ if TYPE_CHECKING:
     from rl.rollout.agents.tools import Chunk, Tool
     from rl.rollout.frozen import frozen_model
     from rl.rollout.gateway.session import Gateway, gateway
+    from rl.runs.monitoring.callback import Callback
     from rl.runs.reading import Run, load_run
     from rl.sandbox.process import LimitExceeded
     from rl.sandbox.protocol import Sandbox
@@ -39,6 +48,8 @@ if TYPE_CHECKING:
     from rl.weights.transports.base import Transport
     from rl.workflows.checking import check
     from rl.workflows.evaluation import evaluate
+    from rl.workflows.export import export
+    from rl.workflows.sweep import sweep
     from rl.workflows.training import train
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -47,9 +58,17 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 _MODULES = {
     "rl.algorithms.objective": ("Objective",),
     "rl.config.stage": ("StageConfig",),
-    "rl.core.api": ("Env", "Policy", "Tokens", "grader", "loss"),
+    "rl.core.api": ("Curriculum", "Env", "Group", "Policy", "Tokens", "advantage", "grader", "loss"),
     "rl.core.concurrency": ("call_function",),
-    "rl.core.errors": ("ContextOverflow", "InfrastructureError", "Outage", "RunError", "TransferFault", "UserError"),
+    "rl.core.errors": (
+        "ContextOverflow",
+        "InfrastructureError",
+        "Outage",
+        "RunError",
+        "StopTraining",
+        "TransferFault",
+        "UserError",
+    ),
     "rl.core.plugins": ("Command", "DataSource", "Function", "load_function"),
     "rl.core.sequences": ("Sequence",),
     "rl.core.text": ("read_text",),
@@ -67,6 +86,7 @@ _MODULES = {
     "rl.rollout.agents.tools": ("Chunk", "Tool"),
     "rl.rollout.frozen": ("frozen_model",),
     "rl.rollout.gateway.session": ("Gateway", "gateway"),
+    "rl.runs.monitoring.callback": ("Callback",),
     "rl.runs.reading": ("Run", "load_run"),
     "rl.sandbox.process": ("LimitExceeded",),
     "rl.sandbox.protocol": ("Sandbox",),
@@ -75,6 +95,8 @@ _MODULES = {
     "rl.weights.transports.base": ("Transport",),
     "rl.workflows.checking": ("check",),
     "rl.workflows.evaluation": ("evaluate",),
+    "rl.workflows.export": ("export",),
+    "rl.workflows.sweep": ("sweep",),
     "rl.workflows.training": ("train",),
 }
 
@@ -82,15 +104,18 @@ __all__ = [
     "COLUMNS",
     "AgentEnv",
     "Call",
+    "Callback",
     "Chunk",
     "Command",
     "ContextOverflow",
+    "Curriculum",
     "DataSource",
     "Env",
     "Episode",
     "Example",
     "Function",
     "Gateway",
+    "Group",
     "InfrastructureError",
     "Layout",
     "LimitExceeded",
@@ -113,6 +138,7 @@ __all__ = [
     "Session",
     "Span",
     "StageConfig",
+    "StopTraining",
     "Task",
     "Tokens",
     "Tool",
@@ -120,9 +146,11 @@ __all__ = [
     "TransferFault",
     "Transport",
     "UserError",
+    "advantage",
     "call_function",
     "check",
     "evaluate",
+    "export",
     "frozen_model",
     "gateway",
     "grader",
@@ -131,6 +159,7 @@ __all__ = [
     "loss",
     "read_rows",
     "read_text",
+    "sweep",
     "testing",
     "text_of",
     "train",

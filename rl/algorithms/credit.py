@@ -55,10 +55,10 @@ def whiten(sequences: list[StoredSequence]) -> None:
         sequence.whitening = mean, scale
 
 
-def overlong_penalty(length: int, limit: int, config: OverlongConfig) -> float:
-    """DAPO's: nothing until the last `buffer` tokens of the limit, then linear up to the whole penalty."""
+def overlong_share(length: int, limit: int, config: OverlongConfig) -> float:
+    """How much of DAPO's penalty applies: none until the last `buffer` tokens of the limit, then linearly more."""
     buffer = min(limit, config.buffer or max(1, limit // 5))
-    return -config.penalty * min(1.0, max(0.0, (length - (limit - buffer)) / buffer))
+    return min(1.0, max(0.0, (length - (limit - buffer)) / buffer))
 
 
 def weigh(

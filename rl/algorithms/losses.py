@@ -1,7 +1,7 @@
 """Losses. Each returns a loss for every token, shape [sequences, tokens]."""
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from rl.core.api import Tokens, loss
@@ -35,6 +35,34 @@ def cispo(tokens: Tokens, *, clip_low: NonNegativeFloat = 1.0, clip_high: NonNeg
     """Clips the importance weight instead of the update, so every token keeps a gradient."""
     weight = ratio(tokens.logprobs, tokens.old_logprobs).clamp(1 - clip_low, 1 + clip_high).detach()
     return -weight * tokens.advantages * tokens.logprobs
+
+
+@loss(zero_without_advantage=True)
+def probability_masked(tokens: Tokens, *, max_change: NonNegativeFloat = 0.2, max_ratio: PositiveFloat = 2.0) -> Tensor:
+    """Stops pushing a token once its probability has moved by `max_change`, and caps its importance weight.
+
+    A bound on the ratio would silence an unlikely token after a tiny move, and those tokens have most to learn.
+    """
+    change = tokens.logprobs.exp() - tokens.old_logprobs.exp()
+    has_moved = change * tokens.advantages.sign() > max_change
+    weight = ratio(tokens.logprobs, tokens.old_logprobs).clamp(max=max_ratio).detach()
+    # This is 1, with the gradient of the log-probability. So the loss reads like that of `clipped`.
+    one = ratio(tokens.logprobs, tokens.logprobs.detach())
+    return -weight * one * tokens.advantages * ~has_moved
+
+
+@loss(zero_without_advantage=True)
+def sequence_masked(
+    tokens: Tokens,
+    *,
+    max_drift: NonNegativeFloat = 0.1,
+    clip_low: NonNegativeFloat = 0.2,
+    clip_high: NonNegativeFloat = 0.2,
+) -> Tensor:
+    """`clipped`, without the negative advantages of a sequence that has since become much less likely."""
+    fall = (tokens.sampling_logprobs - tokens.logprobs).sum(dim=1, keepdim=True) / tokens.mask.sum(dim=1, keepdim=True)
+    is_dropped = (fall > max_drift) & (tokens.advantages < 0)
+    return clipped(tokens, clip_low=clip_low, clip_high=clip_high) * ~is_dropped
 
 
 @loss(zero_without_advantage=True)

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rl.algorithms.group_credit import OWN_FIELD
 from rl.algorithms.losses import clipped_value, kl
 from rl.config.algorithm import CriticConfig
-from rl.core.api import Tokens
+from rl.core.api import Need, Tokens, needs_of
 from rl.core.errors import UserError, describe
 from rl.core.plugins import Plugin
+
+OWN_METRIC = "loss_metrics/"
+"""Starts the name of a statistic that a plugin returned."""
 
 
 class Objective:
@@ -55,10 +59,20 @@ class PolicyObjective:
     entropy: float = 0.0
     critic: CriticConfig | None = None
     critic_only: bool = False
+    progress: tuple[int, int] = (0, 1)
+    """The completed steps and the run's, for the critic's schedules."""
+
+    @property
+    def _needs(self) -> frozenset[Need]:
+        return needs_of(self.loss.load()) | needs_of(self.correction and self.correction.load())
 
     @property
     def needs_entropy(self) -> bool:
-        return bool(self.entropy)
+        return bool(self.entropy) or "entropy" in self._needs
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl) or "reference_logprobs" in self._needs
 
     @property
     def zero_without_advantage(self) -> bool:
@@ -67,41 +81,76 @@ class PolicyObjective:
         return promised and not (self.kl or self.entropy or self.critic)
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        logprobs, sampling, mask = tokens["logprobs"], tokens["sampling_logprobs"], tokens["mask"]
-        old = tokens.get("old_logprobs", logprobs.detach()) if self.correction else sampling
-        seen = Tokens(logprobs, old, sampling, tokens["advantages"], mask)
-        losses = _per_token(self.loss, seen)
-        if not losses.requires_grad:
-            raise UserError(f"algorithm.loss: {self.loss.use} has no gradient.\nIt must depend on tokens.logprobs.")
-        if self.correction:
-            losses = losses * _per_token(self.correction, dataclasses.replace(seen, logprobs=logprobs.detach()))
-        (slope,) = torch.autograd.grad(losses.sum(), logprobs, retain_graph=True)
-        statistics = {
+        logprobs, sampling = tokens["logprobs"], tokens["sampling_logprobs"]
+        losses, statistics = self._policy_losses(self._as_seen(tokens))
+        (slope,) = torch.autograd.grad(losses.sum(), logprobs, retain_graph=True, materialize_grads=True)
+        statistics |= {
             "logprob_gap": (logprobs - sampling).abs(),
+            "drift": kl(sampling, logprobs),
             "entropy": tokens["entropy"],
             "clipped": (slope == 0) & (tokens["advantages"] != 0),
         }
-        if self.kl:
+        if self.needs_reference:
             statistics["kl"] = kl(logprobs, tokens["reference_logprobs"])
+        if self.kl:
             losses = losses + self.kl * statistics["kl"]
         if self.entropy:
             losses = losses - self.entropy * tokens["entropy"]
         if self.critic:
-            value_loss = clipped_value(tokens["values"], tokens["old_values"], tokens["returns"], self.critic.clip)
-            statistics["value_loss"] = value_loss
+            clip, weight = self.critic.clip.at(*self.progress), self.critic.weight.at(*self.progress)
+            statistics["value_loss"] = clipped_value(tokens["values"], tokens["old_values"], tokens["returns"], clip)
             # Times zero and not left out, because ZeRO expects a gradient for every parameter.
-            losses = losses * (not self.critic_only) + self.critic.weight * value_loss
+            losses = losses * (not self.critic_only) + weight * statistics["value_loss"]
         return (losses * tokens["weight"]).sum(), statistics
 
+    def _as_seen(self, tokens: Mapping[str, Tensor]) -> Tokens:
+        logprobs, sampling = tokens["logprobs"], tokens["sampling_logprobs"]
+        old = tokens.get("old_logprobs", logprobs.detach()) if self.correction else sampling
+        extras = {name: tokens.get(name) for name in ("ids", "turns", "versions", "staleness", *self._needs)}
+        own = {name.removeprefix(OWN_FIELD): values for name, values in tokens.items() if name.startswith(OWN_FIELD)}
+        return Tokens(logprobs, old, sampling, tokens["advantages"], tokens["mask"], fields=own, **extras)
 
-def _per_token(plugin: Plugin, tokens: Tokens) -> Tensor:
+    def _policy_losses(self, seen: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each token's corrected loss, and the plugins' own metrics."""
+        losses, metrics = _per_token(self.loss, seen)
+        if not losses.requires_grad:
+            raise UserError(f"algorithm.loss: {self.loss.use} has no gradient.\nIt must depend on tokens.logprobs.")
+        if not self.correction:
+            return losses, metrics
+        with torch.no_grad():
+            weights, more = _per_token(self.correction, dataclasses.replace(seen, logprobs=seen.logprobs.detach()))
+        return losses * weights, metrics | more
+
+
+def _per_token(plugin: Plugin, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+    where = f"algorithm.{plugin.kind}: {plugin.use}"
     try:
-        values = plugin.build()(tokens)
+        result = plugin.build()(tokens)
     except Exception as error:
-        raise UserError(f"algorithm.{plugin.kind}: {plugin.use} failed: {describe(error)}\nCorrect it.") from error
-    if not isinstance(values, Tensor) or values.shape != tokens.mask.shape:
+        raise UserError(f"{where} failed: {describe(error)}\n{_remedy(error)}") from error
+    has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    values, metrics = result if has_metrics else (result, {})
+    if not _has_shape_of(values, tokens):
         raise UserError(
-            f"algorithm.{plugin.kind}: {plugin.use} must return a tensor of shape [sequences, tokens].\n"
+            f"{where} must return a tensor of shape [sequences, tokens].\n"
             "Return a number for each token. The learner masks and averages them."
         )
-    return torch.where(tokens.mask, values, 0.0)
+    for name, metric in metrics.items():
+        if not _has_shape_of(metric, tokens):
+            raise UserError(
+                f"{where}: its metric {name} must be a tensor of shape [sequences, tokens].\n"
+                "Return a number for each token. The learner averages them over the whole batch."
+            )
+    return torch.where(tokens.mask, values, 0.0), {f"{OWN_METRIC}{name}": metric for name, metric in metrics.items()}
+
+
+def _has_shape_of(values: object, tokens: Tokens) -> bool:
+    return isinstance(values, Tensor) and values.shape == tokens.mask.shape
+
+
+def _remedy(error: Exception) -> str:
+    if "NoneType" in str(error):
+        return 'To read tokens.entropy or tokens.reference_logprobs, name it in @rl.loss(needs=["entropy"]).'
+    if isinstance(error, KeyError):
+        return "tokens.fields holds only what algorithm.advantage attaches. Check both."
+    return "Correct it."

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from rl.config.env import EnvConfig
-from rl.config.section import BadKey, NonNegativeSchedule, Schedule, Section, Switch, Use
+from rl.config.scheduled import ScheduledUse
+from rl.config.section import BadKey, NonNegativeSchedule, PositiveSchedule, Schedule, Section, Switch, Use
+from rl.core.api import needs_of
 
 
 class AdvantageConfig(Use):
@@ -14,14 +16,14 @@ class AdvantageConfig(Use):
     kind = "advantage"
 
 
-class LossConfig(Use):
-    """A policy loss, with its options."""
+class LossConfig(ScheduledUse):
+    """A policy loss, with its options. Any of them that is a number can be a schedule."""
 
     kind = "loss"
 
 
-class CorrectionConfig(Use):
-    """An importance-sampling correction, with its options."""
+class CorrectionConfig(ScheduledUse):
+    """An importance-sampling correction, with its options. Any of them that is a number can be a schedule."""
 
     kind = "correction"
 
@@ -35,9 +37,9 @@ class CriticConfig(Section):
     """
     lr: NonNegativeSchedule | None = None
     """The learning rate of the value head, and of the critic's own model. By default, `learner.lr`."""
-    clip: PositiveFloat = 0.2
+    clip: PositiveSchedule = Schedule(value=0.2)
     """The clip range around the old value, in the value loss."""
-    weight: PositiveFloat = 0.5
+    weight: PositiveSchedule = Schedule(value=0.5)
     """The coefficient of the value loss."""
     warmup: NonNegativeInt = 0
     """Steps at the start in which only the critic learns. The schedule of `learner.lr` begins after them."""
@@ -57,7 +59,7 @@ class OverlongConfig(Section):
 
     buffer: PositiveInt | None = None
     """The number of tokens before the limit at which the penalty begins. By default, a fifth of the limit."""
-    penalty: PositiveFloat = 1.0
+    penalty: PositiveSchedule = Schedule(value=1)
     """The penalty at the limit."""
 
 
@@ -106,6 +108,11 @@ class AlgorithmConfig(Section):
         if self.minibatches > (episodes := self.group_size * self.groups_per_step):
             raise BadKey("minibatches", f"a batch has only {episodes} episodes to divide.\nUse fewer.")
         return self
+
+    @property
+    def needs_reference(self) -> bool:
+        parts = filter(None, (self.loss, self.correction))
+        return not self.kl.is_zero or any("reference_logprobs" in needs_of(part.plugin.load()) for part in parts)
 
     def main_grader(self, env: EnvConfig) -> str:
         """The one that says whether a task was solved, before any shaping. Empty if there is none."""

@@ -210,4 +210,12 @@ def _not_negative(schedule: Schedule) -> Schedule:
     return schedule
 
 
+def _positive(schedule: Schedule) -> Schedule:
+    if schedule.is_zero:
+        raise ValueError("It must be above 0")
+    return schedule
+
+
 NonNegativeSchedule = Annotated[Schedule, AfterValidator(_not_negative)]
+PositiveSchedule = Annotated[NonNegativeSchedule, AfterValidator(_positive)]
+"""It may start from 0, or fall to it."""

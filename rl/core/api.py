@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, get_args, overload
 
-from rl.core.types import Message, Reply, Task
+from rl.core.types import Episode, Message, Reply, Score, Task
 
 if TYPE_CHECKING:
+    from random import Random
+
     from torch import Tensor
 
 T = TypeVar("T")
+Need = Literal["entropy", "reference_logprobs"]
 
 
 class Policy(Protocol):
@@ -65,7 +68,7 @@ class Tokens:
     """What a loss sees: each episode's trained tokens, padded. Every shape is [sequences, tokens]."""
 
     logprobs: Tensor
-    """Under the weights being trained. The only field with a gradient."""
+    """Under the weights being trained. It has a gradient, as has `entropy`."""
     old_logprobs: Tensor
     """Under the policy that the update should stay near."""
     sampling_logprobs: Tensor
@@ -73,6 +76,50 @@ class Tokens:
     advantages: Tensor
     mask: Tensor
     """False on padding, where the other fields are zero."""
+    _: KW_ONLY
+    ids: Tensor | None = None
+    """The sampled token ids."""
+    turns: Tensor | None = None
+    """Which of its episode's trained calls each token is in, from 0."""
+    versions: Tensor | None = None
+    """The version of the weights that sampled each token."""
+    staleness: Tensor | None = None
+    """How many steps the learner is ahead of that version."""
+    entropy: Tensor | None = None
+    """Of the policy at each token. It is None unless the loss `needs` it."""
+    reference_logprobs: Tensor | None = None
+    """Under the run's first model. It is None unless the loss `needs` it."""
+    fields: Mapping[str, Tensor] = field(default_factory=dict)
+    """What an `@rl.advantage` attached, by name."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """What an `@rl.advantage` sees: those episodes of one task that got a reward."""
+
+    task: Task
+    episodes: list[Episode]
+    rewards: Tensor
+    """Shape [episodes], in float64."""
+    scores: list[dict[str, Score]]
+    """For each episode, each grader's score by its name in the recipe."""
+
+
+class Curriculum:
+    """Picks an environment's training tasks. The constructor's arguments are its options."""
+
+    def pick(self, tasks: Sequence[Task], step: int, rng: Random) -> Task:
+        """The task of the next group, which is sampled on the weights of `step`. `rng` is seeded for this pick."""
+        raise NotImplementedError(f"{type(self).__name__} must define pick(self, tasks, step, rng)")
+
+    def record(self, task: Task, rewards: list[float]) -> None:
+        """Gets a group's rewards when a step takes it, or drops it."""
+
+    def state(self) -> Any:
+        """What it has learned, as JSON, for each checkpoint."""
+
+    def restore(self, state: Any) -> None:
+        """Takes that back when the run resumes or rolls back."""
 
 
 @dataclass(frozen=True)
@@ -110,16 +157,39 @@ def traits_of(target: object) -> GraderTraits:
 @overload
 def loss(function: T, /) -> T: ...
 @overload
-def loss(*, zero_without_advantage: bool = False) -> Callable[[T], T]: ...
-def loss(function: Any = None, /, *, zero_without_advantage: bool = False) -> Any:
+def loss(*, zero_without_advantage: bool = False, needs: Need | Iterable[Need] = ()) -> Callable[[T], T]: ...
+def loss(function: Any = None, /, *, zero_without_advantage: bool = False, needs: Need | Iterable[Need] = ()) -> Any:
     """Marks a function from `Tokens` to each token's loss, shaped [sequences, tokens].
 
+    It may also return that with a dict of metrics, each a tensor of the same shape.
     `zero_without_advantage` promises no gradient for a sequence whose advantages are all zero, so
-    that the learner may skip it.
+    that the learner may skip it. `needs` asks for `entropy` or `reference_logprobs`, which cost extra work.
     """
+    wanted = frozenset([needs] if isinstance(needs, str) else needs)
+    if not wanted <= set(get_args(Need)):
+        raise ValueError(f"needs takes only {' and '.join(get_args(Need))}. The other fields are always there")
 
     def mark(target: Any) -> Any:
-        target.zero_without_advantage = zero_without_advantage
+        target.zero_without_advantage, target.loss_needs = zero_without_advantage, wanted
         return target
 
     return mark if function is None else mark(function)
+
+
+def needs_of(target: object) -> frozenset[Need]:
+    """What `@rl.loss` recorded."""
+    return getattr(target, "loss_needs", frozenset())
+
+
+def advantage(function: T, /) -> T:
+    """Marks an advantage that takes a `Group`, instead of only its rewards.
+
+    It returns an entry for each episode: a number, or a tensor with a value for each trained token. An entry may
+    also be a dict of those, with `advantages` and any fields of its own for the loss.
+    """
+    function.takes_group = True  # type: ignore[attr-defined]
+    return function
+
+
+def takes_group(target: object) -> bool:
+    return getattr(target, "takes_group", False)

@@ -18,6 +18,10 @@ class UserError(Exception):
     """The input is wrong. The message names the place, the cause and the remedy. Exit status 2."""
 
 
+class StopTraining(Exception):
+    """A callback raises it, with the reason, to finish the run early. The model is evaluated, saved and written."""
+
+
 class RunError(Exception):
     """The run cannot go on, for the reason in the message. Exit status 1."""
 

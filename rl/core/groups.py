@@ -12,6 +12,7 @@ from rl.core.prefixes import common_length
 from rl.core.transcript import CallView
 from rl.core.types import Draw, Episode, Outcome, Rollout, Score, Task
 
+ENDINGS = ("stop", "length", "context", "tool", "turns", "time", "error")
 _EXCERPT_CHARACTERS = 2000
 _keys = itertools.count()
 
@@ -47,6 +48,8 @@ class RolloutSummary(Outcome):
     versions: set[int]
     truncated: bool
     tool_counts: tuple[int, int]
+    turns: int
+    ending: str
     sampled_tokens: int
     """Unlike `tokens`, it counts untrained calls too."""
     longest_reply: int
@@ -132,6 +135,8 @@ def _summary(rollout: Rollout, views: list[CallView], saved: int) -> RolloutSumm
         versions=rollout.versions,
         truncated=rollout.truncated,
         tool_counts=rollout.tool_counts,
+        turns=len(views),
+        ending=ending_of(rollout),
         sampled_tokens=sum(call.view.sample.tokens for call in rollout.episode.calls),
         longest_reply=max((view.sample.tokens for view in views), default=0),
         surprise=-sum(sum(view.sample.logprobs) for view in views),
@@ -145,6 +150,18 @@ def _summary(rollout: Rollout, views: list[CallView], saved: int) -> RolloutSumm
         crash=rollout.crash,
         tool_crashes=rollout.tool_crashes,
     )
+
+
+def ending_of(rollout: Rollout) -> str:
+    """Why it ended, as one of `ENDINGS`."""
+    if rollout.error:
+        return "error"
+    if rollout.episode.out_of_context:
+        return "context"
+    ended = rollout.episode.info.get("ended")  # An `AgentEnv` says which of its limits it met.
+    if isinstance(ended, str) and ended in ENDINGS:
+        return ended
+    return "length" if rollout.truncated or ended == "tokens" else "stop"
 
 
 def reply_digest(texts: list[str]) -> int:

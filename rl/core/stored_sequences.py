@@ -1,7 +1,7 @@
 """Sequences as the driver holds them: where their tokens are, and what a rank must add when it loads them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,8 @@ class StoredSequence:
     whitening: tuple[float, float] | None = None
     """What is subtracted from the advantages, and what they are then divided by."""
     weight: float | None = None
+    staleness: dict[int, int] = field(default_factory=dict)
+    """For each version among its tokens, how many steps the learner is ahead."""
 
     def __len__(self) -> int:
         return self.targets
@@ -63,6 +65,10 @@ class StoredSequence:
         edges = np.unique([0, self.targets, *(edge for start, end, _ in self.gains for edge in (start, end))])
         return Moments.of(self._advantages_at(edges[:-1]), np.diff(edges))
 
+    def given_advantages(self) -> np.ndarray:
+        """Each token's `advantage` with its `gains`."""
+        return self._advantages_at(np.arange(self.targets))
+
     def _advantages_at(self, positions: np.ndarray) -> np.ndarray:
         values = np.full(len(positions), self.advantage, np.float32)
         for start, end, gain in self.gains:
@@ -71,7 +77,7 @@ class StoredSequence:
 
     def load(self, rollout: Rollout, values: Mapping[int, Any]) -> Sequence:
         sequence = Sequence.of_calls(rollout.trained_calls)
-        sequence.fields["advantages"] = self._advantages_at(np.arange(self.targets))
+        sequence.fields |= self._origins(rollout) | {"advantages": self.given_advantages()}
         for reference, start in self.computed:
             for name, column in values[reference.key].items():
                 sequence.fill(name, column[start : start + self.targets])
@@ -81,6 +87,19 @@ class StoredSequence:
         if self.weight is not None:
             sequence.fill("weight", self.weight)
         return sequence
+
+    def _origins(self, rollout: Rollout) -> dict[str, np.ndarray]:
+        """What each trained token is, and where it came from, for a loss that wants to know."""
+        views = [call.view for call in rollout.trained_calls]
+        # A call that was made by hand may have no versions.
+        runs = [run for view in views for run in view.sample.versions or [(0, view.sample.tokens)]]
+        versions, counts = zip(*runs, strict=True)
+        return {
+            "ids": np.concatenate([np.array(view.sampled_ids(), np.int64) for view in views]),
+            "turns": np.repeat(np.arange(len(views)), [view.sample.tokens for view in views]),
+            "versions": np.repeat(versions, counts),
+            "staleness": np.repeat([self.staleness.get(version, 0) for version in versions], counts),
+        }
 
 
 def attach_fields(sequences: list[StoredSequence], columns: Reference, figures: list[dict[str, Moments]]) -> None:

@@ -8,7 +8,7 @@ from rl.core.types import Draw, derive_seed
 _HALVING = 4  # Repeats of one score after which a task is drawn half as often.
 
 
-class Curriculum:
+class TieFilter:
     """`floors` has the least chance of a task of each environment that uses it, so that none is lost for good."""
 
     def __init__(self, floors: Mapping[str, float], seed: int) -> None:

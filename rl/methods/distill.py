@@ -18,7 +18,8 @@ from rl.core.types import derive_seed
 from rl.engine.protocol import Sampling
 from rl.methods.base import Method, Substage
 from rl.methods.common.batch_builder import RewardedRollout
-from rl.methods.common.preflight import of_same_vocabulary, preflight, require_training_tasks, try_algorithm
+from rl.methods.common.hook_checks import try_algorithm
+from rl.methods.common.preflight import of_same_vocabulary, preflight, require_training_tasks
 from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
 from rl.methods.common.row_method import require_own_name
 from rl.methods.rejection_sampling import sample_first

@@ -4,7 +4,8 @@ from rl.config.recipe import Recipe
 from rl.config.stage import StageConfig
 from rl.core.errors import UserError
 from rl.methods.base import Method
-from rl.methods.common.preflight import of_same_vocabulary, preflight, require_training_tasks, try_algorithm
+from rl.methods.common.hook_checks import try_algorithm
+from rl.methods.common.preflight import of_same_vocabulary, preflight, require_training_tasks
 from rl.methods.common.rollout_source import RolloutSource, new_dispatcher
 from rl.trainer.actors import RunActors
 from rl.trainer.batches import BatchSource
@@ -24,7 +25,7 @@ class Reinforcement(Method[StageConfig]):
                 "envs: the gate needs held-out tasks.\nGive an environment some, such as with `eval: FILE`."
             )
 
-        prepared.needs_reference = not recipe.algorithm.kl.is_zero
+        prepared.needs_reference = recipe.algorithm.needs_reference
         prepared.critic = critic = recipe.algorithm.critic
         if critic and critic.model:
             remedy = "Use a model of the same family."

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +13,18 @@ from rl.core.concurrency import cancel
 from rl.core.errors import RunError
 from rl.core.groups import RolloutGroup
 from rl.core.types import Draw, derive_seed
-from rl.data.curriculum import Curriculum
+from rl.data.curriculum import TieFilter
 from rl.data.mixture import Mixture
+from rl.data.own_curriculum import OwnCurriculum
 from rl.data.tasks import TaskSet
 from rl.engine.protocol import Sampling
 from rl.orchestrator.background import BackgroundTasks
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.ledger import Ledger
 from rl.orchestrator.scheduler import Scheduler
+from rl.orchestrator.staleness import StalenessController
 from rl.orchestrator.worker_pool import WorkerPool
-from rl.rollout.grading.rewards import FailureBudget
+from rl.rollout.grading.rewards import FailureBudget, reward_of
 from rl.rollout.runner import GroupRequest
 
 _GRACE_S = 2.0
@@ -111,7 +113,7 @@ class Dispatcher:
         policy_step, self._admitted = self._steps_of[version], version
         weights = self._env_weights(policy_step)
         while self.scheduler.room(policy_step):
-            if (draw := self._ledger.draw(weights)) in self._passed_over:
+            if (draw := self._ledger.draw(weights, policy_step)) in self._passed_over:
                 self._dropped.append(RolloutGroup.of(draw, self._tasks[draw.env][draw.task], []))
                 self._dropped[-1].dropped = self._passed_over[draw]
                 continue
@@ -172,6 +174,9 @@ class Dispatcher:
         versions = {version for rollout in group.graded for version in rollout.versions}
         return min((self._steps_of[version] for version in versions), default=self.scheduler.taken)
 
+    def staleness_of(self, versions: Iterable[int], step: int) -> dict[int, int]:
+        return {version: max(0, step - self._steps_of[version]) for version in versions}
+
     async def wait(self) -> None:
         """Returns when `take_batch` has a batch. Safe to cancel."""
 
@@ -188,15 +193,33 @@ class Dispatcher:
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
         for group in (*groups, *dropped):
-            if grader := self._config.main_grader(group.draw.env):
-                self._curriculum.record(group.draw, (rollout.scores[grader].value for rollout in group.graded))
+            self._tell_curriculum(group)
         lines = [self._ledger.close(group.draw, group.dropped) for group in (*groups, *dropped)]
         held_s, self._held_since = time.monotonic() - self._held_since if self._held_since else 0.0, None
         return RolloutBatch(groups, dropped, lines, self._workers.take_idle_s(), held_s)
 
+    def _tell_curriculum(self, group: RolloutGroup) -> None:
+        config, env = self._config, group.draw.env
+        if grader := config.main_grader(env):
+            self._tie_filter.record(group.draw, (rollout.scores[grader].value for rollout in group.graded))
+        if env in self._curricula and group.graded:
+            step, graders = self.scheduler.taken - 1, config.envs[env].graders
+            rewards = [reward_of(rollout, graders, step, config.steps) or 0.0 for rollout in group.graded]
+            self._curricula[env].record(group.task, rewards)
+
+    def steer(self, metrics: dict[str, Any]) -> None:
+        """Under `max_staleness: auto`, sets the bound from a trained step's metrics."""
+        if self._controller and metrics.get("drift") is not None:
+            self._controller.observe(metrics["drift"], metrics["staleness_mean"])
+            self.scheduler.max_staleness = self._controller.bound
+
     def state(self) -> dict[str, Any]:
         """Its `groups` are not JSON yet: `EpisodeStore.save` writes them."""
-        return {"ledger": self._ledger.state(), "groups": [*self._ready.values(), *self._dropped]}
+        return {
+            "ledger": self._ledger.state(),
+            "staleness": self._controller.state() if self._controller else None,
+            "groups": [*self._ready.values(), *self._dropped],
+        }
 
     async def halt(self) -> None:
         """Gives up the groups being played. `restore` must follow."""
@@ -205,17 +228,10 @@ class Dispatcher:
     def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
         """Graded groups that still fit are kept. Every other open draw is played again. No state is the run's start."""
         config, algorithm = self._config, self._config.algorithm
-        self.scheduler: Scheduler[Draw] = Scheduler(
-            algorithm.groups_per_step, config.rollout.most_staleness, config.steps, step
-        )
-        floors = {
-            name: env.curriculum.floor
-            for name, env in config.envs.items()
-            if isinstance(env.curriculum, CurriculumConfig)
-        }
-        self._curriculum = Curriculum(floors, config.seed)
-        ids = {env: split.ids for env, split in self._tasks.items()}
-        self._ledger = Ledger(Mixture(ids, config.seed, self._curriculum))
+        self._controller = self._new_controller(state.get("staleness") if state else None)
+        bound = self._controller.bound if self._controller else config.rollout.most_staleness
+        self.scheduler: Scheduler[Draw] = Scheduler(algorithm.groups_per_step, bound, config.steps, step)
+        self._ledger = Ledger(self._new_mixture())
         window = max(32, 2 * algorithm.groups_per_step * algorithm.group_size)
         self._failures = FailureBudget(config.max_failure_rate, window)
         self._passed_over = passed_over
@@ -234,6 +250,28 @@ class Dispatcher:
                 self._ready[group.draw] = group
                 self.scheduler.start(group.draw, oldest)
                 self.scheduler.finish(group.draw, oldest)
+
+    def _new_controller(self, state: dict[str, Any] | None) -> StalenessController | None:
+        rollout = self._config.rollout
+        if rollout.max_staleness != "auto":
+            return None
+        controller = StalenessController(rollout.max_drift, rollout.staleness_ceiling)
+        if state:
+            controller.restore(state)
+        return controller
+
+    def _new_mixture(self) -> Mixture:
+        floors, seed = {}, self._config.seed
+        self._curricula: dict[str, OwnCurriculum] = {}
+        for name, tasks in self._tasks.items():
+            curriculum = self._config.envs[name].curriculum
+            if isinstance(curriculum, CurriculumConfig):
+                floors[name] = curriculum.floor
+            elif curriculum:
+                self._curricula[name] = OwnCurriculum(curriculum.plugin, name, tasks, seed)
+        self._tie_filter = TieFilter(floors, seed)
+        ids = {name: tasks.ids for name, tasks in self._tasks.items()}
+        return Mixture(ids, seed, self._tie_filter, self._curricula)
 
     def _has_todays_graders(self, group: RolloutGroup) -> bool:
         """Not if a grader was added, removed or renamed since it was saved."""

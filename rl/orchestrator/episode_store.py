@@ -110,6 +110,11 @@ class EpisodeStore:
         handle, _ = await self._with_writer(lambda w: w.call_storing("keep", episodes.handle, timeout_s=_CALL_S))
         return Reference(handle, episodes.size)
 
+    async def fetch(self, episodes: Reference) -> bytes:
+        """Brings a group into this process, as `pack` made it."""
+        packed, _ = await self._with_writer(lambda w: w.call("keep", episodes.handle, timeout_s=_CALL_S))
+        return packed
+
     def _new_path(self) -> Path:
         self._scratch.mkdir(exist_ok=True)
         return self._scratch / secrets.token_hex(8)

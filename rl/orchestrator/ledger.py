@@ -21,8 +21,12 @@ class Ledger:
         self._open: dict[Draw, None] = {}
         self._again: deque[Draw] = deque()
 
-    def draw(self, weights: Mapping[str, float]) -> Draw:
-        draw = self._again.popleft() if self._again else self._mixture.draw(weights)
+    def draw(self, weights: Mapping[str, float], step: int = 0) -> Draw:
+        if self._again:
+            return self._again.popleft()
+        draw = self._mixture.draw(weights, step)
+        while draw in self._open:  # A curriculum picked it, and was removed at a resume.
+            draw = self._mixture.draw(weights, step)
         self._open[draw] = None
         return draw
 

@@ -18,7 +18,8 @@ class Scheduler(Generic[K]):
 
     def __init__(self, groups_per_step: int, max_staleness: int, steps: int, taken: int = 0) -> None:
         self._size = groups_per_step
-        self._max_staleness = max_staleness
+        self.max_staleness = max_staleness
+        """It may change at any time. Groups that have begun keep their due steps."""
         self._steps = steps
         self.taken = taken
         """Batches handed out so far, which is the learner's completed steps when it trains the next."""
@@ -36,17 +37,17 @@ class Scheduler(Generic[K]):
 
     def room(self, policy_step: int) -> int:
         """How many groups may start now on the weights of `policy_step`."""
-        batches = min(policy_step + self._max_staleness + 1, self._steps) - self.taken
+        batches = min(policy_step + self.max_staleness + 1, self._steps) - self.taken
         return max(0, batches * self._size - self._held.total())
 
     def start(self, group: K, policy_step: int) -> None:
         assert self.room(policy_step) and group not in self._running
-        self._running[group] = due = policy_step + self._max_staleness
+        self._running[group] = due = policy_step + self.max_staleness
         self._held[due] += 1
 
     def finish(self, group: K, oldest_step: int) -> None:
         """The group is graded. If it queued past an update, its oldest token is newer than was assumed."""
-        due = max(self._running[group], oldest_step + self._max_staleness)
+        due = max(self._running[group], oldest_step + self.max_staleness)
         self.drop(group)
         self._ready.setdefault(due, deque()).append(group)
         self._held[due] += 1

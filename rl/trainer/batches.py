@@ -1,11 +1,12 @@
 """What the loop trains in a step, where that comes from, and the figures of its updates."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from rl.algorithms.objective import OWN_METRIC
 from rl.core.groups import RolloutGroup
 from rl.core.types import Draw
 from rl.learner.step import Objective
@@ -23,6 +24,8 @@ class Batch:
     ledger: list[dict[str, Any]] = field(default_factory=list)
     groups: list[RolloutGroup] = field(default_factory=list)
     """If the episodes are in the object store. `episodes` then has only the start of each one's line, in this order."""
+    on_trained: Callable[[dict[str, Any]], None] | None = None
+    """Gets the step's metrics, before its weights are published."""
 
     def drop(self, reason: str) -> None:
         for line in self.ledger:
@@ -80,6 +83,9 @@ def learner_metrics(results: list[dict[str, float]]) -> dict[str, Any]:
     metrics |= {
         name: total / (len(results) if name in ("loss", "grad_norm") else tokens) for name, total in sums.items()
     }
-    if results and "logprob_gap" in results[0]:  # Later updates have moved away from the sampled weights.
-        metrics["logprob_gap"] = results[0]["logprob_gap"] / results[0]["tokens"]
+    for name in ("logprob_gap", "drift"):
+        if results and name in results[0]:  # Later updates have moved away from the sampled weights.
+            metrics[name] = results[0][name] / results[0]["tokens"]
+    if own := [name for name in metrics if name.startswith(OWN_METRIC)]:
+        metrics["loss_metrics"] = {name.removeprefix(OWN_METRIC): metrics.pop(name) for name in own}
     return metrics | {"updates": len(results), "trained_tokens": tokens, "learner_tokens": nodes}

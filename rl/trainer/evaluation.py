@@ -19,7 +19,7 @@ from rl.rollout.grading.failures import failure_counts, has_failed
 from rl.rollout.grading.rewards import reward_of
 from rl.rollout.runner import GroupRequest
 from rl.runs.analysis.statistics import interval, pass_at, student_interval
-from rl.runs.analysis.summary import score_means
+from rl.runs.analysis.summary import behaviour, score_means
 from rl.runs.monitoring.timeline import Timeline
 from rl.runs.storage.records import episode_record
 
@@ -127,6 +127,7 @@ def _summarise(
         "failed": sum(map(has_failed, rollouts)),
         "unscored": len(failures),
         **failure_counts(rollouts),
+        **behaviour(rollouts),
         "mean_tokens": fmean(lengths),
         "mean_tokens_ci": student_interval(lengths) if len(lengths) > 1 else None,
         "truncated": fmean(rollout.truncated for rollout in rollouts),

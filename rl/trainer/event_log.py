@@ -31,7 +31,7 @@ class EventLog:
         self._exporter.event(event)
         if kind == "start":
             log.info(text)
-        elif kind in ("scale", "promoted", "held"):
+        elif kind in ("scale", "promoted", "held", "stop"):
             self._display.say(text)
         else:
             self._display.warn(text)

@@ -40,20 +40,29 @@ class Guards:
         new_monitors: Callable[[], Monitors],
         dtype: str,
         deterministic: bool,
+        scale_key: int,
         report: Report,
         exporter: Exporter,
     ) -> None:
+        """`scale_key` stands for the settings under which gradients' norms can be compared."""
+        self._scale_key = scale_key
         self._config, self._dtype, self._deterministic = config, dtype, deterministic
         self._new_detector, self._new_monitors = new_detector, new_monitors
         self._report, self._exporter = report, exporter
         self._resumed_at: int | None = None
 
-    def restore(self, run: RunFolder) -> None:
-        """What they know comes from the run's logs, so a checkpoint need not hold it."""
+    def state(self) -> dict[str, int]:
+        return {"scale_key": self._scale_key}
+
+    def restore(self, run: RunFolder, state: dict[str, int] | None = None) -> None:
+        """What they know of earlier steps comes from the run's logs."""
         self._detector, self._monitors, self._skips = self._new_detector(), self._new_monitors(), 0
         metrics, evals = run.rows("metrics"), run.rows("evals")
         if self._resumed_at is None:  # A grader may have been corrected since, and the new rewards are no collapse.
             self._resumed_at = 0 if self._deterministic else len(metrics)
+            self._has_same_scale = state is None or state == self.state()
+        for row in metrics[: self._resumed_at][-HISTORY:] if self._has_same_scale else ():
+            self._detector.recall(row)
         for row in metrics[self._resumed_at :][-HISTORY:]:
             self._detector.inspect(row)
         for row in sorted([*metrics, *evals], key=lambda row: row["step"]) if self._config.monitors != "off" else ():

@@ -31,6 +31,7 @@ from rl.trainer.episode_files import EpisodeFiles
 from rl.trainer.evaluation import Evaluation
 from rl.trainer.event_log import EventLog
 from rl.trainer.guards import Damaged, Guards
+from rl.trainer.own_callbacks import OwnCallbacks
 from rl.weights.probe import Probe
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ class Loop:
     guards: Guards
     probe: Probe | None
     episode_files: EpisodeFiles
+    own_callbacks: OwnCallbacks
     step: int = 0
     on_evaluated: Callable[[list[Evaluation]], Awaitable[None]] | None = None
     evaluates_aside: bool = False
@@ -114,6 +116,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._timeline = self.supervisor.timeline
         self._saved = 0
+        self._last_step = self.config.steps
         self._earlier_s: float | None = None
         self._between_steps = True
         self._tasks = BackgroundTasks()
@@ -144,10 +147,12 @@ class Loop:
         self._reach(checkpoint.step if checkpoint else 0)
         self._saved, self._between_steps = self.step, True
         self.source.restore(state["source"], self.step, self.event_log.passed_over)
-        await in_thread(self.guards.restore, self.run)
+        await in_thread(self.guards.restore, self.run, state.get("guards"))
         evaluations = self.run.rows("evals")
         for callback in self.callbacks:
             callback.restore(self.step, evaluations)
+        self._last_step = self.config.steps
+        await self.own_callbacks.tell("restore", self.step, evaluations)
         if self._earlier_s is None:
             self._earlier_s = state["elapsed_s"]
             for warning in warnings:
@@ -170,19 +175,37 @@ class Loop:
 
     async def _train(self) -> None:
         await self._publish(has_changed=self.step > 0)
-        if not any(row["step"] == self.step for row in self.run.rows("evals")):
+        if not self._was_evaluated():
             await self._evaluate_if_due()
-        while self.step < self.config.steps:
+        while self.step < self.config.steps and not self.own_callbacks.stop_reason:
             await self._step()
             await self._evaluate_if_due()
             if self._is_due(self.config.checkpoint.every):
                 await self._begin_saving()
+        if self.step < self.config.steps:
+            await self._finish_early()
         await self._finish_saving()
         if self.config.has_learner:
             await self._export(self.run.model)
         if self._evaluation:
             await self.wait(self._evaluation_ended())
         self._write_timeline()
+
+    def _was_evaluated(self) -> bool:
+        return any(row["step"] == self.step for row in self.run.rows("evals"))
+
+    async def _finish_early(self) -> None:
+        """Makes this step the last, as a callback asked."""
+        self.event_log("stop", str(self.own_callbacks.stop_reason))
+        self._last_step = self.step
+        self._has_batch.set()
+        await self.wait(self._evaluation_ended())
+        if self.evaluators and not self._was_evaluated():
+            if not self.source.samples:  # The engines have only the versions that were due.
+                await self._publish(has_changed=self.step > 0)
+            await self._send_weights()
+            await self._evaluate_if_due()
+        await self._begin_saving()
 
     async def _wind_up(self, was_stopped: bool) -> None:
         """A resumed run evaluates its checkpoint's step, but cannot go back to an earlier one."""
@@ -209,7 +232,7 @@ class Loop:
         self.supervisor.furthest_step = max(self.supervisor.furthest_step, step)
 
     def _is_due(self, every: int) -> bool:
-        return self.step in (0, self.config.steps) or (every > 0 and self.step % every == 0)
+        return self.step in (0, self._last_step) or (every > 0 and self.step % every == 0)
 
     @property
     def _elapsed_s(self) -> float:
@@ -245,6 +268,8 @@ class Loop:
             self._reach(self.step + 1)
             row = {"step": self.step, "elapsed_s": self._elapsed_s, **batch.metrics, **learner_metrics(results)}
             self.guards.require_sound(row, batch.ledger)
+            if batch.on_trained:
+                batch.on_trained(row)
             with self._timeline.span("publishing", f"step {self.step}"):
                 version = await self._publish(has_changed=bool(results and rates.get("policy")))
         self.run.append("ledger", [{"step": self.step, **line} for line in batch.ledger])
@@ -271,6 +296,7 @@ class Loop:
         self.display.step(row, self.config.steps, self.config.has_learner)
         self.guards.step(row, batch.episodes)
         self.guards.skipped(self.step, len(updates), row["skipped_updates"])
+        await self.wait(self.own_callbacks.tell("step", row))
 
     def _write_timeline(self) -> None:
         self.run.append("timeline", [{"step": self.step, "spans": self._timeline.take(self._elapsed_s)}])
@@ -332,7 +358,7 @@ class Loop:
             await self.on_evaluated(results)
 
     async def _evaluate_aside(self, step: int, version: int) -> None:
-        if step < self.config.steps:  # Its episodes would delay the batch that the learner is waiting for.
+        if step < self._last_step:  # Its episodes would delay the batch that the learner is waiting for.
             await self._has_batch.wait()
         await self._record(step, await first(self._evaluate(step, version), self.supervisor.background.failure()))
 
@@ -354,6 +380,7 @@ class Loop:
                 callback.evaluation(row)
             self.display.evaluation(row)
             self.guards.evaluation(row, episodes)
+            await self.own_callbacks.tell("evaluation", row)
 
     async def measure(self) -> list[Evaluation]:
         """Evaluates whatever the learner holds now, and records nothing."""
@@ -370,7 +397,7 @@ class Loop:
         if self.step == self._saved:
             return
         self.display.status(f"Saving step {self.step}")
-        state = {"source": self.source.state(), "elapsed_s": self._elapsed_s}
+        state = {"source": self.source.state(), "guards": self.guards.state(), "elapsed_s": self._elapsed_s}
         partial = self.run.checkpoints.begin(self.step)
         self._between_steps = False  # A save that fails is not tried again.
         with self._timeline.span("saving", f"step {self.step}"):
@@ -386,6 +413,8 @@ class Loop:
             await first(asyncio.wait([self._evaluation]), self.stop.wait())
         await in_thread(self.run.sync)
         await in_thread(self.run.checkpoints.commit, partial, state, self.config.checkpoint.keep, hurry=self.run.hurry)
+        address = self.run.address(partial.path.with_name(f"step-{partial.step:06d}"))
+        await self.own_callbacks.tell("checkpoint", partial.step, str(address))
 
     async def _finish_saving(self) -> None:
         if self._saving:

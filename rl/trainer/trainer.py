@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from rl.config.recipe import Recipe
 from rl.core.heap import settle_heap
+from rl.core.types import derive_seed
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import Placement
 from rl.runs.analysis.incidents import IncidentDetector
@@ -22,6 +24,7 @@ from rl.trainer.episode_files import EpisodeFiles
 from rl.trainer.event_log import EventLog
 from rl.trainer.guards import Guards
 from rl.trainer.loop import Evaluator, Loop, LoopConfig
+from rl.trainer.own_callbacks import OwnCallbacks
 from rl.trainer.prepared import Prepared
 from rl.trainer.recovery import Recovery
 from rl.trainer.scaling import follow_requests
@@ -40,6 +43,7 @@ class Trainer:
     event_log: EventLog
     exporter: Exporter
     callbacks: list[Callback]
+    own_callbacks: OwnCallbacks
     display: Display
     stop: asyncio.Event
 
@@ -85,6 +89,7 @@ class Trainer:
             self._guards(),
             actors.probe,
             EpisodeFiles(self.run, recipe.episodes, actors.workers.store if actors.workers else None),
+            self.own_callbacks,
         )
 
     def _guards(self) -> Guards:
@@ -97,6 +102,7 @@ class Trainer:
             lambda: Monitors(recipe.envs, recipe.steps),
             self.placement.dtype,
             recipe.deterministic,
+            _gradient_scale_key(recipe),
             self.event_log,
             self.exporter,
         )
@@ -114,6 +120,12 @@ class Trainer:
         return recovery
 
 
+def _gradient_scale_key(recipe: Recipe) -> int:
+    """Changes with any key that could change how large the gradient is."""
+    keys = {"envs": True, "algorithm": True, "stages": True, "rollout": {"temperature", "max_new_tokens"}}
+    return derive_seed(recipe.model_dump(mode="json", include=keys))
+
+
 @asynccontextmanager
 async def set_up(
     prepared: Prepared, placement: Placement, cluster: Cluster, run: RunFolder, display: Display
@@ -125,7 +137,11 @@ async def set_up(
         stop = cleanup.enter_context(stop_on_signals(lambda text: display.say(text, "yellow")))
         exporter = Exporter(recipe.steps, recipe.graders)
         callbacks = cleanup.enter_context(monitored(recipe.metrics, exporter, run, cluster.host, display))
+        own_callbacks = OwnCallbacks(recipe.callbacks)
+        cleanup.push_async_callback(own_callbacks.tell, "close")
         event_log, versions = EventLog(run, display, exporter), Versions(run)
         reserved = reserved_actors(prepared, placement, cluster, run.logs, versions, event_log, display, stop)
         actors = await cleanup.enter_async_context(reserved)
-        yield Trainer(prepared, placement, run, actors, versions, event_log, exporter, callbacks, display, stop)
+        yield Trainer(
+            prepared, placement, run, actors, versions, event_log, exporter, callbacks, own_callbacks, display, stop
+        )

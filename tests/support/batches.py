@@ -39,7 +39,10 @@ def batch_of(groups, *overrides, step=0, score=None):
     dispatcher = SimpleNamespace(
         take_batch=lambda: RolloutBatch(groups, [], []),
         oldest_step=lambda _: 0,
-        scheduler=SimpleNamespace(running=0, ready=0),
+        staleness_of=lambda versions, step: {version: step - version for version in versions},
+        scheduler=SimpleNamespace(running=0, ready=0, max_staleness=0),
+        steer=None,
+        store=None,
     )
     recipe = load_recipe("recipe.yaml", overrides)
     source = RolloutSource(

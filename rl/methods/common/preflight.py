@@ -5,11 +5,6 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from rl.algorithms.credit import advantages_of
-from rl.algorithms.objective import PolicyObjective
-from rl.config.algorithm import AlgorithmConfig
 from rl.config.env import EnvConfig
 from rl.config.recipe import Recipe
 from rl.core.api import asks_once
@@ -17,6 +12,7 @@ from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task
 from rl.data.tasks import TaskSet
+from rl.methods.common.hook_checks import try_curricula
 from rl.methods.common.model_checks import max_seq_len_of, require_lora, require_room_for_prompt, require_trainable
 from rl.methods.common.parallel_checks import require_parallelism
 from rl.methods.common.read_envs import read_envs
@@ -25,6 +21,7 @@ from rl.models.rendering import Renderer
 from rl.rollout.agents.env import AgentEnv
 from rl.rollout.grading.runner import GraderRunner
 from rl.rollout.grading.verdict import Fault, Verdict
+from rl.trainer.own_callbacks import require_callbacks
 from rl.trainer.prepared import Prepared
 
 _BUG = re.compile(r"NameError|ModuleNotFoundError|AttributeError: '(Episode|Task|Call)' object")  # Whatever the reply.
@@ -41,6 +38,7 @@ class Preflight(NamedTuple):
 
 def preflight(recipe: Recipe) -> Preflight:
     """Checks the model, reads the environments' tasks, and tries each grader."""
+    require_callbacks(recipe.callbacks)
     model = ModelFiles.find(recipe.model)
     if model.has_config:  # A preview needs only a tokenizer.
         require_trainable(model)
@@ -61,6 +59,7 @@ def preflight(recipe: Recipe) -> Preflight:
     envs = read_envs(prepared, renderer)
     if any(task.tools for env in envs.values() for task in env.samples):
         renderer.require_readable(calls=True)
+    try_curricula(prepared)
     prepared.scores = [env for env in prepared.held_out if recipe.envs[env].graders]
     samples = {name: env.samples for name, env in envs.items()}
     prepared.warnings += run_plugins(_try_graders(recipe.envs, samples, recipe.is_local), recipe.is_local)
@@ -90,18 +89,6 @@ def require_training_tasks(prepared: Prepared) -> None:
                 f"{keys}: every weight is 0 after {step} of the run's {recipe.steps} steps, so no task can be drawn.\n"
                 "Weights are shares of the mixture. Keep one above 0, such as with `final` in its schedule."
             )
-
-
-def try_algorithm(algorithm: AlgorithmConfig) -> None:
-    """Calls the advantage, the loss and the correction on made-up numbers. A broken one raises `UserError`."""
-    values = torch.linspace(-1, -0.1, 6).view(2, 3)
-    advantage = algorithm.advantage.plugin
-    advantages_of(advantage.build(), *[[1.0, 0.0]] * len(advantage.inputs()))
-    tokens = dict.fromkeys(("sampling_logprobs", "advantages", "entropy", "weight"), values)
-    objective = PolicyObjective(
-        algorithm.loss.plugin, correction=algorithm.correction.plugin if algorithm.correction else None
-    )
-    objective(tokens | {"logprobs": values.clone().requires_grad_(), "mask": values < 0})
 
 
 def of_same_vocabulary(key: str, name: str, renderer: Renderer, remedy: str) -> ModelFiles:

@@ -1,5 +1,6 @@
 """A source of batches from graded rollouts. In a stage without a learner, they are only recorded."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
@@ -35,7 +36,7 @@ class RolloutSource(BatchBuilder):
     samples = True
 
     def __init__(self, prepared: Prepared, dispatcher: Dispatcher, learner: LearnerPool) -> None:
-        super().__init__(prepared, learner)
+        super().__init__(prepared, learner, dispatcher.store)
         self._dispatcher, self._tasks, self._model = dispatcher, prepared.train, prepared.model
 
     def queues(self) -> dict[str, int]:
@@ -55,7 +56,7 @@ class RolloutSource(BatchBuilder):
             groups = await self._dispatcher.store.load(saved["groups"], folder, self._tasks)
         else:
             groups = await in_thread(self._inline_groups, saved)
-        return {"ledger": saved["ledger"], "groups": groups}
+        return {"ledger": saved["ledger"], "staleness": saved.get("staleness"), "groups": groups}
 
     def _inline_groups(self, saved: dict[str, Any]) -> list[RolloutGroup]:
         """Earlier releases wrote the episodes into the state itself."""
@@ -87,7 +88,10 @@ class RolloutSource(BatchBuilder):
             ]
             for group in sampled.groups
         ]
+        for episode in itertools.chain.from_iterable(groups):
+            episode.sequence.staleness = self._dispatcher.staleness_of(episode.rollout.versions, step)
         batch = await self._batch(groups, step)
+        batch.on_trained = self._dispatcher.steer
         batch.metrics |= self._metrics(sampled, step)
         batch.groups, batch.ledger = [*sampled.groups, *sampled.dropped], sampled.ledger
         batch.episodes = self._records(batch.groups, groups, step)
@@ -115,6 +119,7 @@ class RolloutSource(BatchBuilder):
         return {
             "staleness_max": max(staleness),
             "staleness_mean": fmean(staleness),
+            "staleness_bound": self._dispatcher.scheduler.max_staleness,
             "dropped_groups": len(sampled.dropped),
             "failed_episodes": sum(rollout.failure is not None for rollout in played),
             **failure_counts(played),

@@ -51,11 +51,8 @@ class IncidentDetector:
     def inspect(self, row: dict[str, Any]) -> Incident | None:
         """Takes each step's metrics in turn."""
         spike = self._spike(row) if self._config.spike != "off" else None
-        # With every group tied, only a KL or entropy term has a gradient, and beside that any signal is a spike.
-        tied = row.get("tied_groups") == self._algorithm.groups_per_step and not self._algorithm.critic
-        for key in ("sampled_entropy",) if tied else ("grad_norm", "loss", "sampled_entropy"):
-            if row.get(key) is not None:
-                self._figures[key].append((row["step"], abs(row[key])))
+        self.recall(row)
+        self._keep(row, "sampled_entropy")
         for env, reward in steady_rewards(self._envs, self._steps, row).items():
             self._rewards[env].append((row["step"], reward))
         if spike or self._config.collapse == "off":
@@ -64,6 +61,17 @@ class IncidentDetector:
             self._rewards.clear()  # If the run goes on, this is its new level.
             self._figures.pop("sampled_entropy", None)
         return collapse
+
+    def recall(self, row: dict[str, Any]) -> None:
+        """Keeps only what spikes are judged against."""
+        # With every group tied, only a KL or entropy term has a gradient, and beside that any signal is a spike.
+        if row.get("tied_groups") != self._algorithm.groups_per_step or self._algorithm.critic:
+            self._keep(row, "grad_norm")
+            self._keep(row, "loss")
+
+    def _keep(self, row: dict[str, Any], key: str) -> None:
+        if row.get(key) is not None:
+            self._figures[key].append((row["step"], abs(row[key])))
 
     def _spike(self, row: dict[str, Any]) -> Incident | None:
         for key, name, least in (("grad_norm", "gradient's norm", 0), ("loss", "loss", _LEAST_LOSS)):

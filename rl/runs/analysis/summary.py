@@ -1,10 +1,11 @@
 """Means of a set of episodes, for metrics and evaluations."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from rl.core.groups import ENDINGS, Played, RolloutSummary, summarise
 from rl.core.types import Outcome
 
 
@@ -20,6 +21,18 @@ def score_means(rollouts: Iterable[Outcome]) -> dict[str, dict[str, float]]:
     return {
         "graders": {name: fmean(values) for name, values in graders.items()},
         "parts": {name: fmean(values) for name, values in parts.items()},
+    }
+
+
+def behaviour(rollouts: Sequence[Played]) -> dict[str, Any]:
+    """Means for each episode, and the share of them that ended for each reason."""
+    summaries = [r if isinstance(r, RolloutSummary) else summarise([r])[0] for r in rollouts]
+    endings = Counter(summary.ending for summary in summaries)
+    return {
+        "mean_turns": fmean(summary.turns for summary in summaries),
+        "mean_tool_calls": fmean(summary.tool_counts[0] for summary in summaries),
+        "mean_tool_errors": fmean(summary.tool_counts[1] for summary in summaries),
+        "endings": {ending: endings[ending] / len(summaries) for ending in ENDINGS},
     }
 
 

@@ -7,16 +7,22 @@ Row = dict[str, Any]
 
 
 class Callback:
-    """Is told of each step and evaluation. Prometheus, TensorBoard and Weights & Biases each have one."""
+    """Is told of each step, evaluation and checkpoint. The constructor's arguments are its options.
+
+    To finish the run early, raise `rl.StopTraining` in any method.
+    """
 
     def restore(self, step: int, evaluations: list[Row]) -> None:
-        """The run goes on from this step, and anything later was undone."""
+        """The run starts, resumes or rolls back to this step. `evaluations` are the lines of evals.jsonl so far."""
 
     def step(self, row: Row) -> None:
         """A line of metrics.jsonl."""
 
     def evaluation(self, row: Row) -> None:
         """A line of evals.jsonl."""
+
+    def checkpoint(self, step: int, path: str) -> None:
+        """The checkpoint at this path or URL is whole. It stays at least until this returns."""
 
     def close(self) -> None:
         """Nothing more will come."""

@@ -42,6 +42,30 @@ def failure_texts(row: dict[str, Any]) -> list[str]:
     return texts
 
 
+def _failures_of_step(row: dict[str, Any]) -> list[str]:
+    texts, left_out = failure_texts(row), row.get("failed_episodes")
+    if not left_out:
+        return texts
+    return [*texts, f"{left_out} left out in all" if texts else f"{left_out} left out"]  # The counts overlap.
+
+
+def _is_mostly_cut_off(row: dict[str, Any]) -> bool:
+    return row.get("truncated", 0) > 0.5
+
+
+def _learning_texts(row: dict[str, Any]) -> list[str]:
+    texts = [f"reward {row['reward']:.3f}"]
+    # The learner's own figure leaves out tied groups, so it jumps about and is missing when they all are.
+    if row.get("sampled_entropy") is not None:
+        texts.append(f"entropy {row['sampled_entropy']:.2f}")
+    if row.get("grad_norm") is not None:
+        texts.append(f"grad norm {row['grad_norm']:.3g}")
+    if row.get("episodes"):
+        cut_off = f" ({row['truncated']:.0%} cut off)" if _is_mostly_cut_off(row) else ""
+        texts.append(f"length {row['completion_tokens'] / row['episodes']:,.0f}{cut_off}")
+    return texts
+
+
 def _evaluation_failures(row: dict[str, Any]) -> list[str]:
     unscored = row.get("unscored", row["failed"])
     return failure_texts(row) + ([f"{unscored} got no score"] if unscored else [])
@@ -86,6 +110,7 @@ class Display:
         self._bar: ProgressBar | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=balance.WINDOW)
         self._verdict = ""
+        self._has_said_cut_off = False
         self.shows_gap = False
         """Whether a step's line gives the gap between the engines' log-probabilities and the learner's."""
         self.shared = False
@@ -95,6 +120,7 @@ class Display:
         """For the next stage of a pipeline."""
         self.began, self._bar, self._verdict = time.monotonic(), None, ""
         self._recent.clear()
+        self._has_said_cut_off = False
 
     @contextmanager
     def live(self, enabled: bool = True) -> Iterator[None]:
@@ -133,7 +159,7 @@ class Display:
         step_s = statistics.fmean(recent["step_s"] for recent in self._recent)
         parts = [f"step {row['step']}" if steps == ENDLESS else f"step {row['step']:>{len(str(steps))}}/{steps}"]
         if "reward" in row:
-            parts.append(f"reward {row['reward']:.3f}")
+            parts += _learning_texts(row)
             if steps != ENDLESS:  # A server's steps wait for feedback.
                 speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
                 parts.append(f"{speed:,.0f} tokens/s")
@@ -144,14 +170,22 @@ class Display:
                 parts.append("nothing to learn from")
             parts += [f"KL {row['teacher_kl']:.3f}"] if row.get("teacher_kl") is not None else []
             parts += [f"{row[key]} {name}" for key, name in _COUNTS.items() if row.get(key)]
-            parts += failure_texts(row)
+            parts += _failures_of_step(row)
         elif row.get("loss") is not None:
-            parts += [f"loss {row['loss']:.4f}", f"{row['learner_tokens'] / row['step_s']:,.0f} tokens/s"]
+            parts += [f"loss {row['loss']:.4f}", f"grad norm {row['grad_norm']:.3g}"]
+            parts.append(f"{row['learner_tokens'] / row['step_s']:,.0f} tokens/s")
             parts += [f"accuracy {row['accuracy']:.2f}"] if "accuracy" in row else []
         if steps != ENDLESS:
             self._bar = ProgressBar(steps, row["step"], width=60)
             parts.append(f"{duration(step_s * (steps - row['step']))} left")
         self.say("  ".join(parts))
+        if _is_mostly_cut_off(row) and not self._has_said_cut_off:
+            self._has_said_cut_off = True
+            self.say(
+                "Most replies are cut off at a length limit, and graded as they stand. "
+                "If they need more room, raise rollout.max_new_tokens or rollout.max_seq_len.",
+                "yellow",
+            )
         # The first step's figures include the start-up.
         if (
             "held_s" in row
@@ -169,6 +203,5 @@ class Display:
 
 _COUNTS = {
     "inflight_episodes": "updated in flight",
-    "failed_episodes": "left out",
     "stale_replies": "too stale",
 }

@@ -30,13 +30,19 @@ _GAUGES = {
     "routing_mismatch": ("rl_routing_mismatch_ratio", "Share of replayed routes that the learner would have changed."),
     "staleness_max": ("rl_staleness_max_steps", "Staleness of the last step's oldest group."),
     "staleness_mean": ("rl_staleness_mean_steps", "Mean staleness of the last step's groups."),
+    "staleness_bound": ("rl_staleness_bound_steps", "The bound on staleness that new groups get."),
+    "drift": ("rl_drift_nats", "Mean KL divergence from the policy that sampled to the one that trained."),
     "step_s": ("rl_step_duration_seconds", "Wall time of the last step."),
 }
 _ENV_GAUGES = {
     "reward": ("rl_reward", "Mean reward of the last step."),
     "mean_tokens": ("rl_episode_length_tokens", "Mean sampled tokens of the last step's episodes."),
     "truncated": ("rl_truncated_ratio", "Share of the last step's episodes that were cut off."),
+    "mean_turns": ("rl_episode_turns", "Mean trained calls of the last step's episodes."),
+    "mean_tool_calls": ("rl_episode_tool_calls", "Mean tool calls of the last step's episodes."),
+    "mean_tool_errors": ("rl_episode_tool_errors", "Mean failed tool calls of the last step's episodes."),
 }
+_ENDINGS = "rl_episode_ending_ratio", "Share of the last step's episodes that ended for a reason."
 _EVAL_GAUGES = {
     "score": ("rl_eval_score", "Latest held-out score."),
     "ci_low": ("rl_eval_score_low", "Lower end of its 95% interval."),
@@ -164,6 +170,10 @@ class Exporter(Callback):
             self._set_all(_ENV_GAUGES, means, env=env)
             for grader, score in means["graders"].items():
                 self._set(("rl_grader_score", "Mean score of the last step."), score, env=env, grader=grader)
+            for reason, share in means.get("endings", {}).items():
+                self._set(_ENDINGS, share, env=env, reason=reason)
+        for name, value in row.get("loss_metrics", {}).items():
+            self._set(("rl_loss_metric", "A metric that the loss returned."), value, name=name)
 
     def evaluation(self, row: Row) -> None:
         self.progress()

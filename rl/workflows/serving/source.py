@@ -34,7 +34,8 @@ class LiveSource(BatchBuilder):
     samples = False
 
     def __init__(self, trainer: Trainer, store: Store, gate: Gate) -> None:
-        super().__init__(trainer.prepared, trainer.actors.learner)
+        workers = trainer.actors.workers
+        super().__init__(trainer.prepared, trainer.actors.learner, workers.store if workers else None)
         self._trainer, self._store, self._gate, self._config = trainer, store, gate, trainer.prepared.recipe.serve
         self._held_out = {_asked(task.messages) for tasks in trainer.prepared.held_out.values() for task in tasks}
         self._held: dict[str, tuple[int, RolloutGroup]] = {}
@@ -104,6 +105,8 @@ class LiveSource(BatchBuilder):
         fresh = [name for name in held if held[name][0] in behind]
         feedback = await _patiently(lambda: self._store.settle(fresh, "trained", step + 1))
         group = [self._credited(held[name][1], reward, step) for name, reward in feedback.items()]
+        for name, episode in zip(feedback, group, strict=True):
+            episode.sequence.staleness = dict.fromkeys(episode.rollout.versions, behind[held[name][0]])
         batch = await self._batch([group] if group else [], step)
         self._gate.depth += 1
         if staleness := [behind[held[name][0]] for name in feedback]:

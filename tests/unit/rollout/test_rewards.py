@@ -8,7 +8,7 @@ import pytest
 import rl
 from rl.config.grader import GraderConfig
 from rl.core.types import Rollout
-from rl.data.curriculum import Curriculum
+from rl.data.curriculum import TieFilter
 from rl.data.mixture import Mixture
 from rl.rollout.grading.rewards import reward_of
 from rl.workflows.loading import load_recipe
@@ -74,7 +74,7 @@ def test_the_curriculum_draws_less_of_what_is_always_or_never_solved_and_resumes
     outcomes = {"always": [1] * 8, "never": [0] * 8, "sometimes": [0, 1] * 4}
 
     def fresh():
-        return (curriculum := Curriculum({"env": 0.1}, 0)), Mixture({"env": list(outcomes)}, 0, curriculum)
+        return (curriculum := TieFilter({"env": 0.1}, 0)), Mixture({"env": list(outcomes)}, 0, curriculum)
 
     (curriculum, mixture), counts = fresh(), Counter()
     for _ in range(1200):
