@@ -387,7 +387,7 @@ These names are the whole public API. Every other module is internal and may cha
 signature but has no entry here."""
 
 API_GROUPS = {
-    "Training and evaluating": "train check evaluate load_run Run",
+    "Training and evaluating": "train sweep check evaluate export load_run Run",
     "Environments": "Env Task Policy Reply Message ToolCall frozen_model",
     "Data sets": "RowEnv Layout COLUMNS text_of",
     "Graders": "grader Episode Call Score Span",

@@ -15,6 +15,7 @@ from rl.core.secrets import scrub
 
 _COMMANDS = (
     "train",
+    "sweep",
     "check",
     "preview",
     "submit",
@@ -22,6 +23,7 @@ _COMMANDS = (
     "report",
     "eval",
     "select",
+    "export",
     "serve",
     "rollback",
     "tune-harness",

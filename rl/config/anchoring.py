@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rl.config.layers import Keys, Layers
-from rl.config.paths import lasting, portable, run_location
+from rl.config.paths import lasting, portable, run_location, split_step
 from rl.config.recipe import Recipe
 from rl.config.section import Use
 from rl.core.api import Env
@@ -28,11 +28,9 @@ def anchor_recipe(recipe: Recipe, layers: Layers) -> Recipe:
     if recipe.metrics.targets:
         values["metrics", "targets"] = str(lasting(recipe.metrics.targets))
 
-    models: dict[Keys, str] = {("model",): recipe.model}
-    models |= {("frozen", name, "model"): frozen.model for name, frozen in recipe.local_models.items()}
-    if recipe.algorithm.critic and recipe.algorithm.critic.model:
-        models["algorithm", "critic", "model"] = recipe.algorithm.critic.model
-    values |= {keys: anchor_model(name, layers.folders[keys]) for keys, name in models.items()}
+    values |= {keys: anchor_model(name, layers.folders[keys]) for keys, name in recipe.models().items()}
+    if recipe.branch:
+        values["branch",] = _anchor_run(recipe.branch, layers.folders["branch",], "branch")
 
     keys: Keys
     for name, stage in recipe.stages.items():
@@ -89,13 +87,24 @@ def require_sendable(value: Any, keys: Keys = ()) -> None:
 
 
 def anchor_model(name: str, folder: Path) -> str:
-    """A name that is no folder or URL is one on the hub."""
-    if is_url(name):
-        return str(Url.parse(name, "model"))
-    for path in (folder / Path(name).expanduser(), Path(name), lasting(name)):
-        if path.is_dir():
-            return portable(path)
+    """A name that is no folder, URL or `RUN@STEP` is one on the hub."""
+    if not is_url(name) and (found := _find_folder(name, folder)):
+        return found
+    if is_url(name) or split_step(name)[1] is not None:
+        return _anchor_run(name, folder, "model")
     return name
+
+
+def _anchor_run(name: str, folder: Path, key: str) -> str:
+    """A run that is gone keeps the name that it had, since what was made from it may still resume."""
+    run, step = split_step(name)
+    place = str(Url.parse(run, key)) if is_url(run) else _find_folder(run, folder) or str(lasting(run))
+    return place if step is None else f"{place}@{step}"
+
+
+def _find_folder(name: str, folder: Path) -> str | None:
+    paths = (folder / Path(name).expanduser(), Path(name), lasting(name))
+    return next((portable(path) for path in paths if path.is_dir()), None)
 
 
 def anchor_use(use: str, folder: Path) -> str:

@@ -52,7 +52,7 @@ class Layers:
             keys = (*at, key)
             self.folders[keys] = folder
             is_env = isinstance(value, ObjectName) and keys[-2:-1] == ("envs",)
-            if is_env or (_names_plugin(keys) and isinstance(value, str)):
+            if is_env or (names_plugin(keys) and isinstance(value, str)):
                 value = {"use": value}
             if value is None:
                 base.pop(key, None)
@@ -144,7 +144,7 @@ def find_recipe(name: str, folder: Path) -> Path:
     return shipped[name]
 
 
-def _names_plugin(keys: Keys) -> bool:
+def names_plugin(keys: Keys) -> bool:
     """Whether a bare string here is short for `{use: ...}`."""
     match keys[2:] if keys[:1] == ("stages",) else keys:
         case ("algorithm",) | ("algorithm", "advantage" | "loss" | "correction") | ("envs", _, "graders", _):

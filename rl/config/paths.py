@@ -53,6 +53,12 @@ def run_location(run_dir: str) -> Path | str:
     return lasting(run_dir)
 
 
+def split_step(name: str) -> tuple[str, int | None]:
+    """`RUN@STEP` as its run and its step. Any other name comes back whole, without a step."""
+    run, _, step = name.rpartition("@")
+    return (run, int(step)) if run and step.isascii() and step.isdigit() else (name, None)
+
+
 def _looks_like_a_bucket(path: str | Path) -> bool:
     return str(path).lower().startswith(("s3:/", "gs:/"))
 

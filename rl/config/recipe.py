@@ -33,7 +33,7 @@ class FrozenConfig(ChatConfig, Placed):
     """A model that is not trained, such as a judge. It runs on an engine of its own, or at the endpoint `url`."""
 
     model: str = Field(min_length=1)
-    """A hub name or a folder. With `url`, the model's name at that endpoint."""
+    """A hub name, a folder or `RUN@STEP`. With `url`, the model's name at that endpoint."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
     """The sampling temperature."""
     max_new_tokens: PositiveInt = 1024
@@ -113,13 +113,19 @@ class CallbackConfig(Use):
     """A subclass of `rl.Callback`, with its options."""
 
     kind = "callback"
+    timeout_s: PositiveFloat = 3600.0
+    """The timeout of one call."""
 
 
 class Recipe(Section):
     """One stage's settings. Only workflows, methods and the trainer's set-up see it whole."""
 
     model: str = Field(min_length=1)
-    """The model to train: a hub name or a folder."""
+    """The model to train: a hub name, a folder, or a step that another run has kept, as `RUN@STEP`."""
+    branch: Annotated[str, Field(min_length=1)] | None = None
+    """A checkpoint of another run, as `RUN@STEP`. This run goes on from there, with the optimizer's state. See
+    docs/experiments.md.
+    """
     run_dir: str
     """The run folder. By default `runs/` and the recipe's name, with `-serve` or `-tune` for those commands. For a
     dict, the name is the script's, or `python`.
@@ -186,6 +192,7 @@ class Recipe(Section):
     tune: TuneConfig = TuneConfig()
     """The settings of `rl tune-harness`. Other commands only check them."""
     _serves: bool = PrivateAttr(False)
+    _references: dict[tuple[str, ...], str] = PrivateAttr({})
 
     @model_validator(mode="after")
     def _refill_names_a_grader(self) -> Self:
@@ -223,6 +230,19 @@ class Recipe(Section):
     def local_models(self) -> dict[str, FrozenConfig]:
         """The frozen models that need an engine."""
         return {name: config for name, config in self.frozen.items() if not config.url}
+
+    @property
+    def references(self) -> dict[tuple[str, ...], str]:
+        """Each `RUN@STEP` that has given way to a model's folder, by its path of keys."""
+        return self._references
+
+    def models(self) -> dict[tuple[str, ...], str]:
+        """Every model that is loaded, by its path of keys. A stage's options may name more."""
+        found: dict[tuple[str, ...], str] = {("model",): self.model}
+        found |= {("frozen", name, "model"): frozen.model for name, frozen in self.local_models.items()}
+        if self.algorithm.critic and self.algorithm.critic.model:
+            found["algorithm", "critic", "model"] = self.algorithm.critic.model
+        return found
 
     def uses(self) -> dict[tuple[str, ...], Use]:
         """Every plugin of the recipe, by its path of keys."""

@@ -29,8 +29,11 @@ from rl.runs.storage.files import (
     to_lines,
     write_compressed,
 )
+from rl.runs.storage.inputs import find_input
 
 FORMAT = 1
+SWEEP = "sweep.json"
+"""Marks a folder that holds a sweep's runs, and is no run itself."""
 _LOGS = ("metrics", "evals", "ledger", "timeline")
 _EPISODES = ("episodes", "eval_episodes")
 _RESERVE_BYTES = 1 << 16
@@ -73,6 +76,9 @@ class RunFolder:
     def hurry(self) -> None:
         """Ends any wait for a bucket that is out of reach."""
 
+    def upload(self) -> None:
+        """For a run in a bucket, returns once the bucket has all that was written."""
+
     def remove(self, folder: Path) -> None:
         remove_folder(folder)
 
@@ -99,6 +105,7 @@ class RunFolder:
             "promoted",
             "history",
             "config.yaml",
+            SWEEP,
             *_EPISODES,
             *(f"{name}.jsonl" for name in _LOGS),
         ]
@@ -199,7 +206,16 @@ class RunFolder:
         return yaml.safe_load(path.read_text()) if path.exists() else {}
 
     def base_model(self) -> ModelFiles:
-        return ModelFiles(self.recipe()["model"], self.info().get("model_revision"))
+        """The model that the run began with. If that was a step of another run, it is this run's copy."""
+        name, info = self.recipe()["model"], self.info()
+        if "model" not in info.get("inputs", {}):
+            return ModelFiles(name, info.get("model_revision"))
+        if not (copy := find_input(name, [self.address()])):
+            raise UserError(
+                f"{self.address()} began from {name}, but its copy of that model, in inputs/, is gone.\n"
+                "Restore that folder, or repeat the run's command to take the model again."
+            )
+        return ModelFiles(copy)
 
     def write_recipe(self, recipe: dict[str, Any]) -> None:
         write_atomically(self.path / "config.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))

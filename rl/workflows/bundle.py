@@ -17,7 +17,7 @@ from rl.core.errors import UserError
 from rl.core.text import read_text
 
 _MAX_BYTES = 100e6  # Ray's dashboard takes 100 MiB.
-_WRITTEN = (("run_dir",), ("metrics",))
+_ON_THE_CLUSTER = (("run_dir",), ("metrics",), ("branch",))
 _NOT_SOURCE = ("run.json", "pyvenv.cfg", "conda-meta")
 
 
@@ -77,7 +77,7 @@ def bundle(layers: Layers, job: JobConfig, shipped: set[Path]) -> Bundle:
         else:
             found.elsewhere.add(str(path))
     for keys, text in _texts(layers.interpolated(), ()):
-        if keys[:1] in _WRITTEN or keys in (("job", "secrets"), ("job", "pip")) or keys[-1] in VERBATIM_KEYS:
+        if keys[:1] in _ON_THE_CLUSTER or keys in (("job", "secrets"), ("job", "pip")) or keys[-1] in VERBATIM_KEYS:
             continue
         if keys[-1] == "use" and ".py:" not in text:
             continue

@@ -18,7 +18,9 @@ from rl.runs.monitoring.display import Display
 from rl.runs.storage.opening import open_run
 from rl.trainer.prepared import Prepared
 from rl.workflows.audit import audit
+from rl.workflows.branching import pending_branch
 from rl.workflows.cluster_check import check_cluster
+from rl.workflows.inputs import with_models, with_temporary_models
 from rl.workflows.loading import load_serving, load_training
 from rl.workflows.pipeline.gates import require_measurable
 from rl.workflows.pipeline.linking import Pipeline, in_stage
@@ -64,8 +66,9 @@ def check(
         with one_cluster(display) as connect:
             if plan:
                 written_stages = read_interpolated(recipe, overrides).values.get("stages") or {}
-                hardware = described or Hardware.of(_own_cluster(False, connect))
-                return propose(loaded, written_stages, hardware, display)
+                hardware = described or Hardware.of(own_cluster(False, connect))
+                outlined = with_models(loaded) if isinstance(loaded, Recipe) else loaded
+                return propose(outlined, written_stages, hardware, display)
             if is_url(loaded.run_dir) and not described:  # Another cluster reaches the bucket with its own keys.
                 require_writable(str(loaded.run_dir))
 
@@ -100,7 +103,7 @@ def _require_compatible(plan: bool, gpus: str | None, per_node: int | None, rewa
         raise UserError(f"--plan reads no data or weights, which {flag} needs.\nPlan first, and then check the result.")
 
 
-def _own_cluster(is_local: bool, connect: Connect) -> Cluster:
+def own_cluster(is_local: bool, connect: Connect) -> Cluster:
     """Ray is joined only if that is the way to learn its resources."""
     return this_machine(is_local) if uses_this_machine(is_local) else connect(is_local)
 
@@ -116,7 +119,7 @@ def _check_stage(
         fetch_models(prepared, display)
         cluster = connect(recipe.is_local)
     else:
-        cluster = _own_cluster(recipe.is_local, connect)
+        cluster = own_cluster(recipe.is_local, connect)
     show_memory(prepared, cluster, display)
     warn_for_assumed_gpus(prepared, cluster, display)
     if recipe.device == "cuda" and not any(node.get("GPU") for node in cluster.nodes):
@@ -126,12 +129,18 @@ def _check_stage(
     show_data(prepared, display)
     if hardware:
         run_plugins(check_cluster(prepared, placement, cluster, display), recipe.is_local)
-    if rewards and any(frozen._pending for frozen in recipe.frozen.values()):
-        display.warn("Its rewards cannot be audited, since an earlier stage trains their model.")
-    elif rewards:
+    if rewards:
+        _audit_rewards(prepared, display)
+    return not known_shortfalls(prepared, cluster, placement)
+
+
+def _audit_rewards(prepared: Prepared, display: Display) -> None:
+    with with_temporary_models(prepared.recipe, ["frozen"]) as recipe:
+        if any(frozen._pending for frozen in recipe.frozen.values()):
+            display.warn("Its rewards cannot be audited, since an earlier stage trains their model.")
+            return
         with declared(recipe.frozen):
             audit(prepared, display)
-    return not known_shortfalls(prepared, cluster, placement)
 
 
 def prepare_all(loaded: Recipe | Pipeline, place: bool = False) -> list[Prepared]:
@@ -161,6 +170,7 @@ def prepare_gated(recipe: Recipe, earlier: Mapping[Path | str, Prepared]) -> Pre
     if runs:
         prepared.scores = _shared_scores(runs, earlier)
         _require_comparable([earlier[path].recipe for path in runs if path in earlier], prepared.scores)
+    pending_branch(prepared)  # It refuses one that cannot be made.
     method.require_scores(prepared.scores)
     require_measurable(recipe.stage_name, recipe.stage.gate, prepared.scores)
     return prepared

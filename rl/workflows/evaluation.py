@@ -3,14 +3,13 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from rl.config.load import Override, RecipeSource
-from rl.config.paths import output
+from rl.config.paths import output, split_step
 from rl.core.buckets import is_url
 from rl.core.environment import called_from, is_users_process
 from rl.core.errors import UserError
@@ -23,10 +22,9 @@ from rl.runs.analysis.statistics import paired
 from rl.runs.analysis.summary import task_scores
 from rl.runs.monitoring.display import Display, difference_text, score_text, short
 from rl.runs.storage.files import to_lines
-from rl.runs.storage.lineage import Lineage
-from rl.runs.storage.opening import is_run, open_run
 from rl.trainer.evaluation import Evaluation
-from rl.trainer.extraction import extract, is_adapter, kept_steps, require_kept
+from rl.workflows.inputs import with_models, with_temporary_models
+from rl.workflows.kept_steps import KeptStep, names_a_run
 from rl.workflows.loading import load_recipe
 from rl.workflows.sampling import evaluate_once
 
@@ -48,8 +46,8 @@ class Subject:
 
     name: str
     overrides: tuple[Override, ...]
-    step_of: tuple[Path | str, int] | None = None
-    """A run's step that has to be made into a model first."""
+    is_step: bool = False
+    """A run's step, which may have to be made into a model first."""
 
 
 def evaluate(
@@ -91,41 +89,27 @@ def _subjects(
     for model in [_model(name, common) for name in models] or [Subject("", ())]:
         for name, changes in [("", []), *variants]:
             label = ", ".join(filter(None, (model.name, name))) or "recipe"
-            found.append(Subject(label, (*overrides, *model.overrides, *changes), model.step_of))
+            found.append(Subject(label, (*overrides, *model.overrides, *changes), model.is_step))
             recipe = load_recipe(common.recipe, found[-1].overrides)
             with declared(recipe.frozen, load=False):
                 for env in recipe.envs.values():
                     env.plugin.build()
-            if not common.url and not model.step_of:
-                ModelFiles.find(recipe.model)
+            if not common.url:
+                ModelFiles.find(with_models(recipe).model)
     if len({subject.name for subject in found}) < len(found):
         raise UserError("A model or a variant is given twice.\nGive each once.")
     return found
 
 
 def _model(name: str, common: _Common) -> Subject:
-    folder, _, number = name.rpartition("@")
-    if is_url(name) and not number.isdigit() and folder.count("/") < 3:  # This @ comes before the bucket's name.
-        folder = ""
-    if folder and not number.isdigit() and is_run(folder):
-        raise UserError(f"--model {name}: after @ comes a step's number.\n`rl select {folder}` finds the best.")
-    folder, step = (folder, int(number)) if folder and number.isdigit() else (name, None)
-    if common.url or (step is None and not is_run(folder)):
+    place = name if is_url(name) or common.url else str(output(Path(name).expanduser()))
+    if common.url or not names_a_run(place):
         return Subject(name, (_use(name),))
-    run = open_run(folder)
-    if run.stages():
-        if step is not None or not run.model.is_dir():
-            raise UserError(f"--model {name}: this pipeline has no such model.\nName one of its stages' folders.")
-        return Subject(name, (_use(run.address(run.model)),))
-    if step is None and (lineage := Lineage.read(run)).versions:
-        step = lineage.step  # A later checkpoint may have failed the gate.
-    if step == 0:
-        return Subject(name, (_use(run.base_model().folder()),))
-    step = require_kept(run, step)
-    source, name = kept_steps(run)[step], f"{folder.rstrip('/')}@{step}"
-    if isinstance(source, Path) and not is_adapter(run.fetch(source, weights=False)):
-        return Subject(name, (_use(run.address(source)),))
-    return Subject(name, (), (run.address(), step))
+    kept = KeptStep.find(place, f"--model {name}")
+    if kept.step is None:
+        return Subject(name, (_use(kept.stand_in()),))
+    label = f"{split_step(name)[0].rstrip('/')}@{kept.step}"
+    return Subject(label, (_use(f"{kept.run.address()}@{kept.step}"),), is_step=True)
 
 
 def _use(model: str | Path) -> str:
@@ -133,10 +117,8 @@ def _use(model: str | Path) -> str:
 
 
 def _evaluate(common: _Common, subject: Subject) -> Evaluation:
-    with tempfile.TemporaryDirectory(prefix="rl-model-") as folder:
-        if subject.step_of:
-            extract(open_run(subject.step_of[0]), subject.step_of[1], Path(folder), merged=True)
-        recipe = load_recipe(common.recipe, [*subject.overrides, *[_use(folder)] * bool(subject.step_of)])
+    sections = ["frozen"] if common.url else ["model", "frozen"]  # At an endpoint, `model` is a name of its own.
+    with with_temporary_models(load_recipe(common.recipe, subject.overrides), sections) as recipe:
         return evaluate_once(recipe, common.url, common.key_variable)
 
 
@@ -154,7 +136,7 @@ def _compare(common: _Common, everyone: list[Subject], episodes: Path | None, sh
     results: dict[str, Evaluation] = {}
     try:
         for subject in everyone:
-            if len(everyone) > 1 or subject.step_of:
+            if len(everyone) > 1 or subject.is_step:
                 print(f"Evaluating {subject.name}", file=sys.stderr)
             if _needs_own_process(common, subject, len(everyone) == 1):
                 results[subject.name] = in_new_process(f"evaluated {subject.name}", _evaluate, common, subject)

@@ -57,6 +57,8 @@ def _read_unstaged(recipe: RecipeSource, overrides: Sequence[Override], suffix: 
     layers = read_interpolated(recipe, overrides, suffix)
     if layers.values.get("stages"):
         raise UserError("stages: this command runs none.\nAdd stages=null, and model=FOLDER for what they trained.")
+    if layers.values.get("branch"):
+        raise UserError("branch: only `rl train` makes one.\nAdd branch=null, and model=RUN@STEP for those weights.")
     if is_url(layers.values["run_dir"]):
         raise UserError("run_dir: this command cannot keep its run in a bucket.\nGive a folder, with run_dir=PATH.")
     return layers

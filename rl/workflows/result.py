@@ -7,6 +7,8 @@ from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, duration, failure_texts, score_text, short
 from rl.runs.storage.episodes import read_episodes
 
+_ORDINARY_EVENTS = ("start", "scale", "branch")
+
 
 def show_result(run: RunFolder, display: Display) -> None:
     metrics, evals = run.rows("metrics"), run.rows("evals")
@@ -29,7 +31,7 @@ def show_result(run: RunFolder, display: Display) -> None:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
     _show_failures(metrics, display)
-    if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in ("start", "scale")):
+    if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in _ORDINARY_EVENTS):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
     display.say(f"Data: {run.address(run.data)}" if rows else f"Model: {run.address(run.model)}", "green")

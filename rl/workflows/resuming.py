@@ -10,6 +10,7 @@ from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.checkpoints import Checkpoint
 from rl.trainer.prepared import Prepared
+from rl.workflows.inputs import restore_references
 from rl.workflows.result import show_result
 
 RENDERING = 2
@@ -19,7 +20,14 @@ _DECIDE_TOKENS = ("model", "stages", "envs")
 
 def resolve(recipe: Recipe) -> dict[str, Any]:
     """The recipe as `config.yaml` holds it."""
-    return without_secrets(recipe.model_dump(mode="json"))
+    resolved = recipe.model_dump(mode="json")
+    restore_references(resolved, recipe)
+    return without_secrets(resolved)
+
+
+def inputs_of(recipe: Recipe) -> dict[str, str]:
+    """For `run.json`: the keys whose models are steps of other runs."""
+    return {".".join(keys): reference for keys, reference in recipe.references.items()}
 
 
 def recipe_changes(run: RunFolder, resolved: dict[str, Any]) -> list[Change]:
@@ -51,13 +59,19 @@ def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> b
     return True
 
 
-def adopt_earlier_tokens(prepared: Prepared, run: RunFolder, display: Display) -> None:
+def has_earlier_tokens(prepared: Prepared, run: RunFolder) -> bool:
     """Rows are known by their tokens, so a run that chose them by earlier rules would seem to have new data."""
     info = run.info()
     if not (prepared.examples and info.get("data")) or info.get("rendering") == RENDERING:
+        return False
+    differences = recipe_changes(run, resolve(prepared.recipe))
+    return not any(change.key.split(".")[0] in _DECIDE_TOKENS for change in differences)
+
+
+def adopt_earlier_tokens(prepared: Prepared, run: RunFolder, display: Display) -> None:
+    if not has_earlier_tokens(prepared, run):
         return
-    if any(change.key.split(".")[0] in _DECIDE_TOKENS for change in recipe_changes(run, resolve(prepared.recipe))):
-        return
+    info = run.info()
     current: dict[str, Any] = {"data": prepared.fingerprints()}
     if "held_out" in info:
         current["held_out"] = prepared.held_out_fingerprint()
@@ -70,6 +84,16 @@ def adopt_earlier_tokens(prepared: Prepared, run: RunFolder, display: Display) -
     run.update_info(rendering=RENDERING)
 
 
+def changed_data(prepared: Prepared, run: RunFolder) -> list[str]:
+    """A line for each set of training data that is not the one that the run was drawing from."""
+    current = prepared.fingerprints()
+    return [
+        f"{key}: its training data is no longer the same"
+        for key, fingerprint in run.info().get("data", {}).items()
+        if current.get(key) != fingerprint
+    ]
+
+
 def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any], display: Display) -> Checkpoint | None:
     checkpoint = run.checkpoints.latest(display.warn)
     if checkpoint is None and run.model.exists():
@@ -80,12 +104,19 @@ def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any],
     if checkpoint is None and not run.promoted.all():
         return None
     differences, step = recipe_changes(run, resolved), checkpoint.step if checkpoint else 0
-    refused = [str(change) for change in differences if change.corrupts]
-    refused += [
-        f"{key}: its training data is no longer the same"
-        for key, fingerprint in run.info().get("data", {}).items()
-        if prepared.fingerprints().get(key) != fingerprint
-    ]
+    _refuse_changes(prepared, run, step, differences, changed_data(prepared, run))
+    display.say(f"Resuming from step {step}" + "".join(f"\n  changed {change}" for change in differences))
+    return checkpoint
+
+
+def require_same_shape(prepared: Prepared, run: RunFolder) -> None:
+    """Refuses the changes to a recipe that `starting_point` would, without reading the checkpoint."""
+    if saved := run.checkpoints.all():
+        _refuse_changes(prepared, run, saved[0].step, recipe_changes(run, resolve(prepared.recipe)), [])
+
+
+def _refuse_changes(prepared: Prepared, run: RunFolder, step: int, differences: list[Change], data: list[str]) -> None:
+    refused = [str(change) for change in differences if change.corrupts] + data
     if prepared.recipe.steps < step:
         refused.append(f"steps: {prepared.recipe.steps} is before the checkpoint")
     if refused:
@@ -94,5 +125,3 @@ def starting_point(prepared: Prepared, run: RunFolder, resolved: dict[str, Any],
             + "\n  ".join(refused)
             + "\nUndo them, or start a new run with run_dir=PATH."
         )
-    display.say(f"Resuming from step {step}" + "".join(f"\n  changed {change}" for change in differences))
-    return checkpoint

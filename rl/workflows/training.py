@@ -1,5 +1,8 @@
 """`rl.train` and `rl train`, for a recipe of one stage or of many."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rl.config.load import Override, RecipeSource
 from rl.config.recipe import Recipe
 from rl.core.environment import called_from
@@ -15,7 +18,7 @@ from rl.workflows.pipeline.gates import require_passed
 from rl.workflows.pipeline.linking import Pipeline
 from rl.workflows.pipeline.running import train_pipeline
 from rl.workflows.resuming import is_finished, resolve
-from rl.workflows.stage import Connect, one_cluster, run_stage
+from rl.workflows.stage import Connect, one_cluster, run_stage, take_from_other_runs
 
 
 def train(recipe: RecipeSource, *overrides: Override) -> Run:
@@ -30,22 +33,36 @@ def train(recipe: RecipeSource, *overrides: Override) -> Run:
     with called_from("python"):
         display = Display()
         loaded = load_training(recipe, overrides)
-        stages = list(loaded.stages.values()) if isinstance(loaded, Pipeline) else [loaded]
         display.say(f"Run folder: {loaded.run_dir}")
-        patience_s = max(stage.learner.timeout_s for stage in stages)
-        with (
-            run_to_write(loaded.run_dir, patience_s, display.warn) as run,
-            display.live(not any(stage.is_local for stage in stages)),
-            one_cluster(display) as cluster_for,
-        ):
-            if isinstance(loaded, Pipeline):
-                train_pipeline(loaded, run, display, cluster_for)
-            else:
-                _train_stage(loaded, run, display, cluster_for)
+        with writing(loaded, display) as run, one_cluster(display) as cluster_for:
+            train_loaded(loaded, run, display, cluster_for)
         return Run.of(open_run(loaded.run_dir))
 
 
-def _train_stage(recipe: Recipe, run: RunFolder, display: Display, cluster_for: Connect) -> None:
+def stages_of(loaded: Recipe | Pipeline) -> list[Recipe]:
+    return list(loaded.stages.values()) if isinstance(loaded, Pipeline) else [loaded]
+
+
+@contextmanager
+def writing(loaded: Recipe | Pipeline, display: Display) -> Iterator[RunFolder]:
+    """The recipe's run folder, under a live status line."""
+    stages = stages_of(loaded)
+    patience_s = max(stage.learner.timeout_s for stage in stages)
+    with (
+        run_to_write(loaded.run_dir, patience_s, display.warn) as run,
+        display.live(not any(stage.is_local for stage in stages)),
+    ):
+        yield run
+
+
+def train_loaded(loaded: Recipe | Pipeline, run: RunFolder, display: Display, cluster_for: Connect) -> bool:
+    """Returns whether a signal came too late to stop the run."""
+    if isinstance(loaded, Pipeline):
+        return train_pipeline(loaded, run, display, cluster_for)
+    return _train_stage(loaded, run, display, cluster_for)
+
+
+def _train_stage(recipe: Recipe, run: RunFolder, display: Display, cluster_for: Connect) -> bool:
     run.require_command("train")
     if run.stages():
         raise UserError(
@@ -55,6 +72,10 @@ def _train_stage(recipe: Recipe, run: RunFolder, display: Display, cluster_for: 
     # Before the folder exists, so that a recipe that is refused leaves nothing behind.
     prepared = prepare_gated(recipe, {})
     has_steps = method_of(recipe).runs_loop
+    was_signalled = False
     if not (has_steps and is_finished(run, resolve(prepared.recipe), display)):
-        run_stage(prepared, display, cluster_for, run=run)
+        if take_from_other_runs(recipe, prepared, run, display):
+            prepared = prepare_gated(recipe, {})
+        was_signalled = run_stage(prepared, display, cluster_for, run=run)
     require_passed(recipe.stage_name, recipe.stage.gate, run)
+    return was_signalled

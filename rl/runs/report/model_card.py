@@ -114,7 +114,7 @@ def pipeline_card(run: RunFolder, is_policy: bool) -> str:
 
 
 def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] | None) -> Table:
-    algorithm, rows = recipe["algorithm"], []
+    algorithm, branch, rows = recipe["algorithm"], info.get("branch"), []
     for name, env in recipe["envs"].items():
         data = f" on {_bare(env['train'])}" if env.get("train") else ""
         graders = ", ".join(_bare(grader["use"]) for grader in env["graders"].values())
@@ -122,6 +122,7 @@ def _settings(recipe: dict[str, Any], info: dict[str, Any], sft: dict[str, Any] 
     batch = f"{algorithm['groups_per_step']} groups of {algorithm['group_size']}"
     return [
         *rows,
+        *([["Branched from", _bare(f"{branch['run']}@{branch['step']}")]] if branch else []),
         ["Batch", f"{sft['batch_size']} rows of {', '.join(map(_bare, sft['train']))}" if sft else batch],
         ["Learning rate", str(recipe["learner"]["lr"])],
         ["Seed and precision", f"{recipe['seed']}, {info.get('dtype')}"],

@@ -17,7 +17,9 @@ PLAIN_MARKER = ".whole"
 """For a folder that has no file of its own to serve as one."""
 MARKERS = (MANIFEST, *MODEL_MARKERS, PLAIN_MARKER)
 
-_MARKED_FOLDER = re.compile(r"((?:(?:stages|discarded)/[^/]+/)*(?:model|data|(?:evaluated|checkpoints)/step-\d+))/")
+_MARKED_FOLDER = re.compile(
+    r"((?:(?:stages|discarded)/[^/]+/)*(?:model|data|inputs/[^/]+|(?:evaluated|checkpoints)/step-\d+))/"
+)
 _DISCARDED = re.compile(r"(?:stages/[^/]+/)?discarded/[^/]+(?=/)")
 
 

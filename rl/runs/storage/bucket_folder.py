@@ -78,6 +78,11 @@ class MirroredRunFolder(BucketRunFolder):
     def hurry(self) -> None:
         self._copy.hurry()
 
+    def upload(self) -> None:
+        if not self.info():  # Nothing is uploaded before there is a run.json.
+            self.update_info(status="stopped")
+        self._copy.flush()
+
     def update_info(self, **changes: Any) -> None:
         super().update_info(**changes | {"working_copy": str(self.path)})
 

@@ -1,5 +1,6 @@
 """From what a user calls a run, a folder or a URL, to its files."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,10 +9,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rl.config.paths import output
-from rl.core.buckets import Url, is_url, refusal, require_writable
+from rl.core.buckets import Url, inside, is_url, refusal, require_writable
 from rl.core.errors import RunError, UserError
 from rl.core.transfers import cache_of, list_files
-from rl.runs.folder import RunFolder
+from rl.runs.folder import SWEEP, RunFolder
 from rl.runs.storage.bucket_copy import BucketCopy
 from rl.runs.storage.bucket_folder import BucketRunFolder, MirroredRunFolder
 from rl.runs.storage.bucket_lease import LEASE, Lease
@@ -27,8 +28,8 @@ def open_run(name: str | os.PathLike[str], anchor: Callable[[Path], Path] = outp
         return RunFolder.open(anchor(Path(name).expanduser()))
     copy = _listed(str(name))
     if "run.json" not in copy.stored:
-        inside = [str(copy.url / path.removesuffix("/run.json")) for path in copy.stored if path.endswith("/run.json")]
-        hint = f"Did you mean {' or '.join(inside[:5])}?" if inside else "Check the bucket's name and the path."
+        within = [str(copy.url / path.removesuffix("/run.json")) for path in copy.stored if path.endswith("/run.json")]
+        hint = f"Did you mean {' or '.join(within[:5])}?" if within else "Check the bucket's name and the path."
         raise UserError(f"{copy.url} is not a run, because it has no run.json.\n{hint}")
     copy.follow_listing()
     run = BucketRunFolder(copy.root, copy)
@@ -36,8 +37,34 @@ def open_run(name: str | os.PathLike[str], anchor: Callable[[Path], Path] = outp
     return run
 
 
+def open_runs(name: str) -> list[RunFolder]:
+    """The run, or for a sweep's folder, each of its runs that has trained."""
+    if is_url(name):
+        copy = _listed(name)
+        copy.download_again(SWEEP)
+        folder, marker = str(copy.url), copy.root / SWEEP if SWEEP in copy.stored else None
+    else:
+        folder = str(output(Path(name).expanduser()))
+        marker = Path(folder, SWEEP)
+    if not (marker and marker.is_file()):
+        return [open_run(name)]
+    try:
+        names = [run["name"] for setting in json.loads(marker.read_text())["settings"] for run in setting["runs"]]
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{inside(folder, SWEEP)} is damaged.\nRepeat the sweep's command to write it.") from error
+    runs = [run for run in (existing_run(inside(folder, name)) for name in names) if run and run.rows("metrics")]
+    if not runs:
+        raise UserError(f"No run of the sweep {folder} has finished a step yet.\nTry again later.")
+    return runs
+
+
 def is_run(name: str) -> bool:
     return "run.json" in _listed(name).stored if is_url(name) else (output(name) / "run.json").is_file()
+
+
+def existing_run(run_dir: Path | str) -> RunFolder | None:
+    """For reading what a recipe's `run_dir` already holds."""
+    return open_run(run_dir) if is_run(str(run_dir)) else None
 
 
 def live_run(name: str) -> RunFolder:

@@ -11,6 +11,7 @@ from rl.core.errors import UserError
 from rl.methods.base import DATA_FILES, Artifact
 from rl.methods.recipes import build_recipe, find_method, method_of
 from rl.runs.storage.opening import working_folder
+from rl.workflows.inputs import with_models
 from rl.workflows.pipeline.splitting import Part
 
 _MODELS: tuple[Artifact, ...] = ("policy", "reward_model")
@@ -49,7 +50,7 @@ class Pipeline:
             stand_in = frozen.replace(model=self._ancestor(frozen.model))
             stand_in._pending = frozen.model in self._origins
             recipe = recipe.with_value(("frozen", key), stand_in)
-        return recipe
+        return with_models(recipe)
 
     def _ancestor(self, model: str) -> str:
         return self._origins.get(model) or model
@@ -87,6 +88,11 @@ class Pipeline:
                 frozen["model"] = linked(f"frozen.{key}.model", frozen["model"], _MODELS)
 
         recipe = build_recipe(part.layers)
+        if recipe.branch:
+            raise UserError(
+                "branch: a pipeline cannot be a branch.\n"
+                "Branch one stage, with its own recipe: RUN/stages/NAME/config.yaml. Or write model=RUN@STEP."
+            )
         for key in method.options_taking("runs"):
             models = [linked(key, entry, ("policy",)) for entry in getattr(recipe.stage, key) or policies]
             makers = {self._model(earlier): str(self.folder(earlier)) for earlier in self.stages}

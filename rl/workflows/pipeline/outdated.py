@@ -21,7 +21,7 @@ _OPERATIONAL = (
 )
 
 
-def _is_operational(key: str) -> bool:
+def is_operational(key: str) -> bool:
     return any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in _OPERATIONAL)
 
 
@@ -71,6 +71,6 @@ def why_outdated(
         return "its held-out data has changed"
     for change in recipe_changes(run, resolved):
         goes_on = change.key == "steps" and change.new > change.old
-        if change.corrupts or (is_settled and not goes_on and not _is_operational(change.key)):
+        if change.corrupts or (is_settled and not goes_on and not is_operational(change.key)):
             return f"of the change {change}"
     return None

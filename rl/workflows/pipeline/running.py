@@ -1,6 +1,5 @@
 """Running a chain of stages, each in a run folder of its own, and keeping the top folder's summary."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,21 @@ from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, score_text
 from rl.runs.report.lineage import lineage
 from rl.runs.report.model_card import pipeline_card
+from rl.runs.storage.copying import link_or_copy
 from rl.runs.storage.files import remove_folder, replace_folder, to_lines
 from rl.workflows.checking import prepare_all
+from rl.workflows.inputs import keep_inputs
 from rl.workflows.pipeline.gates import GateClosed, require_passed
 from rl.workflows.pipeline.linking import Pipeline
 from rl.workflows.pipeline.outdated import follow_move, why_outdated
 from rl.workflows.resuming import adopt_earlier_tokens, resolve
-from rl.workflows.stage import Connect, prepare_stage, run_stage
+from rl.workflows.stage import Connect, Interrupted, prepare_stage, run_stage
 
 
-def train_pipeline(pipeline: Pipeline, top: RunFolder, display: Display, cluster_for: Connect) -> None:
+def train_pipeline(pipeline: Pipeline, top: RunFolder, display: Display, cluster_for: Connect) -> bool:
+    """Returns whether a signal came too late to stop the last stage."""
     top.require_command("train")
-    if top.info() and not top.stages():
+    if top.recipe() and not top.stages():
         raise UserError(
             f"run_dir: {top.address()} holds a run that is no pipeline.\nChoose another, with run_dir=PATH."
         )
@@ -38,11 +40,16 @@ def train_pipeline(pipeline: Pipeline, top: RunFolder, display: Display, cluster
             {"model": model, "run_dir": str(top.address()), "stages": {n: r["stages"][n] for n, r in recipes.items()}}
         )
         done: dict[str, RunFolder] = {}
+        was_signalled = False
         try:
+            for recipe in pipeline.stages.values():  # Now, since a step may be pruned before its stage begins.
+                keep_inputs(recipe, top, display)
             for number, (name, recipe) in enumerate(pipeline.stages.items(), 1):
+                if was_signalled:
+                    raise Interrupted(f"Stopped before the stage {name}. The same command goes on from there.")
                 display.say(f"\nStage {number} of {len(pipeline.stages)}: {name}", "bold")
                 upstream = next(reversed(done.values())).info()["result"] if done else None
-                done[name] = _run_stage(top, recipe, upstream, display, cluster_for)
+                done[name], was_signalled = _run_stage(top, recipe, upstream, display, cluster_for)
                 done[name].fetch(done[name].data)  # A later stage may read it.
                 _summarise(top, done)
                 require_passed(name, recipe.stage.gate, done[name])
@@ -53,6 +60,7 @@ def train_pipeline(pipeline: Pipeline, top: RunFolder, display: Display, cluster
             raise
         top.finish()
     _show(top, display)
+    return was_signalled
 
 
 def _was_stopped(top: RunFolder) -> bool:
@@ -61,7 +69,7 @@ def _was_stopped(top: RunFolder) -> bool:
 
 def _run_stage(
     top: RunFolder, recipe: Recipe, upstream: str | None, display: Display, cluster_for: Connect
-) -> RunFolder:
+) -> tuple[RunFolder, bool]:
     run = top.stages()[recipe.stage_name]
     display.begin_again()
     follow_move(run)
@@ -75,10 +83,9 @@ def _run_stage(
         display.say(f"Running it again, because {why}. The old folder is now {_set_aside(top, run)}")
     elif run.info().get("status") == "finished" and resolved["steps"] <= run.recipe()["steps"]:
         display.say("It has already finished.")
-        return run
+        return run, False
     top.remove(top.model)  # It came from stages that are now out of date, whose folders still have it.
-    run_stage(prepared, display, cluster_for, run=run, upstream=upstream, held_out=held_out)
-    return run
+    return run, run_stage(prepared, display, cluster_for, run=run, upstream=upstream, held_out=held_out)
 
 
 def _set_aside(top: RunFolder, run: RunFolder) -> Path | str:
@@ -121,17 +128,10 @@ def _pass_on(top: RunFolder, pipeline: Pipeline) -> None:
         return
     remove_folder(top.partial_model)
     maker = top.stages()[makers[-1]]
-    shutil.copytree(maker.fetch(maker.model), top.partial_model, copy_function=_link_or_copy)
+    shutil.copytree(maker.fetch(maker.model), top.partial_model, copy_function=link_or_copy)
     write_atomically(top.partial_model / "README.md", pipeline_card(top, is_policy=bool(policies)))
     top.remove(top.model)  # In a bucket, the new files would otherwise land among the old.
     replace_folder(top.partial_model, top.model)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # This file system has no hard links.
-        shutil.copy(source, target)
 
 
 def _show(top: RunFolder, display: Display) -> None:

@@ -33,7 +33,10 @@ def serve(recipe: Recipe, host: str, port: int, display: Display) -> None:
         display.phase("Checking the recipe, the data and the graders")
         try:
             launch = functools.partial(service.launch, listener)
-            stage.run_stage(stage.prepare_stage(recipe), display, cluster_for, launch, command="serve")
+            prepared = stage.prepare_stage(recipe)
+            if stage.take_from_other_runs(recipe, prepared, run, display):
+                prepared = stage.prepare_stage(recipe)
+            stage.run_stage(prepared, display, cluster_for, launch, command="serve")
         except stage.Interrupted:
             display.say("Stopped. The same command serves again, and goes on learning.")
 

@@ -18,6 +18,7 @@ from rl.runs.monitoring.display import Display
 from rl.runs.storage.files import remove_folder
 from rl.trainer.evaluation import EvalSpec
 from rl.trainer.prepared import Prepared, fingerprint
+from rl.workflows.inputs import keep_inputs, lacks_inputs, with_models
 from rl.workflows.loading import load_tuning
 from rl.workflows.logs import logging_to
 from rl.workflows.resuming import recipe_changes, resolve
@@ -40,9 +41,11 @@ _FIXED = (
 def tune(name: str, overrides: Sequence[str], display: Display) -> None:
     whole = load_tuning(name, overrides)
     env, run = _harness(whole), RunFolder(Path(whole.run_dir))
-    recipe, start = whole.replace(envs={env: whole.envs[env]}), _starting_source(whole, env)
+    start = _starting_source(whole, env)
     run.require_command("tune-harness")
     display.say(f"Run folder: {run.path}")
+    whole = _with_own_models(whole, run, display)
+    recipe = whole.replace(envs={env: whole.envs[env]})
     with display.live(not recipe.is_local), declared(recipe.frozen):
         prepared = preflight(recipe).prepared
         if env not in prepared.train or env not in prepared.held_out:
@@ -61,6 +64,14 @@ def tune(name: str, overrides: Sequence[str], display: Display) -> None:
     result.show_result(outcome, display)
     display.say(f"The search ended at {spent(recipe.tune, history)}. Raise that to go on.")
     display.say(f"The winner is in {history.front()[0].path / 'source'}\nTo train with it: rl train {best}", "green")
+
+
+def _with_own_models(recipe: Recipe, run: RunFolder, display: Display) -> Recipe:
+    if lacks_inputs(recipe):
+        with_models(recipe)  # It refuses a step that is not kept, before the folder exists.
+        with explaining_full_disk(run), run.locked():
+            keep_inputs(recipe, run, display)
+    return with_models(recipe)
 
 
 def _harness(recipe: Recipe) -> str:
