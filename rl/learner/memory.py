@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl.learner.optimizer_plugin import hidden_matrices
-from rl.learner.optimizer_trial import ADAMW, expected_profile
 from rl.learner.shape import ModelShape, Parameters, active_experts, first_field, inner_size
 from rl.models.files import heads_of
 
@@ -236,6 +235,9 @@ def _learner_state(workload: Workload, learner: "LearnerConfig") -> tuple[float,
 
 def _beyond_adamw(workload: Workload, learner: "LearnerConfig") -> float:
     """How many bytes more than AdamW the recipe's optimizer needs on the fullest rank. It may be fewer."""
+    # Not at the top, since the GPU check imports this file on machines without pyarrow or pydantic.
+    from rl.learner.optimizer_trial import ADAMW, expected_profile
+
     profile = expected_profile(learner)
     if profile == ADAMW:
         return 0

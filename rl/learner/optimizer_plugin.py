@@ -1,14 +1,16 @@
 """Calling the plugin `learner.optimizer` for some of the trained tensors, and stepping what it returns."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from rl.config.learner import LearnerConfig
 from rl.core.errors import UserError, describe
 from rl.weights.naming import full_shape
+
+if TYPE_CHECKING:
+    from rl.config.learner import LearnerConfig
 
 # Each element's update depends on that element alone. Adagrad's does too, but it makes its state when it is built.
 _ELEMENTWISE = (
@@ -45,7 +47,7 @@ def hidden_matrices(model: nn.Module) -> set[str]:
 class OptimizerPlugin:
     """The recipe's function, with its options bound."""
 
-    def __init__(self, config: LearnerConfig) -> None:
+    def __init__(self, config: "LearnerConfig") -> None:
         self.config = config
         self._function = config.optimizer.plugin.build()
 
@@ -65,7 +67,9 @@ class OptimizerPlugin:
         try:
             optimizer = self._function([group])
         except Exception as error:
-            raise self.fault(f"failed when given {next(iter(tensors))}: {describe(error)}", "Correct it.") from error
+            given = next(iter(tensors)) + (" and others" if len(tensors) > 1 else "")
+            remedy = 'Correct it. It must take any tensor, and `groups[0]["hidden"]` tells the hidden matrices apart.'
+            raise self.fault(f"failed when given {given}: {describe(error)}", remedy) from error
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise self.fault(f"returned {type(optimizer).__name__}.", "Return one torch.optim.Optimizer.")
         taken = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}

@@ -4,6 +4,7 @@ DeepSpeed steps a `Dispatch`, and never sees the real optimizers. So those can k
 itself, which lets any ranks load it, and a role without a rate is not stepped at all.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -59,11 +60,11 @@ class Dispatch(torch.optim.Optimizer):
                 for part in self._parts[id(group["params"][0])]:
                     part.step(self.rates[group["role"]])
 
-    def holdings(self) -> Iterator[Holding]:
-        """The tensors for which this rank has state, or will have."""
-        for parts in self._parts.values():
-            for part in parts:
-                yield from part.holdings()
+    def holdings(self) -> list[Holding]:
+        """The tensors for which this rank has state, or will have, in the model's order."""
+        parts = itertools.chain.from_iterable(self._parts.values())
+        held = {holding.name: holding for part in parts for holding in part.holdings()}
+        return [held[shard.name] for shard in self._shards if shard.name in held]
 
 
 class FlatShards:
