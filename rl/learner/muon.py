@@ -41,7 +41,7 @@ class Muon(torch.optim.Optimizer):
         self._ns_dtype = ns_dtype
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weights in group["params"]:
                 if weights.grad is not None:

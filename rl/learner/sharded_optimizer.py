@@ -53,7 +53,7 @@ class Dispatch(torch.optim.Optimizer):
         require_no_offload(self._plugin.config)
         return WholeTensors(self._plugin, shards)
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         """DeepSpeed calls this for all its partitions at once, or for each in turn, and then hides the others."""
         for group in self.param_groups:
             if group["params"] and group["role"] in self.rates:

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+import rl
 from rl.config.learner import LearnerConfig, LoraConfig
 from rl.core.errors import UserError
 from rl.core.objects import ObjectName
@@ -211,3 +212,11 @@ def test_the_estimate_for_muon():
     assert saved(ranks=8, zero_stage=3) == pytest.approx(4 * hidden / 8 - 24 * largest, rel=1e-3)
     # Here one rank holds nothing but the embedding, whose state is AdamW's.
     assert -2 * GIB < saved(ranks=16, zero_stage=2) < 0
+
+
+def test_a_plan_never_offloads_muon(tmp_path):
+    envs = {"sums": {"use": "dataset", "train": "/elsewhere.jsonl", "graders": {"correct": "math"}}}
+    recipe = {"model": str(shapes.save(tmp_path, "Qwen3-8B")), "envs": envs, "learner": {"optimizer": "muon"}}
+    with pytest.raises(UserError, match=r"(?s)muon cannot be offloaded.*learner\.optimizer=adamw"):
+        rl.check(recipe, plan=True, gpus="2xH100")
+    assert any("offload" in key for key in rl.check(recipe, "learner.optimizer=adamw", plan=True, gpus="2xH100"))
