@@ -45,6 +45,10 @@ nav:
       - Harnesses: harnesses.md
       - Sandbox: sandbox.md
       - Algorithms: algorithms.md
+      - Staleness: staleness.md
+      - Sampling: sampling.md
+      - Trying an idea: research.md
+      - Experiments: experiments.md
       - Stages and pipelines: stages.md
       - Training methods: methods.md
       - Evaluation: evaluation.md

@@ -1,7 +1,7 @@
 # Long sums with a calculator, by LoRA on one or two GPUs. The other agents' recipes extend this one.
 model: Qwen/Qwen3-4B-Instruct-2507
 steps: 200
-algorithm: {use: grpo, group_size: 8, groups_per_step: 16}
+algorithm: {use: async_grpo, group_size: 8, groups_per_step: 16}
 rollout: {max_new_tokens: 512, max_seq_len: 8192, max_staleness: 4}
 learner: {lr: 1e-5, lora: {rank: 32}, activation_checkpointing: true}
 eval: {every: 25}

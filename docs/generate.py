@@ -205,6 +205,12 @@ PLUGIN_KINDS = (
         "formulas.",
     ),
     PluginKind(
+        "optimizer",
+        "rl.optimizers",
+        "Optimizers",
+        "Name one in `learner.optimizer`. [Learner](learner.md#optimizers) explains the options.",
+    ),
+    PluginKind(
         "sandbox",
         "rl.sandboxes",
         "Sandboxes",
@@ -395,9 +401,11 @@ API_GROUPS = {
     "Sandboxes": "Sandbox Session",
     "Options and files": "DataSource Function Command load_function call_function read_rows read_text",
     "Losses": "loss Tokens",
+    "Advantages, curricula and callbacks": "advantage Group Curriculum Callback",
     "Training methods": "Method StageConfig RowMethod RowConfig RowEncoder Example Sequence Objective",
     "Weight transports": "Transport",
-    "Exceptions": "UserError RunError InfrastructureError Outage ContextOverflow LimitExceeded TransferFault",
+    "Exceptions": "UserError RunError InfrastructureError Outage ContextOverflow LimitExceeded "
+    "TransferFault StopTraining",
     "Testing": "testing",
 }
 

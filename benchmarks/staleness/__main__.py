@@ -24,12 +24,15 @@ from rl.runs.analysis.statistics import student_interval
 from rl.workflows.loading import load_recipe
 
 SEEDS, STEPS = range(5), 100
-RATE = 1e-3  # The best of `rates` on both tasks.
+RATES = {"topics": 2e-3, "walk": 1e-3}  # The best that `rates` finds.
 _LONGEST = 160
 _REINFORCE = "algorithm.loss=reinforce"
 REMEDIES = {
     "`grpo`": (),
     "`async_grpo`": ("algorithm.use=async_grpo",),
+    "Probability mask alone": (
+        "algorithm.loss={use: probability_masked, max_change: 0.2, min_ratio: 0, max_ratio: 1e6}",
+    ),
     "`cispo`": ("algorithm.use=cispo",),
     "Truncated weights": (_REINFORCE, "algorithm.correction=truncated"),
     "Masked weights, centred": (_REINFORCE, "algorithm.correction=masked", "algorithm.advantage=centred"),
@@ -37,6 +40,11 @@ REMEDIES = {
     "Plain policy gradient": (_REINFORCE,),
     "Momentum 0.5": ("learner.betas=[0.5,0.999]",),
 }
+_DIFFER_WHEN_SYNCHRONOUS = (
+    "`grpo`",
+    "Masked weights, centred",
+    "Momentum 0.5",
+)  # The rest have the gradient of the first.
 _ARMS = {
     "`grpo`, synchronous": ("grpo", 0),
     "`grpo`, staleness 8": ("grpo", 8),
@@ -44,8 +52,8 @@ _ARMS = {
 }
 
 
-def _settings(seed: int, steps: int, staleness: int | str) -> tuple[str, ...]:
-    return f"seed={seed}", f"steps={steps}", f"learner.lr={RATE}", f"rollout.max_staleness={staleness}"
+def _settings(task: str, seed: int, steps: int, staleness: int | str) -> tuple[str, ...]:
+    return f"seed={seed}", f"steps={steps}", f"learner.lr={RATES[task]}", f"rollout.max_staleness={staleness}"
 
 
 def _cell(values: list[float]) -> str:
@@ -61,7 +69,7 @@ def _replayed(task: str, staleness: int | str, *overrides: str) -> str:
     """The reward after `STEPS` steps. Under `auto`, also the mean staleness."""
     problem = problem_named(task)
     own = f"eval.every={STEPS}", "rollout.staleness_ceiling=32", *overrides
-    recipes = [load_recipe(recipe_of(problem), [*_settings(seed, STEPS, staleness), *own]) for seed in SEEDS]
+    recipes = [load_recipe(recipe_of(problem), [*_settings(task, seed, STEPS, staleness), *own]) for seed in SEEDS]
     results = [Replay(problem, recipe).run() for recipe in recipes]
     reached = f", at {np.mean([result['staleness'] for result in results]):.1f}" if staleness == "auto" else ""
     return _cell([result["scores"][-1] for result in results]) + reached
@@ -69,22 +77,23 @@ def _replayed(task: str, staleness: int | str, *overrides: str) -> str:
 
 def rates() -> None:
     _line("Learning rate", *PROBLEMS)
-    for rate in (RATE / 2, RATE, RATE * 2):
+    for rate in (5e-4, 1e-3, 2e-3, 4e-3):
         _line(f"{rate:g}", *(_replayed(task, 0, f"learner.lr={rate}") for task in PROBLEMS))
 
 
 def remedies() -> None:
-    bounds = 0, 2, 8, 32
+    bounds = 2, 8, 32
     for task in PROBLEMS:
-        _line(task, *map(str, bounds))
+        _line(task, "0", *map(str, bounds))
         for name, overrides in REMEDIES.items():
-            _line(name, *(_replayed(task, bound, *overrides) for bound in bounds))
+            synchronous = _replayed(task, 0, *overrides) if name in _DIFFER_WHEN_SYNCHRONOUS else ""
+            _line(name, synchronous, *(_replayed(task, bound, *overrides) for bound in bounds))
         _line("`async_grpo`, `auto` up to 32", _replayed(task, "auto", *REMEDIES["`async_grpo`"]))
 
 
 def _trained(task: str, preset: str, staleness: int, seed: int) -> list[float]:
     """The held-out reward at each evaluation of a real run."""
-    settings = _settings(seed, _LONGEST if staleness else STEPS, staleness)
+    settings = _settings(task, seed, _LONGEST if staleness else STEPS, staleness)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         run = rl.train(recipe_of(problem_named(task)), *settings, f"algorithm.use={preset}", f"run_dir={scratch}/run")
         assert all(row["staleness_mean"] == min(staleness, row["step"] - 1) for row in run.metrics)

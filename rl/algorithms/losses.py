@@ -38,14 +38,20 @@ def cispo(tokens: Tokens, *, clip_low: NonNegativeFloat = 1.0, clip_high: NonNeg
 
 
 @loss(zero_without_advantage=True)
-def probability_masked(tokens: Tokens, *, max_change: NonNegativeFloat = 0.2, max_ratio: PositiveFloat = 2.0) -> Tensor:
-    """Stops pushing a token once its probability has moved by `max_change`, and caps its importance weight.
-
-    A bound on the ratio would silence an unlikely token after a tiny move, and those tokens have most to learn.
-    """
+def probability_masked(
+    tokens: Tokens,
+    *,
+    max_change: NonNegativeFloat = 0.3,
+    min_ratio: NonNegativeFloat = 0.8,
+    max_ratio: PositiveFloat = 1.3,
+) -> Tensor:
+    """Bounds each token's importance weight, and stops pushing it once its probability has moved by `max_change`."""
+    # A bound on the ratio would silence an unlikely token after a tiny move, and those tokens have most to learn.
     change = tokens.logprobs.exp() - tokens.old_logprobs.exp()
     has_moved = change * tokens.advantages.sign() > max_change
     weight = ratio(tokens.logprobs, tokens.old_logprobs).clamp(max=max_ratio).detach()
+    # If the policy has since dropped a good answer, stale samples are the last that hold it, so they must count.
+    weight = torch.where(tokens.advantages > 0, weight.clamp(min=min_ratio), weight)
     # This is 1, with the gradient of the log-probability. So the loss reads like that of `clipped`.
     one = ratio(tokens.logprobs, tokens.logprobs.detach())
     return -weight * one * tokens.advantages * ~has_moved

@@ -45,7 +45,7 @@ class EnvConfig(Use):
     @classmethod
     def _shipped_or_plugin(cls, value: Any) -> Any:
         """Chosen here, since pydantic would report a fault once for each of the two."""
-        if isinstance(value, str) or (isinstance(value, dict) and "use" in value):
+        if isinstance(value, dict) and "use" in value:
             return OwnCurriculumConfig.model_validate(value)
         return value if isinstance(value, bool | Section | None) else CurriculumConfig.model_validate(value)
 

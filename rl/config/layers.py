@@ -151,6 +151,8 @@ def names_plugin(keys: Keys) -> bool:
             return True
         case ("serve", "graders", _) | ("rollout", "transport" | "parser") | ("frozen", _, "parser"):
             return True
+        case ("learner", "optimizer") | ("envs", _, "curriculum") | ("callbacks", _):
+            return True
     return False
 
 

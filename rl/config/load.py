@@ -116,6 +116,10 @@ def over_preset(algorithm: Any, layers: Layers) -> Any:
             f"algorithm.use: {use} is not a preset, which is a dict of algorithm keys.\n"
             "For a function of your own, set algorithm.loss or algorithm.advantage."
         )
+    loss = algorithm.get("loss")
+    if use == "async_grpo" and isinstance(loss, dict) and "use" not in loss and {"clip_low", "clip_high"} & set(loss):
+        # Released recipes extend shipped ones, whose loss was `clipped` then, and set its options.
+        preset = preset | {"loss": "clipped"}
     merged = Layers()
     merged.add({"algorithm": preset | {"use": use}}, folder)
     merged.add({"algorithm": algorithm | {"use": use}}, folder)

@@ -59,7 +59,7 @@ class RolloutConfig(ChatConfig, Placed):
     """
     staleness_ceiling: PositiveInt = 16
     """The most that `max_staleness: auto` allows."""
-    max_drift: PositiveFloat = 0.05
+    max_drift: PositiveFloat = 0.02
     """The drift that `max_staleness: auto` aims to stay under: the KL divergence from the policy that sampled a batch
     to the one that trains on it, in nats for each token.
     """

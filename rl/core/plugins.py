@@ -144,6 +144,10 @@ class Plugin:
             raise UserError(
                 f"{self.use} is written for {library}.\nUse the grader {library}, with this as its `function`."
             )
+        if self.kind == "optimizer" and inspect.isclass(self.load()):
+            raise UserError(
+                f"{prefix}use: {self.use} is a class.\nName a function that builds it: def make(groups): return ..."
+            )
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in checked:
                 raise UserError(f"{prefix}{name} is missing, and {self.use} needs it. Add it to the recipe.")

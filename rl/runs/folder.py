@@ -65,6 +65,11 @@ class RunFolder:
         run.info()  # It refuses a newer format.
         return run
 
+    def last_step(self) -> int:
+        """Of a finished run. It is before the recipe's if a callback ended the run."""
+        stopped_at = self.info().get("stopped_at")
+        return self.recipe()["steps"] if stopped_at is None else stopped_at
+
     def address(self, path: Path | None = None) -> Path | str:
         """Where users and other machines find the run, or a path within it. For a run in a bucket, that is a URL."""
         return path or self.path

@@ -15,21 +15,8 @@ def kept_steps(run: RunFolder) -> dict[int, Path | Checkpoint]:
         kept |= {checkpoint.step: checkpoint for checkpoint in (*run.checkpoints.all(), *run.promoted.all())}
     kept |= run.evaluated_steps()
     if run.info().get("status") == "finished" and run.model.is_dir():
-        kept[run.recipe()["steps"]] = run.model
+        kept[run.last_step()] = run.model
     return dict(sorted(kept.items()))
-
-
-def require_kept(run: RunFolder, step: int | None) -> int:
-    """No step means the last."""
-    kept = kept_steps(run)
-    if not kept or (step is not None and step not in kept):
-        steps = f"steps {', '.join(map(str, kept))}" if kept else "no step"
-        raise UserError(
-            f"{run.path} has kept the weights of {steps}.\n"
-            "Choose one of those, or 0 for the untrained model. "
-            "With checkpoint.evaluated=true, a run keeps every step that it evaluates."
-        )
-    return max(kept) if step is None else step
 
 
 def is_adapter(folder: Path) -> bool:

@@ -152,6 +152,8 @@ class Loop:
         for callback in self.callbacks:
             callback.restore(self.step, evaluations)
         self._last_step = self.config.steps
+        if "stopped_at" in self.run.info():
+            self.run.update_info(stopped_at=None)
         await self.own_callbacks.tell("restore", self.step, evaluations)
         if self._earlier_s is None:
             self._earlier_s = state["elapsed_s"]
@@ -198,6 +200,7 @@ class Loop:
         """Makes this step the last, as a callback asked."""
         self.event_log("stop", str(self.own_callbacks.stop_reason))
         self._last_step = self.step
+        self.run.update_info(stopped_at=self.step)
         self._has_batch.set()
         await self.wait(self._evaluation_ended())
         if self.evaluators and not self._was_evaluated():

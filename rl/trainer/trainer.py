@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from rl.config.recipe import Recipe
 from rl.core.heap import settle_heap
@@ -122,7 +123,12 @@ class Trainer:
 
 def _gradient_scale_key(recipe: Recipe) -> int:
     """Changes with any key that could change how large the gradient is."""
-    keys = {"envs": True, "algorithm": True, "stages": True, "rollout": {"temperature", "max_new_tokens"}}
+    keys: dict[str, Any] = {
+        "envs": True,
+        "algorithm": True,
+        "stages": True,
+        "rollout": {"temperature", "max_new_tokens"},
+    }
     return derive_seed(recipe.model_dump(mode="json", include=keys))
 
 

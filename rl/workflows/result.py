@@ -7,7 +7,7 @@ from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, duration, failure_texts, score_text, short
 from rl.runs.storage.episodes import read_episodes
 
-_ORDINARY_EVENTS = ("start", "scale", "branch")
+_ORDINARY_EVENTS = ("start", "scale", "branch", "stop")
 
 
 def show_result(run: RunFolder, display: Display) -> None:

@@ -52,10 +52,10 @@ def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> b
     show_result(run, display)
     if differences:
         display.warn("It was trained with another recipe:\n" + "\n".join(f"  {change}" for change in differences))
-    display.say(
-        f"This run has already finished its {steps} steps. {more * run.model.is_dir()}"
-        "To start afresh, add run_dir=PATH or delete its folder."
-    )
+    ended = f"This run has already finished its {steps} steps."
+    if run.last_step() < steps:
+        ended = f"A callback ended this run at step {run.last_step()} of {steps}."
+    display.say(f"{ended} {more * run.model.is_dir()}To start afresh, add run_dir=PATH or delete its folder.")
     return True
 
 

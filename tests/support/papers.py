@@ -83,6 +83,25 @@ def cispo(groups, limit):
     return -total / tokens_in(groups)
 
 
+def async_grpo(groups, limit):
+    total = 0
+    for episode, advantage in (pair for group in groups for pair in standardised(group)):
+        for ratio, new, sampling in zip(ratios(episode), episode.new, episode.sampling, strict=True):
+            moved = torch.exp(new) - torch.exp(sampling)
+            if (moved if advantage > 0 else -moved) <= 0.3:
+                weight = clip(ratio, 0.8 if advantage > 0 else 0.0, 1.3).detach()
+                total += advantage * weight * ratio / ratio.detach()
+    return -total / tokens_in(groups)
+
+
+def sequence_masked(groups):
+    total = 0
+    for episode, advantage in (pair for group in groups for pair in standardised(group)):
+        if advantage >= 0 or (sum(episode.sampling) - sum(episode.new)) / len(episode.new) <= 0.1:
+            total += sum(pessimistic(ratio, advantage, 0.2, 0.2) for ratio in ratios(episode))
+    return -total / tokens_in(groups)
+
+
 def corrected_grpo(groups, weight, level):
     """Decoupled PPO: the ratio is to the learner's old policy, and `weight` bridges that and the sampler."""
     total = 0

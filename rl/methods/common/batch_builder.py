@@ -55,7 +55,7 @@ class BatchBuilder:
         self._learner, self._trains = learner, prepared.has_learner
         advantage = recipe.algorithm.advantage.plugin
         self._advantage, self._takes_group = advantage.build(), takes_group(advantage.load())
-        self._store = store
+        self._episode_store = store
 
     async def _batch(self, groups: list[list[RewardedRollout]], step: int) -> Batch:
         algorithm, objective = self._algorithm, self._objective(step)
@@ -150,7 +150,7 @@ class BatchBuilder:
         for episode in group:  # They have one reference, except that each reply to live traffic has its own.
             reference = episode.sequence.group
             if reference.key not in stored:
-                packed = await self._store.fetch(reference) if self._store else reference.handle
+                packed = await self._episode_store.fetch(reference) if self._episode_store else reference.handle
                 stored[reference.key] = await in_thread(unpack, packed, episode.task)
         episodes = [stored[episode.sequence.group.key][episode.sequence.index].episode for episode in group]
         rewards = torch.tensor([episode.reward for episode in group], dtype=torch.float64)

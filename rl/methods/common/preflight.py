@@ -12,6 +12,7 @@ from rl.core.debugging import run_plugins
 from rl.core.errors import UserError
 from rl.core.types import Episode, Task
 from rl.data.tasks import TaskSet
+from rl.learner.optimizer_trial import check_optimizer
 from rl.methods.common.hook_checks import try_curricula
 from rl.methods.common.model_checks import max_seq_len_of, require_lora, require_room_for_prompt, require_trainable
 from rl.methods.common.parallel_checks import require_parallelism
@@ -60,6 +61,7 @@ def preflight(recipe: Recipe) -> Preflight:
     if any(task.tools for env in envs.values() for task in env.samples):
         renderer.require_readable(calls=True)
     try_curricula(prepared)
+    prepared.warnings += check_optimizer(recipe.learner)
     prepared.scores = [env for env in prepared.held_out if recipe.envs[env].graders]
     samples = {name: env.samples for name, env in envs.items()}
     prepared.warnings += run_plugins(_try_graders(recipe.envs, samples, recipe.is_local), recipe.is_local)

@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rl.core.buckets import is_url
+from rl.runs.changes import Change
 from rl.runs.folder import RunFolder
 from rl.workflows.resuming import recipe_changes
 
@@ -11,7 +12,7 @@ from rl.workflows.resuming import recipe_changes
 _PLACED = ("cpus", "threads", "resources", "tensor_parallel")
 _OPERATIONAL = (
     *("runtime", "strict", "device", "share_gpu", "job", "metrics", "supervision", "guard", "grading", "serve", "tune"),
-    *("checkpoint.every", "checkpoint.keep", "stages.*.gate"),
+    *("callbacks", "checkpoint.every", "checkpoint.keep", "stages.*.gate"),
     *(f"rollout.{key}" for key in (*_PLACED, "backend", "engines", "env_workers", "transport", "deltas", "vllm")),
     *(f"learner.{key}" for key in (*_PLACED, "ranks", "zero_stage", "offload", "deepspeed", "compile", "timeout_s")),
     *("learner.sequence_parallel", "learner.expert_parallel"),
@@ -56,6 +57,13 @@ def _without_options(place: str) -> str:
     return place.partition("?")[0] if is_url(place) else place
 
 
+def _follows_a_shipped_recipe(change: Change, run: RunFolder) -> bool:
+    """Shipped recipes have gone from grpo to async_grpo. A pipeline that extends one must not repeat its stages."""
+    is_older = "staleness_ceiling" not in run.recipe().get("rollout", {})  # That key came with the change.
+    moves = ("algorithm.use", "grpo", "async_grpo"), ("algorithm.loss.use", "clipped", "probability_masked")
+    return is_older and change in moves
+
+
 def why_outdated(
     run: RunFolder, resolved: dict[str, Any], data: dict[str, str], upstream: str | None, held_out: str | None = None
 ) -> str | None:
@@ -70,6 +78,8 @@ def why_outdated(
     if is_settled and info.get("held_out") != held_out:
         return "its held-out data has changed"
     for change in recipe_changes(run, resolved):
+        if _follows_a_shipped_recipe(change, run):
+            continue
         goes_on = change.key == "steps" and change.new > change.old
         if change.corrupts or (is_settled and not goes_on and not is_operational(change.key)):
             return f"of the change {change}"

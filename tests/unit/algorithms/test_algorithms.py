@@ -16,6 +16,7 @@ from rl.learner.step import Division, accumulate, padded
 from rl.methods.common.demonstrations import demonstration
 from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
+from rl.workflows.loading import load_recipe
 from tests.support import models, papers
 from tests.support.batches import batch_of, stored_group
 from tests.support.helpers import assert_same_gradients, call, plain_logprobs, random_episodes, take_gradients, write
@@ -90,7 +91,16 @@ class Generated:
 
 
 @pytest.mark.parametrize(
-    ("name", "drift"), [("grpo", 0.3), ("dr_grpo", 0.3), ("rloo", 0.3), ("dapo", 0.3), ("gspo", 6e-4), ("cispo", 1.5)]
+    ("name", "drift"),
+    [
+        ("grpo", 0.3),
+        ("dr_grpo", 0.3),
+        ("rloo", 0.3),
+        ("dapo", 0.3),
+        ("gspo", 6e-4),
+        ("cispo", 1.5),
+        ("async_grpo", 1.5),
+    ],
 )
 def test_each_preset_agrees_with_its_paper(project, name, drift):
     """The drift is such that some tokens are clipped, and some are not."""
@@ -102,6 +112,23 @@ def test_each_preset_agrees_with_its_paper(project, name, drift):
         for episode in data.episodes if name == "dapo" else ():
             episode.reward += papers.dapo_length_reward((len(episode.new) + 1) // 2, LIMIT, 6)  # Its longer reply.
         assert data.assert_same(actual, getattr(papers, name)(data.groups, LIMIT)).any()
+
+
+def test_drifted_sequences_lose_only_their_negative_advantages(project):
+    for seed in SEEDS:
+        data = Generated(seed, 0.3)
+        data.assert_same(data.loss("algorithm.loss=sequence_masked"), papers.sequence_masked(data.groups))
+
+
+def test_on_fresh_samples_async_grpo_is_grpo(project):
+    data = Generated(0, 0)
+    assert data.assert_same(data.loss("algorithm.use=async_grpo"), papers.grpo(data.groups, LIMIT)).any()
+
+
+def test_a_recipe_that_sets_the_clip_range_of_a_shipped_one_keeps_the_clipped_loss(project):
+    loss = load_recipe("quickstart", ["algorithm.loss.clip_high=0.28"]).algorithm.loss
+    assert (loss.use, loss.plugin.options) == ("clipped", {"clip_high": 0.28})
+    assert load_recipe("quickstart", []).algorithm.loss.use == "probability_masked"
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
