@@ -18,7 +18,7 @@ from benchmarks.measure import INFLIGHT, TRL, Measured, rounds, run_recipe, spre
 # Steps to fill the pipeline, and steps in all. Runs are cut off, so none of them winds down.
 _WARM_UP = {INFLIGHT: 3, TRL: 1}
 _STEPS = {INFLIGHT: 7, TRL: 2} if os.environ.get("BRIEF") else {INFLIGHT: 13, TRL: 4}
-_TARGET, _PATIENCE = 0.6, 4.0
+_TARGET, _LONGEST_RACE_S = 0.6, 1800
 _ENDLESS = ("steps=1000", "device=cpu", "dtype=fastest", "checkpoint.every=0")
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
 
@@ -28,12 +28,13 @@ def _steps(system: tuple[str, ...], name: str, *overrides: str) -> Measured:
     return run_recipe(system, workload(name), *settings, until=lambda run: len(run.metrics) >= _STEPS[system])
 
 
-def _race(system: tuple[str, ...], limit_s: float) -> Measured:
+def _race(system: tuple[str, ...], *overrides: str) -> Measured:
     def done(run: Measured) -> bool:
         last = run.evals[-1] if run.evals else {"score": 0, "elapsed_s": 0}
-        return last["score"] >= _TARGET or last["elapsed_s"] > limit_s
+        return last["score"] >= _TARGET or last["elapsed_s"] > _LONGEST_RACE_S
 
-    return run_recipe(system, workload("short"), *_ENDLESS, "rollout.max_staleness=0", "eval.every=10", until=done)
+    settings = (*_ENDLESS, "rollout.max_staleness=0", "eval.every=10", *overrides)
+    return run_recipe(system, workload("short"), *settings, until=done)
 
 
 def _show_races(races: dict[str, list[Measured]]) -> None:
@@ -75,11 +76,8 @@ def _compare(name: str) -> None:
 
 
 def _compare_races() -> None:
-    races: dict[str, list[Measured]] = defaultdict(list)
-    for _ in rounds():
-        races["Inflight"].append(_race(INFLIGHT, 900))
-        races["TRL"].append(_race(TRL, _PATIENCE * races["Inflight"][-1].evals[-1]["elapsed_s"]))
-    _show_races(races)
+    ours = [_race(INFLIGHT, f"seed={seed}") for seed in rounds()]
+    _show_races({"Inflight": ours, "TRL": [_race(TRL)]})
 
 
 def main() -> None:

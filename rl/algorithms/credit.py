@@ -27,7 +27,11 @@ def advantages_of(advantage: Advantage, *inputs: list[float] | np.ndarray) -> np
     try:
         result = advantage(*(torch.tensor(values, dtype=torch.float64) for values in inputs))
     except Exception as error:
-        raise UserError(f"algorithm.advantage failed: {describe(error)}\nCorrect it.") from error
+        wants_group = "'Tensor' object has no attribute" in str(error)
+        remedy = (
+            "It is given a tensor of rewards. To get the group, add @rl.advantage." if wants_group else "Correct it."
+        )
+        raise UserError(f"algorithm.advantage failed: {describe(error)}\n{remedy}") from error
     if not isinstance(result, Tensor) or result.shape != (len(inputs[0]),) or not result.isfinite().all():
         raise UserError(
             f"algorithm.advantage returned {result!r} for the rewards {inputs[0]}.\n"

@@ -32,6 +32,12 @@ class OptimizerConfig(Use):
 
     kind = "optimizer"
 
+    @model_validator(mode="after")
+    def _leaves_the_learners_keys(self) -> Self:
+        for key in {"lr", "betas", "weight_decay"} & set(self.model_extra or {}):
+            raise BadKey(key, f"every optimizer gets this from learner.{key}, which would win.\nSet that instead.")
+        return self
+
 
 class LearnerConfig(Placed):
     """The optimizer, and the processes that train. See docs/learner.md."""

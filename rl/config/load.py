@@ -100,6 +100,12 @@ def _explain(fault: Any, at: Keys) -> str:
         return f"{key} is missing or empty. Add it to the recipe; docs/recipes.md has an example."
     if fault["type"] in ("model_type", "dict_type"):
         return f"{key} is {fault['input']!r}, but must hold keys and values. See docs/recipes.md."
+    if (
+        isinstance(fault["input"], dict)
+        and "schedule" in fault["input"]
+        and fault["type"] in ("float_type", "int_type")
+    ):
+        return f"{key} takes a number, and no schedule. docs/recipes.md lists the keys that take one."
     return f"{key} is {fault['input']!r}. {cause or fault['msg']}."
 
 

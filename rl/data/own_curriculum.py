@@ -40,6 +40,10 @@ class OwnCurriculum:
         kind = plugin.load()
         if not (isinstance(kind, type) and issubclass(kind, Curriculum)):
             raise UserError(f"{self._key}: {plugin.use} is not a curriculum.\nName a subclass of rl.Curriculum.")
+        if (kind.state is Curriculum.state) != (kind.restore is Curriculum.restore):
+            raise UserError(
+                f"{self._key}: with only one of `state` and `restore`, a resume would forget.\nDefine both."
+            )
         self._use, self._curriculum = plugin.use.rpartition(":")[2], plugin.build()
         self._picks: Counter[str] = Counter()
         self._total = 0

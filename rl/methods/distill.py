@@ -80,7 +80,7 @@ class Distillation(Method[DistillConfig]):
             raise UserError(
                 f"{key}: {teacher.name} has only {positions} positions.\nLower rollout.max_seq_len to that."
             )
-        try_algorithm(recipe.algorithm)
+        prepared.warnings += try_algorithm(recipe.algorithm)
         require_training_tasks(prepared)
 
         prepared.teacher, prepared.evaluates_on_learner = teacher, True

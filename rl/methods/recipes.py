@@ -77,5 +77,5 @@ def _require_matching_critic(recipe: Recipe) -> None:
     if takes_values != bool(recipe.algorithm.critic):
         raise UserError(
             "algorithm.critic goes with an advantage that takes `values`, such as gae, and with no other.\n"
-            "Set both or neither, or choose algorithm.use=ppo."
+            "Set both, as algorithm.use=ppo does. For an advantage without `values`, choose a preset without a critic."
         )

@@ -17,7 +17,7 @@ class Reinforcement(Method[StageConfig]):
 
     def prepare(self, recipe: Recipe) -> Prepared:
         prepared, renderer, _ = preflight(recipe)
-        try_algorithm(recipe.algorithm)
+        prepared.warnings += try_algorithm(recipe.algorithm)
         if not recipe.serves:
             require_training_tasks(prepared)
         elif not prepared.held_out:

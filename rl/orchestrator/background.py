@@ -22,7 +22,10 @@ class BackgroundTasks:
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        error = None if task.cancelled() else task.exception()
+        self.fail(None if task.cancelled() else task.exception())
+
+    def fail(self, error: BaseException | None) -> None:
+        """As if a task had ended with this error."""
         self._failure = self._failure or error
         self.notify()
 

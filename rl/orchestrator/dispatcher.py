@@ -10,7 +10,7 @@ from rl.config.algorithm import AlgorithmConfig
 from rl.config.env import CurriculumConfig, EnvConfig
 from rl.config.rollout import RolloutConfig
 from rl.core.concurrency import cancel
-from rl.core.errors import RunError
+from rl.core.errors import RunError, UserError
 from rl.core.groups import RolloutGroup
 from rl.core.types import Draw, derive_seed
 from rl.data.curriculum import TieFilter
@@ -113,7 +113,12 @@ class Dispatcher:
         policy_step, self._admitted = self._steps_of[version], version
         weights = self._env_weights(policy_step)
         while self.scheduler.room(policy_step):
-            if (draw := self._ledger.draw(weights, policy_step)) in self._passed_over:
+            try:
+                draw = self._ledger.draw(weights, policy_step)
+            except UserError as error:  # This runs in an engine's task, which would take it for that engine's fault.
+                self._background.fail(error)
+                return
+            if draw in self._passed_over:
                 self._dropped.append(RolloutGroup.of(draw, self._tasks[draw.env][draw.task], []))
                 self._dropped[-1].dropped = self._passed_over[draw]
                 continue

@@ -36,7 +36,7 @@ def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str,
     """A stored recipe, with the keys that have been added since, which are no change."""
     filled = dict(stored)
     for key, field in section.model_fields.items():
-        if isinstance(stored.get(key), dict) and (inner := _section_of(field.annotation)):
+        if isinstance(stored.get(key), dict) and (inner := _section_of(field.annotation, stored[key])):
             filled[key] = with_defaults(stored[key], inner)
         elif isinstance(stored.get(key), dict) and (each := _section_of_each(field.annotation)):
             filled[key] = {name: with_defaults(entry, each) for name, entry in stored[key].items()}
@@ -45,11 +45,13 @@ def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str,
     return filled
 
 
-def _section_of(annotation: Any) -> type[BaseModel] | None:
-    """For a section, also one that is optional, such as `learner.lora`."""
+def _section_of(annotation: Any, stored: dict[str, Any]) -> type[BaseModel] | None:
+    """For a section, also one that is optional, such as `learner.lora`, or that a plugin may replace."""
     options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     kinds = (get_args(option)[0] if get_origin(option) is Annotated else option for option in options)
-    return next((kind for kind in kinds if isinstance(kind, type(BaseModel))), None)
+    sections = [kind for kind in kinds if isinstance(kind, type(BaseModel))]
+    fitting = [section for section in sections if ("use" in section.model_fields) == ("use" in stored)]
+    return next(iter(fitting or sections), None)
 
 
 def _section_of_each(annotation: Any) -> type[BaseModel] | None:

@@ -60,7 +60,7 @@ class Guards:
         metrics, evals = run.rows("metrics"), run.rows("evals")
         if self._resumed_at is None:  # A grader may have been corrected since, and the new rewards are no collapse.
             self._resumed_at = 0 if self._deterministic else len(metrics)
-            self._has_same_scale = state is None or state == self.state()
+            self._has_same_scale = state == self.state()
         for row in metrics[: self._resumed_at][-HISTORY:] if self._has_same_scale else ():
             self._detector.recall(row)
         for row in metrics[self._resumed_at :][-HISTORY:]:
@@ -83,6 +83,8 @@ class Guards:
     def require_sound(self, row: Row, ledger: list[Row]) -> None:
         if incident := self._detector.inspect(row):
             if getattr(self._config, incident.kind) == "act" and not incident.is_trade:
+                # A corrected plugin may have raised the gradient for good. That must not cost the whole run.
+                self._has_same_scale = False
                 since = max(incident.since, (self._resumed_at or 0) + 1)
                 raise Damaged(incident._replace(since=since), trained_draws(ledger))
             self._report(incident.kind, f"{incident.text}.")

@@ -127,7 +127,7 @@ def _gradient_scale_key(recipe: Recipe) -> int:
         "envs": True,
         "algorithm": True,
         "stages": True,
-        "rollout": {"temperature", "max_new_tokens"},
+        "rollout": {"temperature", "top_p", "top_k", "max_new_tokens"},
     }
     return derive_seed(recipe.model_dump(mode="json", include=keys))
 
@@ -139,11 +139,12 @@ async def set_up(
     recipe = prepared.recipe
     display.shared = bool(placement.colocation) or (placement.device == "cpu" and len(cluster.nodes) == 1)
     display.shows_gap = recipe.rollout.quantization is not None
+    display.shows_bound = recipe.rollout.max_staleness == "auto"
     async with AsyncExitStack() as cleanup:
         stop = cleanup.enter_context(stop_on_signals(lambda text: display.say(text, "yellow")))
         exporter = Exporter(recipe.steps, recipe.graders)
         callbacks = cleanup.enter_context(monitored(recipe.metrics, exporter, run, cluster.host, display))
-        own_callbacks = OwnCallbacks(recipe.callbacks)
+        own_callbacks = OwnCallbacks(recipe.callbacks, recipe.serves)
         cleanup.push_async_callback(own_callbacks.tell, "close")
         event_log, versions = EventLog(run, display, exporter), Versions(run)
         reserved = reserved_actors(prepared, placement, cluster, run.logs, versions, event_log, display, stop)

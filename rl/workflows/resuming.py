@@ -1,6 +1,9 @@
 """What a folder's earlier contents mean for the stage that is about to run there."""
 
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from rl.config.recipe import Recipe
 from rl.core.errors import UserError
@@ -30,6 +33,14 @@ def inputs_of(recipe: Recipe) -> dict[str, str]:
     return {".".join(keys): reference for keys, reference in recipe.references.items()}
 
 
+def plugin_digests(recipe: Recipe) -> dict[str, str]:
+    """For each plugin that is a file of the user's, by its key."""
+    files = {".".join(keys): use.use.rpartition(":")[0] for keys, use in recipe.uses().items()}
+    return {
+        key: xxhash.xxh3_64_hexdigest(Path(file).read_bytes()) for key, file in files.items() if file.endswith(".py")
+    }
+
+
 def recipe_changes(run: RunFolder, resolved: dict[str, Any]) -> list[Change]:
     if not run.recipe():
         return []
@@ -48,13 +59,16 @@ def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> b
     differences = recipe_changes(run, resolved)
     if any(change.key == "learner.lora.export" for change in differences):
         return False
-    more = f"To train further, add steps={2 * steps}. "
+    was_stopped = run.last_step() < steps
+    if was_stopped and any(change.key.startswith("callbacks.") for change in differences):
+        return False
     show_result(run, display)
     if differences:
         display.warn("It was trained with another recipe:\n" + "\n".join(f"  {change}" for change in differences))
-    ended = f"This run has already finished its {steps} steps."
-    if run.last_step() < steps:
+    ended, more = f"This run has already finished its {steps} steps.", f"To train further, add steps={2 * steps}. "
+    if was_stopped:
         ended = f"A callback ended this run at step {run.last_step()} of {steps}."
+        more = "To train further, change its options or remove it. "
     display.say(f"{ended} {more * run.model.is_dir()}To start afresh, add run_dir=PATH or delete its folder.")
     return True
 

@@ -35,6 +35,7 @@ from rl.workflows.resuming import (
     RENDERING,
     adopt_earlier_tokens,
     inputs_of,
+    plugin_digests,
     require_same_shape,
     resolve,
     starting_point,
@@ -188,6 +189,7 @@ def _run_loop(
         data=prepared.fingerprints(),
         rendering=RENDERING,
         inputs=inputs_of(recipe),
+        plugins=plugin_digests(recipe),
         **info,
     )
     if checkpoint is None and run.info().get("branch"):  # It was never seeded, and is now asked to start afresh.

@@ -28,7 +28,7 @@ from rl.workflows.loading import load_training
 from rl.workflows.pipeline.linking import Pipeline
 from rl.workflows.pipeline.outdated import is_operational
 from rl.workflows.planning import place_stage
-from rl.workflows.resuming import changed_data, recipe_changes, resolve
+from rl.workflows.resuming import changed_data, plugin_digests, recipe_changes, resolve
 from rl.workflows.stage import Connect, Interrupted, one_cluster, take_from_other_runs
 from rl.workflows.sweep_grid import Setting, Value, Vary, read_axes, settings_of
 from rl.workflows.sweep_table import TABLE, Row, final_scores, save_table, show_table, summary
@@ -157,10 +157,10 @@ def _check(trial: _Trial, display: Display, cluster_for: Connect) -> None:
                 "Use runtime=ray, or rollout.backend=transformers."
             )
         if isinstance(trial.loaded, Recipe):  # A pipeline repeats its own outdated stages.
-            _compare_with_folder(trial, prepared)
+            _compare_with_folder(trial, prepared, display)
 
 
-def _compare_with_folder(trial: _Trial, prepared: Prepared) -> None:
+def _compare_with_folder(trial: _Trial, prepared: Prepared, display: Display) -> None:
     """The table must not mix runs of two recipes, so a sweep refuses changes that `rl train` would let pass."""
     run = existing_run(trial.loaded.run_dir)
     if not run or not _has_trained(run):
@@ -175,6 +175,13 @@ def _compare_with_folder(trial: _Trial, prepared: Prepared) -> None:
             f"{run.address()} began under another recipe:\n  "
             + "\n  ".join(refused)
             + "\nUndo that, delete that run's folder, or begin another sweep with run_dir=PATH."
+        )
+    # Only a warning, since a file that has gained another plugin still holds the same one.
+    stored = run.info().get("plugins", {})
+    if edited := [key for key, digest in plugin_digests(prepared.recipe).items() if stored.get(key, digest) != digest]:
+        display.warn(
+            f"The file of {' and '.join(edited)} has been edited since {trial} trained. "
+            f"If that changes what it learns, delete {run.address()}, or the table will mix the two."
         )
     if run.info().get("status") == "finished" and not is_longer and not prepared.recipe.stage.gate:
         trial.finish()

@@ -113,6 +113,8 @@ class Display:
         self._has_said_cut_off = False
         self.shows_gap = False
         """Whether a step's line gives the gap between the engines' log-probabilities and the learner's."""
+        self.shows_bound = False
+        """Whether it gives the bound on staleness, which changes."""
         self.shared = False
         """Whether engines and learner use the same processors."""
 
@@ -163,7 +165,8 @@ class Display:
             if steps != ENDLESS:  # A server's steps wait for feedback.
                 speed = statistics.fmean(recent.get("completion_tokens", 0) for recent in self._recent) / step_s
                 parts.append(f"{speed:,.0f} tokens/s")
-            parts.append(f"staleness {row['staleness_max']}")
+            bound = f" (auto: {row['staleness_bound']})" if self.shows_bound and "staleness_bound" in row else ""
+            parts.append(f"staleness {row['staleness_max']}{bound}")
             if self.shows_gap and row.get("logprob_gap") is not None:
                 parts.append(f"gap {row['logprob_gap']:.3f}")
             if learns and row.get("updates") == 0 and not row.get("skipped_updates"):

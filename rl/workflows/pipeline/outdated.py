@@ -12,7 +12,7 @@ from rl.workflows.resuming import recipe_changes
 _PLACED = ("cpus", "threads", "resources", "tensor_parallel")
 _OPERATIONAL = (
     *("runtime", "strict", "device", "share_gpu", "job", "metrics", "supervision", "guard", "grading", "serve", "tune"),
-    *("callbacks", "checkpoint.every", "checkpoint.keep", "stages.*.gate"),
+    *("checkpoint.every", "checkpoint.keep", "stages.*.gate"),
     *(f"rollout.{key}" for key in (*_PLACED, "backend", "engines", "env_workers", "transport", "deltas", "vllm")),
     *(f"learner.{key}" for key in (*_PLACED, "ranks", "zero_stage", "offload", "deepspeed", "compile", "timeout_s")),
     *("learner.sequence_parallel", "learner.expert_parallel"),
@@ -78,7 +78,8 @@ def why_outdated(
     if is_settled and info.get("held_out") != held_out:
         return "its held-out data has changed"
     for change in recipe_changes(run, resolved):
-        if _follows_a_shipped_recipe(change, run):
+        has_only_watched = change.key.startswith("callbacks.") and info.get("stopped_at") is None
+        if has_only_watched or _follows_a_shipped_recipe(change, run):
             continue
         goes_on = change.key == "steps" and change.new > change.old
         if change.corrupts or (is_settled and not goes_on and not is_operational(change.key)):

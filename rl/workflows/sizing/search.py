@@ -287,6 +287,6 @@ class Search:
 
     @property
     def decides_staleness(self) -> bool:
-        """A recipe that asks for synchronous training keeps it, since that is a choice of algorithm."""
+        """A recipe that asks for synchronous training or for `auto` keeps it, since that is a choice of algorithm."""
         trains_on_samples = self.demand.has_learner and not self.trains_on_rows and not self.prepared.recipe.serves
-        return trains_on_samples and self.demand.rollout.most_staleness > 0
+        return trains_on_samples and self.demand.rollout.max_staleness not in (0, "auto")

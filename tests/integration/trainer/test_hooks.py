@@ -7,7 +7,10 @@ import shutil
 import pytest
 
 import rl
+from rl.core.plugins import registered
+from rl.methods.common.hook_checks import try_algorithm
 from rl.runs.storage.episodes import read_episodes
+from rl.workflows.loading import load_recipe
 from tests.support.helpers import ROOT, write
 from tests.support.runs import episodes_of, events, rows, train_here
 
@@ -49,7 +52,8 @@ def whole_and_resumed(project, *overrides):
     train_here(*EXACT, *overrides)
     whole = figures()
     killed_after(project, 3)
-    assert "Resuming from step 3" in train_here(*EXACT, *overrides)
+    output = train_here(*EXACT, *overrides)
+    assert "Resuming from step 3" in output and "changed" not in output
     assert figures() == whole
     return whole[0]
 
@@ -111,6 +115,8 @@ def test_a_callback_stops_the_run_and_remembers_evaluations_across_a_resume(exam
     assert [row["step"] for row in rows(run, "evals")] == [0, 2, 4] and len(rows(run, "metrics")) == 4
     assert (run / "model/model.safetensors").exists()
     assert "A callback ended this run at step 4" in train_here(*flat)
+    train_here(*flat, "callbacks.patience.evaluations=3")
+    assert len(rows(run, "metrics")) == 6
 
 
 @pytest.mark.parametrize("stage", [{}, {"stages": {"sft": {"use": "sft", "train": "chats.jsonl"}}}], ids=["rl", "sft"])
@@ -151,6 +157,15 @@ class ById(rl.Curriculum):
 class NoJson(rl.Curriculum):
     def pick(self, tasks, step, rng): return tasks[0]
     def state(self): return {1, 2}
+    def restore(self, state): pass
+class Forgets(rl.Curriculum):
+    def state(self): return 1
+class Deaf(rl.Callback):
+    def on_step_end(self, row): pass
+def unmarked(group): return group.rewards
+def mixes(tokens): return (tokens.advantages - tokens.advantages.mean()) * tokens.logprobs
+@rl.loss(zero_without_advantage=True, needs="entropy")
+def promises(tokens): return tokens.advantages * tokens.logprobs - tokens.entropy
 """
 
 
@@ -167,6 +182,12 @@ class NoJson(rl.Curriculum):
         ("envs.toy.curriculum=own.py:Plain", "Name a subclass of rl.Curriculum"),
         ("envs.toy.curriculum=own.py:ById", "pick returned 3"),
         ("envs.toy.curriculum=own.py:NoJson", "its state is not JSON"),
+        ("envs.toy.curriculum=own.py:Forgets", "Define both"),
+        ("callbacks.x=own.py:Deaf", "would never be called"),
+        ("algorithm.advantage=own.py:unmarked", "add @rl.advantage"),
+        ("learner.optimizer={use: muon, lr: 0.02}", "gets this from learner.lr"),
+        ("learner.optimizer=torch.optim:SGD", "Name a function that builds it"),
+        ("rollout.top_p={schedule: linear, value: 0.9}", "takes a number, and no schedule"),
         ("rollout.max_staleness=atuo", "a number of steps from 0 up, or auto"),
     ],
 )
@@ -217,3 +238,57 @@ def test_auto_staleness_rises_to_the_ceiling_only_while_the_policy_moves_little(
     metrics = rows(project / "run", "metrics")
     assert metrics[0]["staleness_bound"] == 1 and metrics[11]["staleness_bound"] in (bound, bound + 1)
     assert metrics[12]["staleness_bound"] >= bound and max(row["staleness_max"] for row in metrics) <= 4
+
+
+def test_a_plugin_that_was_rescaled_before_a_resume_costs_one_rollback(project):
+    write(project / "own.py", SPIKING)
+    settings = ("algorithm.loss=own.py:spiking", "eval.tasks=0", "learner.lr=1e-4")
+    train_here(*settings, "steps=12")
+    (project / "spike").touch()
+    train_here(*settings, "steps=14")
+    assert [event["to"] for event in events(project / "run", "rollback")] == [12]
+
+
+def test_a_curriculum_that_fails_later_is_not_blamed_on_the_engine(project):
+    write(
+        project / "c.py",
+        "import rl\nclass C(rl.Curriculum):\n    def pick(self, tasks, step, _): return tasks[step * 99]",
+    )
+    output = train_here("envs.toy.curriculum=c.py:C", "eval.tasks=0", "steps=8", status=2)
+    assert "envs.toy.curriculum: pick failed: IndexError" in output and not events(project / "run", "restart")
+
+
+def test_a_pipeline_repeats_a_stage_only_if_the_callback_that_was_removed_had_ended_it(project):
+    write(project / "stop.py", "import rl\nclass Now(rl.Callback):\n    def step(self, row): raise rl.StopTraining")
+    stages, first = ("stages={a: {use: rl}, b: {use: rl}}", "steps=2", "eval.tasks=0"), project / "run/stages/a"
+    train_here(*stages, "callbacks.x=stop.py:Now")
+    assert len(rows(first, "metrics")) == 1
+    assert rl.export(f"{first}@1", project / "exported").is_dir()
+    train_here(*stages)
+    whole = rows(first, "metrics")
+    assert len(whole) == 2
+
+    # Nor does the move of the shipped recipes to async_grpo repeat what an earlier release finished.
+    for stored in project.glob("run/stages/?/config.yaml"):
+        stored.write_text(re.sub(r" *staleness_ceiling:.*\n", "", stored.read_text()))
+    train_here(*stages, "callbacks.x=stop.py:Now", "algorithm.use=async_grpo")
+    assert rows(first, "metrics") == whole
+
+
+@pytest.mark.parametrize(("name", "warning"), [("mixes", "mixes rows"), ("promises", "promises zero_without")])
+def test_a_loss_that_breaks_a_rule_gets_a_warning_and_no_shipped_one_does(project, name, warning):
+    def warnings(use):
+        return try_algorithm(load_recipe("recipe.yaml", [f"algorithm.loss={use}"]).algorithm)
+
+    write(project / "own.py", BROKEN)
+    (found,) = warnings(f"own.py:{name}")
+    assert warning in found and not any(map(warnings, registered("loss")))
+
+
+def test_a_sweep_resumes_with_a_curriculum_and_warns_of_an_edited_plugin(examples, capsys):
+    arguments = "recipe.yaml", "runtime=local", "steps=1", "eval.tasks=0", "envs.toy.curriculum=halfway.py:Halfway"
+    rl.sweep(*arguments)
+    write(examples / "halfway.py", (examples / "halfway.py").read_text().replace("0.5", "0.25"))
+    (row,) = rl.sweep(*arguments)
+    assert row["runs"][0]["status"] == "finished"
+    assert "The file of envs.toy.curriculum has been edited" in capsys.readouterr().out

@@ -11,6 +11,7 @@ from rl.algorithms.credit import weigh
 from rl.algorithms.objective import Likelihood
 from rl.core.errors import UserError
 from rl.core.types import Rollout
+from rl.learner.optimizers import adamw
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate, padded
 from rl.methods.common.demonstrations import demonstration
@@ -227,6 +228,46 @@ def test_the_grpo_gradient_is_trls(project, without_dropout):
     episodes = [(reward, [sampled]) for reward, sampled in zip(rewards, calls, strict=True)]
     batch = batch_of(as_groups([episodes[i : i + 4] for i in (0, 4, 8)]), "rollout.temperature=0.7")
     assert_same_gradients(our_gradients(without_dropout, batch.updates[0], batch.objective), take_gradients(model))
+
+
+def test_on_the_same_replies_several_steps_give_trls_weights(project, without_dropout):
+    """As in the race: TRL's whole loop, a group at a time, with its defaults for clipping and for AdamW."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rewards = [1, 0, 0.5, 0, 1, 1, 1, 1, 0, -1, 0, 2]
+    steps = [[episode[0] for episode in random_episodes(seed)] for seed in range(4)]
+    replies = (
+        {
+            "prompt_ids": [c.context_ids for c in calls],
+            "completion_ids": [c.sampled_ids for c in calls],
+            "logprobs": None,
+        }
+        for calls in steps
+    )
+    batch = {"num_generations": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
+    loop = {"max_steps": 4, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "save_strategy": "no"}
+    theirs, config = models.load(without_dropout), trl.GRPOConfig("out", **batch, **loop, **TRL_SETTINGS)
+    rows = datasets.Dataset.from_list([{"prompt": str(index)} for index in range(12)])
+    options = {"processing_class": models.tokenizer(), "rollout_func": lambda *_: next(replies)}
+    trl.GRPOTrainer(theirs, lambda **_: rewards, config, rows, **options).train()
+
+    ours, learner = models.load(without_dropout), load_recipe("recipe.yaml", []).learner
+    scorer, start = Scorer(ours), torch.nn.utils.parameters_to_vector(ours.parameters()).detach()
+    scorer.choose_attention()
+    optimizer = adamw(
+        [{"params": ours.parameters(), "lr": 1e-3, "betas": learner.betas, "weight_decay": learner.weight_decay}]
+    )
+    for calls in steps:
+        for sampled in calls:
+            with torch.no_grad():
+                sampled.logprobs = scorer(rl.Sequence.of_calls([sampled]).paths)["logprobs"].tolist()
+        episodes = [(reward, [sampled]) for reward, sampled in zip(rewards, calls, strict=True)]
+        batch = batch_of(as_groups([episodes[i : i + 4] for i in (0, 4, 8)]), "algorithm.use=async_grpo")
+        accumulate(scorer, batch.updates[0], batch.objective, lambda loss, _: loss.backward(), Division(100))
+        assert torch.nn.utils.clip_grad_norm_(ours.parameters(), learner.max_grad_norm) > 1
+        optimizer.step()
+        optimizer.zero_grad()
+    our_move, their_move = (torch.nn.utils.parameters_to_vector(m.parameters()) - start for m in (ours, theirs))
+    assert (our_move - their_move).norm() < 1e-3 * their_move.norm()
 
 
 def test_the_sft_gradient_is_trls(project, without_dropout):
