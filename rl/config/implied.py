@@ -29,6 +29,8 @@ def for_serving(recipe: Recipe) -> Recipe:
         raise UserError("deterministic: traffic cannot be repeated.\nRemove it.")
     if not recipe.rollout.temperature.is_constant:
         raise UserError("rollout.temperature: a server has no last step for a schedule to reach.\nUse a number.")
+    if not recipe.eval.at_start:
+        raise UserError("eval.at_start: the gate needs the first model's score.\nRemove it.")
     if not every:
         raise UserError("eval.every is 0, so no version could pass the gate.\nSet it to a number of steps, such as 10.")
     max_staleness = serve.max_staleness or 4 * every

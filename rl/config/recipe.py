@@ -82,6 +82,8 @@ class EvalConfig(Section):
 
     every: NonNegativeInt = 50
     """Steps between evaluations. With 0, only the first and the last evaluation run."""
+    at_start: bool = True
+    """Whether the untrained model is evaluated. Without that score, no gain can be measured."""
     tasks: NonNegativeInt = 200
     """The most tasks of each environment. They are the same whatever the seed. 0 turns evaluation off."""
     samples: PositiveInt = 1
@@ -201,6 +203,12 @@ class Recipe(Section):
             if grader and env.graders and grader not in env.graders and not env.weight.is_zero:
                 hint = nearest(grader, env.graders)
                 raise BadKey("algorithm.refill.grader", f"envs.{name} has no grader named {grader}. {hint}")
+        return self
+
+    @model_validator(mode="after")
+    def _gain_has_a_start(self) -> Self:
+        if not self.eval.at_start and self.stage.gate and self.stage.gate.min_gain is not None:
+            raise BadKey("eval.at_start", "a gate's min_gain needs the first score.\nRemove one of the two.")
         return self
 
     @property

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
+from rl.engine.transformers_prefill import can_share_prefix, forward, left_padded, prefill_shared
 from rl.engine.transformers_routes import RouteRecorder
 from rl.engine.truncation import likeliest, only
 from rl.models.families import family_of
@@ -77,6 +78,7 @@ class TransformersBackend:
         self._model = model.to(self._device).eval()
         self._parameters = streamed_tensors(self._model)
         self._recorder = RouteRecorder(self._model) if spec.records_routes else None
+        self._shares_prefix = can_share_prefix(self._model) and not self._recorder  # That needs a single pass.
         self._waiting: list[_Sequence] = []
         self._cohorts: list[_Cohort] = []
 
@@ -134,11 +136,11 @@ class TransformersBackend:
         """Computes each distinct context once, then copies its cache to the sequences that share it."""
         distinct: dict[tuple[int, ...], int] = {}
         rows = [distinct.setdefault((*s.request.context, *s.ids), len(distinct)) for s in sequences]
-        width = max(map(len, distinct))
-        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in distinct], device=self._device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in distinct], device=self._device)
-        cohort = _Cohort(sequences, None, mask)
-        logits = self._forward(cohort, ids)
+        if self._shares_prefix:
+            cache, mask, logits = prefill_shared(self._model, list(distinct))
+        else:
+            cache, mask, logits = forward(self._model, *left_padded(list(distinct), self._device), None)
+        cohort = _Cohort(sequences, cache, mask)
         if self._recorder:
             routes = self._recorder.take(len(distinct))
             for sequence, row in zip(sequences, rows, strict=True):
@@ -149,24 +151,12 @@ class TransformersBackend:
 
     def _decode(self, cohort: _Cohort) -> Tensor:
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        logits = self._forward(cohort, torch.tensor([s.ids[-1:] for s in cohort.sequences], device=self._device))
+        ids = torch.tensor([sequence.ids[-1:] for sequence in cohort.sequences], device=self._device)
+        cohort.cache, _, logits = forward(self._model, ids, cohort.mask, cohort.cache)
         if self._recorder:
             for sequence, routes in zip(cohort.sequences, self._recorder.take(len(logits)), strict=True):
                 sequence.routes = routes
         return logits
-
-    def _forward(self, cohort: _Cohort, ids: Tensor) -> Tensor:
-        positions = (cohort.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self._model(
-            input_ids=ids,
-            attention_mask=cohort.mask,
-            position_ids=positions,
-            past_key_values=cohort.cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        cohort.cache = output.past_key_values
-        return output.logits[:, -1].float()
 
     def remove(self, requests: Iterable[str]) -> None:
         gone = set(requests)

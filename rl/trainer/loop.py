@@ -82,6 +82,7 @@ class LoopConfig:
     seed: int
     lr: Schedule
     eval_every: int
+    eval_at_start: bool
     checkpoint: CheckpointConfig
     guard: GuardConfig
     critic: CriticConfig | None
@@ -177,7 +178,7 @@ class Loop:
 
     async def _train(self) -> None:
         await self._publish(has_changed=self.step > 0)
-        if not self._was_evaluated():
+        if (self.step or self.config.eval_at_start) and not self._was_evaluated():
             await self._evaluate_if_due()
         while self.step < self.config.steps and not self.own_callbacks.stop_reason:
             await self._step()

@@ -69,6 +69,7 @@ class Trainer:
             seed=recipe.seed,
             lr=recipe.learner.lr,
             eval_every=recipe.eval.every,
+            eval_at_start=recipe.eval.at_start,
             checkpoint=recipe.checkpoint,
             guard=recipe.guard,
             critic=prepared.critic,

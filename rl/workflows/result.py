@@ -17,6 +17,9 @@ def show_result(run: RunFolder, display: Display) -> None:
         display.say(f"\nFinished step {metrics[-1]['step']} after {duration(elapsed_s)}.", "bold")
     for env in dict.fromkeys(row["env"] for row in evals):
         own = [row for row in evals if row["env"] == env]
+        if own[0]["step"]:  # The untrained model was not evaluated.
+            display.say(f"Held-out {env}\n  after   {score_text(own[-1])}")
+            continue
         display.say(f"Held-out {env}\n  before  {score_text(own[0])}\n  after   {score_text(own[-1])}")
         before, after = (_first_episode(run, row) for row in (own[0], own[-1]))
         if before and after and after["calls"] and before["task"] == after["task"]:

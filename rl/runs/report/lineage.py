@@ -42,6 +42,9 @@ def _effect(run: RunFolder) -> str:
     effects = []
     for env in dict.fromkeys(row["env"] for row in evals):
         own = [row for row in evals if row["env"] == env]
+        if own[0]["step"]:  # The untrained model was not evaluated.
+            effects.append(f"{env} {own[-1]['score']:.3f}")
+            continue
         before, after = (
             task_scores(read_lines(run.episodes_path(r["step"], "eval_episodes"))) for r in (own[0], own[-1])
         )

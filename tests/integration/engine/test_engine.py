@@ -282,3 +282,11 @@ def test_a_step_that_fails_ends_the_wait_for_a_score(tiny, monkeypatch):
         monkeypatch.setattr(engine._backend, "step", lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.score([1, 2, 3])
+
+
+def test_contexts_with_a_common_start_and_uneven_lengths_are_each_sampled_as_if_alone(client, model):
+    """There are enough of them for several passes in the transformers backend, and one is little but that start."""
+    contexts = [prompt(20) + prompt(length, seed) for seed, length in enumerate([150, 1, 300, 40, 290, 3, 200, 90])]
+    outputs = client.generate([*contexts, contexts[3]], Sampling(4))
+    for context, output in zip([*contexts, contexts[3]], outputs, strict=True):
+        assert gaps(model, context, output).max() < TOLERANCE

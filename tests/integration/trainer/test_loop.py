@@ -121,3 +121,10 @@ def test_a_recipe_names_a_transport_of_its_own_with_its_options(project):
 def test_in_one_process_an_engine_loads_only_once_the_learner_has_set_its_variables(project):
     printed = train_here("steps=1", "eval.tasks=0")
     assert printed.index("Learner ready") < printed.index("Engines ready")
+
+
+def test_the_first_evaluation_can_be_left_out_unless_a_gate_needs_it(project):
+    output = train_here("eval={at_start: false, every: 2, tasks: 2}")
+    assert [row["step"] for row in rows(project / "run", "evals")] == [2, 4] and "before" not in output
+    refusal = train_here("eval.at_start=false", "stages.x={use: rl, gate: {min_gain: 0}}", "run_dir=other", status=2)
+    assert "min_gain needs the first score" in refusal
