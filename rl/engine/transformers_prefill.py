@@ -1,13 +1,14 @@
 """Computing many contexts in the transformers backend, without repeating their common start or much padding."""
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from rl.core.prefixes import common_length
 
 Context = tuple[int, ...]
 
@@ -56,7 +57,7 @@ def can_share_prefix(model: Any) -> bool:
 def prefill_shared(model: Any, contexts: Sequence[Context]) -> Prefilled:
     """Computes the start that all contexts share once, and the rest in passes of similar lengths."""
     device = model.device
-    shared = len(os.path.commonprefix([context[:-1] for context in contexts])) if len(contexts) > 1 else 0
+    shared = min((common_length(contexts[0][:-1], other[:-1]) for other in contexts[1:]), default=0)
     shared = shared if shared >= _LEAST_PREFIX else 0
     prefix = forward(model, *left_padded([contexts[0][:shared]], device), None) if shared else None
 
