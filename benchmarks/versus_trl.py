@@ -20,8 +20,8 @@ _WARM_UP = {INFLIGHT: 3, TRL: 1}
 _STEPS = {INFLIGHT: 7, TRL: 2} if os.environ.get("BRIEF") else {INFLIGHT: 13, TRL: 4}
 _TARGET, _LONGEST_RACE_S = 0.6, 1800
 _ENDLESS = ("steps=1000", "device=cpu", "dtype=fastest", "checkpoint.every=0")
-# The first is set up as TRL is: one process, sampling with transformers, and no evaluation before training.
-_OUR_SIDES = {"Inflight, one process": ("runtime=local", "eval.at_start=false"), "Inflight, Ray and vLLM": ()}
+# The first is set up as TRL is: one process, sampling with transformers.
+_OUR_SIDES = {"Inflight, one process": ("runtime=local",), "Inflight, Ray and vLLM": ()}
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
 
 
@@ -35,7 +35,7 @@ def _race(system: tuple[str, ...], *overrides: str) -> Measured:
         last = run.evals[-1] if run.evals else {"score": 0, "elapsed_s": 0}
         return last["score"] >= _TARGET or last["elapsed_s"] > _LONGEST_RACE_S
 
-    settings = (*_ENDLESS, "rollout.max_staleness=0", "eval.every=10", *overrides)
+    settings = (*_ENDLESS, "rollout.max_staleness=0", "eval.every=10", "eval.at_start=false", *overrides)
     return run_recipe(system, workload("short"), *settings, until=done)
 
 

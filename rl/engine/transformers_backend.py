@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rl.core.logits import float32_logits
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
+from rl.engine.transformers_attention import use_grouped_decoding
 from rl.engine.transformers_prefill import can_share_prefix, forward, left_padded, prefill_shared
 from rl.engine.transformers_routes import RouteRecorder
 from rl.engine.truncation import likeliest, only
@@ -70,6 +71,7 @@ class TransformersBackend:
         model = DecoderLoader(spec.model).load(spec.dtype)
         if family_of(model.config).attention_cap:
             model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
+        use_grouped_decoding(model)
         if spec.lora:
             add_adapter(model, peft_config(model, spec.lora))
         if spec.float32_logits:
@@ -197,8 +199,16 @@ def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> _Dra
         if sampling.records_kept:
             candidates = ids.int().masked_fill(best == -torch.inf, -1)
     logprobs = scores.log_softmax(dim=0)
-    token = torch.multinomial(logprobs.exp(), 1, generator=random)
+    token = _draw(logprobs, random)
     return _Drawn(token, logprobs[token], candidates)
+
+
+def _draw(logprobs: Tensor, random: torch.Generator) -> Tensor:
+    if logprobs.is_cuda:
+        return torch.multinomial(logprobs.exp(), 1, generator=random)
+    # For one draw torch makes a random number for every token, which is slow on a CPU. For two it searches the
+    # cumulative sum, which needs float64 to keep the rarest tokens.
+    return torch.multinomial(logprobs.double().exp(), 2, replacement=True, generator=random)[:1]
 
 
 def _kept_set(candidates: Tensor | None) -> np.ndarray | None:

@@ -70,8 +70,10 @@ def deepspeed_config(config: LearnerConfig, dtype: str, frozen: bool = False) ->
 
 def _initialize(module: nn.Module, settings: dict[str, Any], optimizer: Any = None) -> Any:
     import deepspeed
+    from deepspeed.runtime import bf16_optimizer
     from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
+    bf16_optimizer.see_memory_usage = lambda *_, **__: None  # It prints twelve lines that no setting turns off.
     if Dispatch not in ZERO_SUPPORTED_OPTIMIZERS:  # The setting that allows others also prints a warning.
         ZERO_SUPPORTED_OPTIMIZERS.append(Dispatch)
     for experts in stacked_experts(module).values():

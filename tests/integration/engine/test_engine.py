@@ -108,6 +108,15 @@ def test_greedy_and_truncated_sampling_take_the_likeliest_token(client, model):
         assert {output.ids[0] for output in client.generate([context] * 4, sampling)} == {best}
 
 
+def test_tokens_are_drawn_as_often_as_their_probabilities_say(client, model):
+    context, draws = prompt(3), 600
+    outputs = client.generate([context] * draws, Sampling(1, 0.3), list(range(draws)))
+    expected = (model(torch.tensor([context])).logits[0, -1] / 0.3).softmax(dim=0).detach()
+    seen = torch.tensor([output.ids[0] for output in outputs]).bincount(minlength=len(expected)) / draws
+    # Kolmogorov and Smirnov's bound at a level of 0.001, with the likeliest tokens first.
+    assert (seen - expected)[expected.argsort(descending=True)].cumsum(dim=0).abs().max() < 1.95 / draws**0.5
+
+
 def test_samples_follow_their_seeds(client):
     first, second = (client.generate([prompt(8)] * 8, Sampling(12), list(range(8))) for _ in range(2))
     assert [output.ids for output in first] == [output.ids for output in second]

@@ -128,3 +128,8 @@ def test_the_first_evaluation_can_be_left_out_unless_a_gate_needs_it(project):
     assert [row["step"] for row in rows(project / "run", "evals")] == [2, 4] and "before" not in output
     refusal = train_here("eval.at_start=false", "stages.x={use: rl, gate: {min_gain: 0}}", "run_dir=other", status=2)
     assert "min_gain needs the first score" in refusal
+
+
+def test_deepspeed_prints_no_memory_figures_in_bfloat16(project):
+    printed = train_here("steps=1", "eval.tasks=0", "dtype=bfloat16")
+    assert "in bfloat16" in printed and "Virtual Memory" not in printed
