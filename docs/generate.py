@@ -243,6 +243,8 @@ def type_name(annotation: Any) -> str:
         return PATH_NAMES[kind] if kind else type_name(arguments[0]) + bounds(arguments[1:])
     if origin is Literal:
         return ", ".join(map(value_text, arguments))
+    if origin in (typing.Union, types.UnionType) and set(arguments) == {float, Schedule}:
+        return type_name(Schedule)
     if origin in (typing.Union, types.UnionType):
         # Sorted, because `typing` caches equal unions, and so their order can depend on what was imported first.
         names = [type_name(each) for each in arguments if each is not types.NoneType]
@@ -261,6 +263,8 @@ def type_name(annotation: Any) -> str:
 def value_text(value: Any) -> str:
     if isinstance(value, Schedule):
         value = value.value
+    if isinstance(value, Use):
+        value = value.use
     if isinstance(value, Section):
         return ""
     if value is None:

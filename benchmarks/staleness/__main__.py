@@ -128,7 +128,7 @@ def _draw(axes: plt.Axes, task: str, arms: dict[str, np.ndarray]) -> None:
         axes.fill_between(steps, *zip(*(student_interval(list(scores)) for scores in curves.T), strict=True), alpha=0.2)
     target = next(iter(arms.values()))[:, -1].mean()
     axes.axhline(target, color="grey", linewidth=0.8, linestyle=":")
-    axes.set(title=task, xlabel="step", ylabel="held-out reward")
+    axes.set(title=task, xlabel="step", ylabel="reward in evaluation")
     axes.spines[["top", "right"]].set_visible(False)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from rl.algorithms.group_credit import OWN_FIELD
 from rl.algorithms.losses import clipped_value, kl
 from rl.config.algorithm import CriticConfig
+from rl.config.section import Schedule
 from rl.core.api import Need, Tokens, needs_of
 from rl.core.errors import UserError, describe
 from rl.core.plugins import Plugin
@@ -97,7 +98,8 @@ class PolicyObjective:
         if self.entropy:
             losses = losses - self.entropy * tokens["entropy"]
         if self.critic:
-            clip, weight = self.critic.clip.at(*self.progress), self.critic.weight.at(*self.progress)
+            clip = Schedule.of(self.critic.clip).at(*self.progress)
+            weight = Schedule.of(self.critic.weight).at(*self.progress)
             statistics["value_loss"] = clipped_value(tokens["values"], tokens["old_values"], tokens["returns"], clip)
             # Times zero and not left out, because ZeRO expects a gradient for every parameter.
             losses = losses * (not self.critic_only) + weight * statistics["value_loss"]

@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from rl.config.env import EnvConfig
 from rl.config.scheduled import ScheduledUse
-from rl.config.section import BadKey, NonNegativeSchedule, PositiveSchedule, Schedule, Section, Switch, Use
+from rl.config.section import BadKey, NonNegativeSchedule, PositiveOrSchedule, Schedule, Section, Switch, Use
 from rl.core.api import needs_of
 
 
@@ -37,9 +37,9 @@ class CriticConfig(Section):
     """
     lr: NonNegativeSchedule | None = None
     """The learning rate of the value head, and of the critic's own model. By default, `learner.lr`."""
-    clip: PositiveSchedule = Schedule(value=0.2)
+    clip: PositiveOrSchedule = 0.2
     """The clip range around the old value, in the value loss."""
-    weight: PositiveSchedule = Schedule(value=0.5)
+    weight: PositiveOrSchedule = 0.5
     """The coefficient of the value loss."""
     warmup: NonNegativeInt = 0
     """Steps at the start in which only the critic learns. The schedule of `learner.lr` begins after them."""
@@ -59,7 +59,7 @@ class OverlongConfig(Section):
 
     buffer: PositiveInt | None = None
     """The number of tokens before the limit at which the penalty begins. By default, a fifth of the limit."""
-    penalty: PositiveSchedule = Schedule(value=1)
+    penalty: PositiveOrSchedule = 1.0
     """The penalty at the limit."""
 
 

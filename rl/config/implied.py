@@ -27,7 +27,7 @@ def for_serving(recipe: Recipe) -> Recipe:
         raise UserError(f"envs.{LIVE}: this name stands for the traffic.\nRename the environment.")
     if recipe.deterministic:
         raise UserError("deterministic: traffic cannot be repeated.\nRemove it.")
-    if not recipe.rollout.temperature.is_constant:
+    if not recipe.rollout.temperature_schedule.is_constant:
         raise UserError("rollout.temperature: a server has no last step for a schedule to reach.\nUse a number.")
     if not recipe.eval.at_start:
         raise UserError("eval.at_start: the gate needs the first model's score.\nRemove it.")

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from rl.config.chat import ChatConfig
 from rl.config.passthrough import check_vllm
 from rl.config.placed import Placed
-from rl.config.section import Schedule, Strings, Use
+from rl.config.section import Schedule, Strings, Use, plain_if_constant
 from rl.core.kept_sets import MAX_TOP_K
 from rl.core.plugins import registered
 
@@ -41,7 +41,7 @@ class RolloutConfig(ChatConfig, Placed):
     """What happens to prompts that leave too little room: `error` counts and names them, and `drop` leaves them out. A
     prompt is never truncated.
     """
-    temperature: Schedule = Schedule(value=1)
+    temperature: Annotated[float | Schedule, plain_if_constant(Schedule)] = 1.0
     """The sampling temperature, from 0.01 to 2. The learner applies it to its logits too."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Nucleus sampling, among the `top_k` likeliest tokens, or 1024 without that. 1 turns it off. The learner
@@ -102,13 +102,14 @@ class RolloutConfig(ChatConfig, Placed):
 
     @field_validator("temperature")
     @classmethod
-    def _samples(cls, schedule: Schedule) -> Schedule:
+    def _samples(cls, temperature: float | Schedule) -> float | Schedule:
+        schedule = Schedule.of(temperature)
         if max(schedule.extremes) > 2:
             raise ValueError("Use 2 or less")
         if min(schedule.extremes) < 0.01:
             where = "" if schedule.is_constant else " at every step, also in a warm-up and as `final`"
             raise ValueError(f"Training needs varied replies, so use 0.01 or more{where}. Evaluation can be greedy")
-        return schedule
+        return temperature
 
     @field_validator("top_k")
     @classmethod
@@ -125,6 +126,10 @@ class RolloutConfig(ChatConfig, Placed):
         if value != "auto" and (isinstance(value, bool) or not str(value).removesuffix(".0").isdecimal()):
             raise ValueError("Use a number of steps from 0 up, or auto")
         return value
+
+    @property
+    def temperature_schedule(self) -> Schedule:
+        return Schedule.of(self.temperature)
 
     @property
     def most_staleness(self) -> int:

@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     PrivateAttr,
+    TypeAdapter,
     model_serializer,
     model_validator,
 )
@@ -177,6 +178,10 @@ class Schedule(Section):
     def _as_typed(self, dump: Any) -> Any:
         return self.value if self.is_constant else dump(self)
 
+    @classmethod
+    def of(cls, value: "float | Schedule") -> "Schedule":
+        return cls.model_validate(value)
+
     def at(self, step: int, run_steps: int) -> float:
         """The value after `step` completed steps. It reaches `final` when the last one is complete."""
         end = self.steps or run_steps
@@ -219,3 +224,17 @@ def _positive(schedule: Schedule) -> Schedule:
 NonNegativeSchedule = Annotated[Schedule, AfterValidator(_not_negative)]
 PositiveSchedule = Annotated[NonNegativeSchedule, AfterValidator(_positive)]
 """It may start from 0, or fall to it."""
+
+
+def plain_if_constant(kind: Any) -> BeforeValidator:
+    """Validates a key as this kind of schedule, but leaves a constant a float, which is what plugins read there."""
+    adapter = TypeAdapter(kind)
+
+    def validate(value: Any) -> float | Schedule:
+        schedule = adapter.validate_python(value)
+        return schedule.value if schedule.is_constant else schedule
+
+    return BeforeValidator(validate)
+
+
+PositiveOrSchedule = Annotated[float | Schedule, plain_if_constant(PositiveSchedule)]

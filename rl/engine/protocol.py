@@ -42,7 +42,8 @@ class Sampling:
     @classmethod
     def for_training(cls, config: "RolloutConfig", step: int = 0, steps: int | None = None) -> "Sampling":
         """After `step` of a run's `steps`. Without those, a scheduled temperature is at its `value`."""
-        temperature = config.temperature.at(step, steps) if steps else config.temperature.value
+        schedule = config.temperature_schedule
+        temperature = schedule.at(step, steps) if steps else schedule.value
         top_k = max(0, config.top_k)
         if config.top_p < 1 and not top_k:
             top_k = NUCLEUS_LIMIT

@@ -62,7 +62,7 @@ class EvalSpec:
         """Greedy for one sample a task. For several, the temperature of training."""
         config, temperature = self.config, self.config.temperature
         if temperature is None:
-            temperature = 0.0 if config.samples == 1 else self.rollout.temperature.value
+            temperature = 0.0 if config.samples == 1 else self.rollout.temperature_schedule.value
         limit = config.max_new_tokens or self.rollout.max_new_tokens
         return Sampling(limit, temperature, config.top_p, config.top_k, tuple(self.rollout.stop))
 

@@ -53,11 +53,16 @@ def test_routes_and_metrics_keep_their_names():
     assert set(surface.metrics()) >= set(RELEASED["metrics"])
 
 
-def default_of(section, key):
-    """From the class of the section that holds the key. A `*` stands for the entry named `x`."""
+def holder_of(section, key):
+    """The section that holds the key, and the key's name there. A `*` stands for the entry named `x`."""
     *path, last = key.replace("*", "x").split(".")
     for part in path:
         section = section[part] if isinstance(section, dict) else getattr(section, part)
+    return section, last
+
+
+def default_of(section, key):
+    section, last = holder_of(section, key)
     field = type(section).model_fields[last]
     if field.is_required():
         return "required"
@@ -77,6 +82,15 @@ def test_every_recipe_key_keeps_its_default(project):
     recipe = load_recipe("recipe.yaml", every_section)
     assert {key: default_of(recipe, key) for key in RELEASED["recipe"]} == RELEASED["recipe"]
     assert {key: default_of(recipe.learner.lr, key) for key in RELEASED["schedule"]} == RELEASED["schedule"]
+
+
+@pytest.mark.parametrize(
+    "key", ["rollout.temperature", "algorithm.critic.clip", "algorithm.critic.weight", "algorithm.overlong.penalty"]
+)
+def test_a_number_that_may_be_a_schedule_still_reads_as_a_float(project, key):
+    sections = "algorithm={use: ppo, overlong: true}"
+    assert getattr(*holder_of(load_recipe("recipe.yaml", [sections]), key)) == RELEASED["recipe"][key]
+    assert getattr(*holder_of(load_recipe("recipe.yaml", [sections, f"{key}=0.7"]), key)) == 0.7
 
 
 @pytest.mark.parametrize("use", RELEASED["stages"])

@@ -12,6 +12,7 @@ from rl.algorithms import credit, fields
 from rl.algorithms.advantages import centred
 from rl.algorithms.group_credit import credit_group, require_same_fields
 from rl.algorithms.objective import PolicyObjective
+from rl.config.section import Schedule
 from rl.core.api import Group, takes_group
 from rl.core.concurrency import in_thread
 from rl.core.groups import Reference, RolloutGroup, RolloutSummary, TokenSpan, unpack
@@ -76,7 +77,7 @@ class BatchBuilder:
     def _settings(self, objective: PolicyObjective) -> dict[str, Any]:
         """For the step's metrics: the values in effect of what a schedule may change."""
         settings: dict[str, Any] = {"kl_weight": objective.kl, "entropy_weight": objective.entropy}
-        if not self._rollout.temperature.is_constant:
+        if not self._rollout.temperature_schedule.is_constant:
             settings["temperature"] = objective.temperature
         for config in filter(None, (self._algorithm.loss, self._algorithm.correction)):
             values = {name: schedule.at(*objective.progress) for name, schedule in config.schedules.items()}
@@ -93,7 +94,7 @@ class BatchBuilder:
 
     def _temperature(self, step: int) -> float:
         """A stale sample may be of an earlier one. The importance ratio covers that, as it covers older weights."""
-        return self._rollout.temperature.at(step, self._run_steps)
+        return self._rollout.temperature_schedule.at(step, self._run_steps)
 
     def _objective(self, step: int) -> PolicyObjective:
         algorithm, steps = self._algorithm, self._run_steps
@@ -113,7 +114,7 @@ class BatchBuilder:
         assert reward is not None
         if overlong := self._algorithm.overlong:
             share = credit.overlong_share(rollout.longest_reply, self._rollout.max_new_tokens, overlong)
-            reward -= share * overlong.penalty.at(step, self._run_steps)
+            reward -= share * Schedule.of(overlong.penalty).at(step, self._run_steps)
         return reward
 
     def _credit_within_groups(self, groups: list[list[RewardedRollout]], step: int) -> None:
