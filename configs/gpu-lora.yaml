@@ -10,7 +10,7 @@ envs:
     prompt: "{question}\nWork step by step, and put the answer in \\boxed{}."
     graders:
       correct: {use: math}
-algorithm: {use: async_grpo, group_size: 8, groups_per_step: 16}
+algorithm: {use: grpo, group_size: 8, groups_per_step: 16}
 rollout: {max_new_tokens: 512, max_seq_len: 1024, max_staleness: 2}
 learner: {lr: 1e-5, lora: {rank: 16}, micro_batch_tokens: 8192, activation_checkpointing: true}
 eval: {every: 25, tasks: 500}

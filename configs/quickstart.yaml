@@ -6,7 +6,7 @@ envs:
     use: arithmetic
     graders:
       correct: {use: math}
-algorithm: {use: async_grpo, group_size: 8, groups_per_step: 4}
+algorithm: {use: grpo, group_size: 8, groups_per_step: 4}
 rollout: {max_new_tokens: 16, max_staleness: 1}
 learner: {lr: 2e-5}
 eval: {every: 10, tasks: 120}

@@ -1,7 +1,7 @@
 """An algorithm is a preset of recipe keys, each of which a recipe can override."""
 
 GRPO = {"advantage": "standardised", "loss": "clipped"}
-# On fresh samples its gradient is GRPO's. On stale ones it lost least in `benchmarks/staleness`.
+# On fresh samples its gradient is GRPO's. It loses less on very stale ones, but can lose more on slightly stale ones.
 ASYNC_GRPO = {"advantage": "standardised", "loss": "probability_masked"}
 DR_GRPO = {"advantage": "centred", "loss": "clipped", "normalise": "constant"}
 RLOO = {"advantage": "leave_one_out", "loss": "reinforce", "normalise": "constant", "correction": "truncated"}

@@ -58,7 +58,7 @@ def _without_options(place: str) -> str:
 
 
 def _follows_a_shipped_recipe(change: Change, run: RunFolder) -> bool:
-    """Shipped recipes have gone from grpo to async_grpo. A pipeline that extends one must not repeat its stages."""
+    """A shipped recipe has gone from grpo to async_grpo. A pipeline that extends it must not repeat its stages."""
     is_older = "staleness_ceiling" not in run.recipe().get("rollout", {})  # That key came with the change.
     moves = ("algorithm.use", "grpo", "async_grpo"), ("algorithm.loss.use", "clipped", "probability_masked")
     return is_older and change in moves
