@@ -33,8 +33,8 @@ def try_algorithm(algorithm: AlgorithmConfig) -> list[str]:
 
 def _broken_rules(objective: PolicyObjective) -> list[str]:
     warnings, name = [], f"algorithm.loss: {objective.loss.use}"
-    first_row = [_slopes(objective, advantages)[0] for advantages in ([1.0, -1.0], [1.0, 3.0])]
-    if not torch.allclose(*first_row, equal_nan=True):
+    beside_worse, beside_better = _slopes(objective, [1.0, -1.0])[0], _slopes(objective, [1.0, 3.0])[0]
+    if not torch.allclose(beside_worse, beside_better, equal_nan=True):
         warnings.append(
             f"{name} mixes rows, so its gradient depends on which episodes share a micro-batch. "
             "Compare episodes in the advantage, or with algorithm.whiten."
