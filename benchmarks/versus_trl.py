@@ -20,8 +20,6 @@ _WARM_UP = {INFLIGHT: 3, TRL: 1}
 _STEPS = {INFLIGHT: 7, TRL: 2} if os.environ.get("BRIEF") else {INFLIGHT: 13, TRL: 4}
 _TARGET, _LONGEST_RACE_S = 0.6, 1800
 _ENDLESS = ("steps=1000", "device=cpu", "dtype=fastest", "checkpoint.every=0")
-# The first is set up as TRL is: one process, sampling with transformers.
-_OUR_SIDES = {"Inflight, one process": ("runtime=local",), "Inflight, Ray and vLLM": ()}
 _JITTER = f"envs.task.graders.jitter={ROOT / 'benchmarks/workloads/rewards.py'}:jitter"
 
 
@@ -78,8 +76,7 @@ def _compare(name: str) -> None:
 
 
 def _compare_races() -> None:
-    races = {side: [_race(INFLIGHT, f"seed={seed}", *own) for seed in rounds()] for side, own in _OUR_SIDES.items()}
-    _show_races(races | {"TRL": [_race(TRL)]})
+    _show_races({"Inflight": [_race(INFLIGHT, f"seed={seed}") for seed in rounds()], "TRL": [_race(TRL)]})
 
 
 def main() -> None:

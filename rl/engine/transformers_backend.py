@@ -199,16 +199,9 @@ def _sample(logits: Tensor, sampling: Sampling, random: torch.Generator) -> _Dra
         if sampling.records_kept:
             candidates = ids.int().masked_fill(best == -torch.inf, -1)
     logprobs = scores.log_softmax(dim=0)
-    token = _draw(logprobs, random)
+    # A search of the cumulative sum is faster on a CPU, but would change what a stored run samples once resumed.
+    token = torch.multinomial(logprobs.exp(), 1, generator=random)
     return _Drawn(token, logprobs[token], candidates)
-
-
-def _draw(logprobs: Tensor, random: torch.Generator) -> Tensor:
-    if logprobs.is_cuda:
-        return torch.multinomial(logprobs.exp(), 1, generator=random)
-    # For one draw torch makes a random number for every token, which is slow on a CPU. For two it searches the
-    # cumulative sum, which needs float64 to keep the rarest tokens.
-    return torch.multinomial(logprobs.double().exp(), 2, replacement=True, generator=random)[:1]
 
 
 def _kept_set(candidates: Tensor | None) -> np.ndarray | None:

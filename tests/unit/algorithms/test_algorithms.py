@@ -127,9 +127,9 @@ def test_on_fresh_samples_async_grpo_is_grpo(project):
 
 
 def test_a_recipe_that_sets_the_clip_range_of_a_shipped_one_keeps_the_clipped_loss(project):
-    loss = load_recipe("quickstart", ["algorithm.loss.clip_high=0.28"]).algorithm.loss
+    loss = load_recipe("tool-math", ["algorithm.loss.clip_high=0.28"]).algorithm.loss
     assert (loss.use, loss.plugin.options) == ("clipped", {"clip_high": 0.28})
-    assert load_recipe("quickstart", []).algorithm.loss.use == "probability_masked"
+    assert load_recipe("tool-math", []).algorithm.loss.use == "probability_masked"
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
