@@ -23,6 +23,8 @@ _SYSTEM = (
 class Search(rl.AgentEnv):
     """Retrieval over `corpus`, or over the questions' own passages. Without `eval`, a share of `train` is held out."""
 
+    replayable = True
+
     train: rl.DataSource | None = None
     eval: rl.DataSource | None = None
     corpus: rl.DataSource | None = None

@@ -67,6 +67,8 @@ def _bits(value: Fraction) -> int:
 class ToolMath(Tools):
     """Maths with a calculator, or with Python in the sandbox. Without `train` or `eval`, the problems are generated."""
 
+    replayable = True
+
     tool: Literal["calculator", "python"] = "calculator"
     sandbox: str | dict[str, Any] = "bubblewrap"
     seed: int = 0
@@ -74,6 +76,8 @@ class ToolMath(Tools):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._sandbox = rl.Sandbox.load(self.sandbox) if self.tool == "python" else None
+        if self._sandbox and self.sandbox != "bubblewrap":  # Another may let a program change the world outside.
+            self.replayable = False
 
     def read(self, split: str, reading: Any) -> Iterator[rl.Task]:
         if self.train or self.eval:

@@ -17,6 +17,8 @@ from .names import PEOPLE
 class Trail(rl.Env):
     """Each person asked names the next, and the last one tells the code, beside one that is out of date."""
 
+    replayable = True
+
     people: Annotated[int, Field(ge=1, le=8)] = 2
     max_turns: PositiveInt = 3
     seed: int = 0

@@ -23,6 +23,8 @@ Goal = dict[str, Any]
 class Workspace(rl.AgentEnv):
     """Simulated mail, calendar, files and chat. It reports `success` and `unsafe` apart."""
 
+    replayable = True
+
     seed: int = 0
 
     def tasks(self, split: str) -> Iterator[rl.Task]:

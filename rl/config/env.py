@@ -34,6 +34,10 @@ class EnvConfig(Use):
     """Its share of the groups, relative to the other environments."""
     timeout_s: PositiveFloat = 3600.0
     """The timeout of an episode, including its wait for the engine."""
+    replayable: bool | None = None
+    """Whether an interrupted episode is run again on its journalled replies, which also runs its tools again. By
+    default the environment's class decides. See docs/faults.md.
+    """
     max_tasks: PositiveInt = 2_000_000
     """How many tasks of each split are read."""
     dedupe: Literal["near", "exact", "none"] = "near"

@@ -48,6 +48,11 @@ class Env:
     One instance serves many episodes at once, so keep an episode's state inside `run`.
     """
 
+    replayable: bool = False
+    """Whether an episode may be run again on the replies that it already got, after a crash. Its tools then run a
+    second time, so they must be harmless to repeat, and should give the same results.
+    """
+
     def tasks(self, split: str) -> Iterable[Task]:
         """The tasks of `split`, which is "train" or "eval". Either may be empty."""
         raise NotImplementedError(f"{type(self).__name__} must define tasks(self, split)")

@@ -40,6 +40,18 @@ class TokenSpan(NamedTuple):
 
 
 @dataclass
+class Replayed:
+    """What an episode took from the journal instead of sampling it."""
+
+    calls: int = 0
+    tokens: int = 0
+    fresh_start: bool = False
+    """Whether it had calls there that could not be used."""
+    fault: str | None = None
+    """Why its own calls could not be written there."""
+
+
+@dataclass
 class RolloutSummary(Outcome):
     """All that the driver needs to know about a `Rollout`, whose members of the same names these are."""
 
@@ -68,6 +80,8 @@ class RolloutSummary(Outcome):
     tool_crashes: dict[str, Crash]
     spans: dict[str, list[TokenSpan]] = field(default_factory=dict)
     """By grader, where the spans of its score lie."""
+    replayed: Replayed | None = None
+    """None where its calls are not journalled."""
 
 
 Played = Rollout | RolloutSummary

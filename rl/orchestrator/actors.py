@@ -11,14 +11,16 @@ import functools
 import os
 import resource
 import sys
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from rl.core.concurrency import in_thread
 from rl.core.groups import pack_and_summarise, unpack
 from rl.core.heap import settle_heap
-from rl.orchestrator.runtime.actor import Actor, EngineHandle, Setup
+from rl.orchestrator.journal_sender import JournalFile, JournalSender
+from rl.orchestrator.runtime.actor import Actor, EngineHandle, JournalFault, Setup
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Coroutine
     from pathlib import Path
 
     from rl.config.chat import ChatConfig
@@ -33,10 +35,14 @@ if TYPE_CHECKING:
     from rl.learner.share import Derive, Figures
     from rl.learner.step import Outputs
     from rl.models.files import ModelFiles
+    from rl.rollout.journal import CarriedOver, Found, Header
+    from rl.rollout.policy import Generate
     from rl.rollout.runner import GroupRequest
     from rl.rollout.spans import Spans
     from rl.runs.storage.writer import GroupLines, Packed
     from rl.weights.manifest import WeightManifest
+
+T = TypeVar("T")
 
 
 class BaseActor:
@@ -166,7 +172,10 @@ class _Worker(BaseActor):
         self._frozen = {name: FailoverClient(owner) for name, config in models.items() if not config.url}
         declare(models, {name: lambda client=client: client.generate for name, client in self._frozen.items()})
 
-    async def connect(self, engines: dict[str, Actor], frozen: dict[str, dict[str, Actor]]) -> None:
+    async def connect(
+        self, engines: dict[str, Actor], frozen: dict[str, dict[str, Actor]], writer: Actor | None
+    ) -> None:
+        self._writer = writer
         self._policy.connect({name: EngineHandle(actor) for name, actor in engines.items()})
         for model, actors in frozen.items():
             self._frozen[model].connect({name: EngineHandle(actor) for name, actor in actors.items()})
@@ -185,11 +194,11 @@ class EnvActor(_Worker):
         max_seq_len: int,
     ) -> None:
         from rl.models.rendering import Renderer
-        from rl.rollout.runner import EnvRunner, recording
+        from rl.rollout.runner import EnvRunner
 
         self._declare(frozen, owner)
         self._runner, self._max_seq_len = EnvRunner(envs), max_seq_len
-        self._policies = functools.partial(recording, Renderer(model, chat), max_seq_len)
+        self._renderer = Renderer(model, chat)
         self._playing: set[asyncio.Future[list[Rollout]]] = set()
         settle_heap()
 
@@ -197,14 +206,39 @@ class EnvActor(_Worker):
         for group in getattr(self, "_playing", ()):
             group.cancel()
 
-    async def run_group(self, request: GroupRequest, route: Route, is_trained: bool) -> Summarised:
+    async def run_group(
+        self, request: GroupRequest, route: Route, is_trained: bool, file: JournalFile | None = None, calls: bytes = b""
+    ) -> Summarised:
+        """With a `file`, calls are journalled there. `calls` are what it holds so far."""
+        from rl.rollout.runner import recording
+
         if self._runner.asks_once(request.env):
             route = dataclasses.replace(route, cohort=request.seed)
         routes_from = 0 if is_trained else self._max_seq_len  # Only the learner needs the routes of a mixture.
-        policies = self._policies(
-            functools.partial(self._policy.generate, route=route, routes_from=routes_from), request
-        )
-        self._playing.add(group := asyncio.ensure_future(self._runner.run_group(request, policies)))
+        generate = functools.partial(self._policy.generate, route=route, routes_from=routes_from)
+        if file:
+            return await self._run_journalled(request, generate, file, calls)
+        policies = recording(self._renderer, self._max_seq_len, generate, request)
+        return await self._unless_abandoned(self._runner.run_group(request, policies))
+
+    async def _run_journalled(
+        self, request: GroupRequest, generate: Generate, file: JournalFile, calls: bytes
+    ) -> Summarised:
+        from rl.rollout.replay import JournalledGroup
+        from rl.rollout.runner import policy_for
+
+        sender = JournalSender(file, lambda: self._writer)
+        new_policy = functools.partial(policy_for, self._renderer, self._max_seq_len, request, {})
+        group = JournalledGroup(self._runner, request, new_policy, generate, sender.record)
+        packed, (size, summaries) = await self._unless_abandoned(group.play(calls))
+        for episode, summary in enumerate(summaries):
+            summary.replayed = group.replayed[episode]
+            summary.replayed.fresh_start |= episode in file.discarded
+            summary.replayed.fault = sender.fault
+        return packed, (size, summaries)
+
+    async def _unless_abandoned(self, play: Coroutine[Any, Any, list[Rollout]]) -> Summarised:
+        self._playing.add(group := asyncio.ensure_future(play))
         await asyncio.wait([group])
         self._playing.remove(group)
         return pack_and_summarise([] if group.cancelled() else group.result())
@@ -252,9 +286,10 @@ class WriterActor(BaseActor):
     """Moves episodes between the object store and the run's folder. It is on the driver's node, which sees that."""
 
     async def start(self) -> None:
+        from rl.rollout import journal
         from rl.runs.storage import writer
 
-        self._files = writer
+        self._files, self._journal = writer, journal
         settle_heap()
 
     async def keep(self, episodes: bytes) -> tuple[bytes, None]:
@@ -272,6 +307,24 @@ class WriterActor(BaseActor):
 
     async def read_pending(self, path: Path, start: int, size: int) -> Summarised:
         return await in_thread(self._files.read_pending, path, start, size)
+
+    async def survey_journal(self, folder: Path) -> list[Found]:
+        return await _on_journal(self._journal.survey, folder)
+
+    async def carry_over_journal(
+        self, earlier: Path | None, path: Path, header: Header, usable: set[int]
+    ) -> tuple[bytes, CarriedOver]:
+        return await _on_journal(self._journal.carry_over, earlier, path, header, usable)
+
+    async def write_journal(self, path: Path, offset: int, lines: bytes) -> bool:
+        return await _on_journal(self._journal.write_at, path, offset, lines)
+
+
+async def _on_journal(work: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return await asyncio.to_thread(work, *arguments)
+    except OSError as error:
+        raise JournalFault(str(error)) from error
 
 
 CLASSES: dict[str, type[BaseActor]] = {

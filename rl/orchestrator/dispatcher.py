@@ -19,6 +19,7 @@ from rl.data.own_curriculum import OwnCurriculum
 from rl.data.tasks import TaskSet
 from rl.engine.protocol import Sampling
 from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.call_journal import CallJournal
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.ledger import Ledger
 from rl.orchestrator.scheduler import Scheduler
@@ -68,6 +69,7 @@ class Dispatcher:
     _held_since: float | None
     _awaited: int | None  # The version that some engines are still fetching.
     _admitted: int | None
+    _leading: int  # The newest version that was ever admitted. `_admitted` falls back if its engine is lost.
 
     def __init__(
         self,
@@ -77,11 +79,12 @@ class Dispatcher:
         engines: EnginePool,
         workers: WorkerPool,
         background: BackgroundTasks,
+        journal: CallJournal | None = None,
     ) -> None:
         """`steps_of` maps each version to the step behind it."""
         self._config, self._tasks, self._steps_of = config, tasks, steps_of
         self._engines, self._workers, self._background = engines, workers, background
-        self.store = workers.store
+        self.store, self.journal = workers.store, journal
         self._playing: set[asyncio.Task[None]] = set()
         self.restore(None, 0, {})
         engines.on_update = self._admit_when_level
@@ -111,6 +114,7 @@ class Dispatcher:
 
     def _admit(self, version: int) -> None:
         policy_step, self._admitted = self._steps_of[version], version
+        self._leading = max(self._leading, version)
         weights = self._env_weights(policy_step)
         while self.scheduler.room(policy_step):
             try:
@@ -122,9 +126,21 @@ class Dispatcher:
                 self._dropped.append(RolloutGroup.of(draw, self._tasks[draw.env][draw.task], []))
                 self._dropped[-1].dropped = self._passed_over[draw]
                 continue
-            self.scheduler.start(draw, policy_step)
+            self._start(draw, policy_step)
             self._playing.add(task := self._background.spawn(self._play(draw, version)))
             task.add_done_callback(self._playing.discard)
+        if self.journal:
+            self._background.notify()  # Groups may have been waiting for these weights.
+
+    def _start(self, draw: Draw, policy_step: int) -> None:
+        """A replayed group is as old as its oldest token. Episodes that began too early for that start afresh."""
+        oldest_step = policy_step
+        if self.journal:
+            oldest_step = next(
+                filter(self.scheduler.has_place, self.journal.first_steps(draw, policy_step)), policy_step
+            )
+            self.journal.begin(draw, policy_step, oldest_step)
+        self.scheduler.start(draw, policy_step, oldest_step)
 
     def _env_weights(self, step: int) -> dict[str, float]:
         """The checks allow every weight to reach 0 only so late that few groups remain. Those keep the last mix."""
@@ -136,7 +152,13 @@ class Dispatcher:
 
     async def _play(self, draw: Draw, version: int) -> None:
         task, seed = self._tasks[draw.env][draw.task], derive_seed(self._config.seed, *draw)
-        sampling = Sampling.for_training(self._config.rollout, self._steps_of[version], self._config.steps)
+        step = self._steps_of[version]
+        if self.journal:
+            await self._background.until(lambda: not self._must_wait(draw))
+            version = self._leading
+            self.scheduler.hasten(draw, self._steps_of[version])
+            step = self.journal.begin_sampling(draw, self._steps_of[version])
+        sampling = Sampling.for_training(self._config.rollout, step, self._config.steps)
         request = GroupRequest(draw.env, task, self._config.algorithm.group_size, sampling, seed)
         group = await self._workers.run(request, version, draw)
         self._failures.record(draw.env, group.rollouts)
@@ -153,6 +175,9 @@ class Dispatcher:
         else:
             self._ready[draw] = group
             self.scheduler.finish(draw, self.oldest_step(group))
+
+    def _must_wait(self, draw: Draw) -> bool:
+        return self.journal is not None and self.journal.must_wait(draw, self._steps_of[self._leading])
 
     def _reason_to_drop(self, group: RolloutGroup) -> str | None:
         if not group.graded:
@@ -186,17 +211,35 @@ class Dispatcher:
         """Returns when `take_batch` has a batch. Safe to cancel."""
 
         def batch_ready() -> bool:
-            self._batch = self._batch or self.scheduler.take()
+            self._batch = self._batch or self._next_batch()
             if self.scheduler.ready >= self._config.algorithm.groups_per_step and not self._batch:
                 self._held_since = self._held_since or time.monotonic()
             return self._batch is not None
 
         await self._background.until(batch_ready)
 
+    def _next_batch(self) -> list[Draw] | None:
+        """After going back, the undone steps get the batches that they had, for as long as those can be made."""
+        wanted = self.journal.history.next_batch if self.journal else None
+        if not (self.journal and wanted):
+            return self.scheduler.take()
+        batch = self.scheduler.take_exactly(wanted)
+        if batch:
+            return batch
+        admits_more = self._admitted is None or self._steps_of[self._leading] < self.scheduler.taken
+        if admits_more or not all(map(self._must_wait, self.scheduler.running_groups)):
+            return None
+        self.journal.stop_retracing()
+        self._background.notify()
+        return self.scheduler.take()
+
     def take_batch(self) -> RolloutBatch:
         assert self._batch is not None
         groups, dropped = [self._ready.pop(draw) for draw in sorted(self._batch)], self._dropped
         self._batch, self._dropped = None, []
+        if self.journal:
+            self.journal.advance(groups, dropped)
+            self._background.notify()  # If that ended the retracing, no group has to wait any more.
         for group in (*groups, *dropped):
             self._tell_curriculum(group)
         lines = [self._ledger.close(group.draw, group.dropped) for group in (*groups, *dropped)]
@@ -242,15 +285,20 @@ class Dispatcher:
         self._passed_over = passed_over
         self._ready, self._dropped = {}, []
         self._batch = self._held_since = self._awaited = self._admitted = None
-        if state is None:
-            return
+        self._leading = -1
+        if state is not None:
+            self._restore_draws(state)
+        if self.journal:
+            self.journal.announce(finished={*self._ready, *(group.draw for group in self._dropped)})
+
+    def _restore_draws(self, state: dict[str, Any]) -> None:
         self._ledger.restore(state["ledger"])
         groups = list(filter(self._has_todays_graders, state["groups"]))
         self._dropped = [group for group in groups if group.dropped]
         for group in self._dropped:
             self._ledger.claim(group.draw)
         for group in sorted((group for group in groups if not group.dropped), key=self.oldest_step):
-            if self.scheduler.room(oldest := self.oldest_step(group)) and group.draw not in passed_over:
+            if self.scheduler.room(oldest := self.oldest_step(group)) and group.draw not in self._passed_over:
                 self._ledger.claim(group.draw)
                 self._ready[group.draw] = group
                 self.scheduler.start(group.draw, oldest)

@@ -44,10 +44,16 @@ class EpisodeStore:
     ) -> None:
         """`scratch` is for files that are not whole yet, on the file system of the run's folder."""
         self._supervisor, self._config, self._scratch, self._say = supervisor, config, scratch, say
+        self.on_new_writer: Callable[[], None] = lambda: None
         self._writer: Actor | None = None
         self._is_up = asyncio.Event()
         self._kept: asyncio.Task[None] | None = None
         self._has_hinted = False
+
+    @property
+    def writer(self) -> Actor | None:
+        """None while it is starting."""
+        return self._writer
 
     async def start(self) -> None:
         await self._ready_writer()
@@ -75,6 +81,7 @@ class EpisodeStore:
     async def _serve(self, actor: Actor) -> None:
         self._writer = actor
         self._is_up.set()
+        self.on_new_writer()
         try:
             await asyncio.Future()
         finally:
@@ -103,16 +110,23 @@ class EpisodeStore:
                     raise DiskFull(error) from error
                 raise
 
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """For a method of the writer's that may be repeated."""
+        return await self._with_writer(lambda writer: writer.call(method, *arguments, timeout_s=_CALL_S))
+
+    async def call_storing(self, method: str, *arguments: Any) -> tuple[Any, Any]:
+        return await self._with_writer(lambda writer: writer.call_storing(method, *arguments, timeout_s=_CALL_S))
+
     async def secure(self, episodes: Reference) -> Reference:
         """For episodes that a worker has just stored. Raises `ObjectLost` if their node goes before they are copied."""
         if self._supervisor.runtime.is_safe(episodes.handle):
             return episodes
-        handle, _ = await self._with_writer(lambda w: w.call_storing("keep", episodes.handle, timeout_s=_CALL_S))
+        handle, _ = await self.call_storing("keep", episodes.handle)
         return Reference(handle, episodes.size)
 
     async def fetch(self, episodes: Reference) -> bytes:
         """Brings a group into this process, as `pack` made it."""
-        packed, _ = await self._with_writer(lambda w: w.call("keep", episodes.handle, timeout_s=_CALL_S))
+        packed, _ = await self.call("keep", episodes.handle)
         return packed
 
     def _new_path(self) -> Path:
@@ -124,7 +138,7 @@ class EpisodeStore:
         path = self._new_path()
         aside = Reference(path, group.episodes.size)
         weakref.finalize(aside, path.unlink, missing_ok=True)
-        await self._with_writer(lambda w: w.call("set_aside", path, group.episodes.handle, timeout_s=_CALL_S))
+        await self.call("set_aside", path, group.episodes.handle)
         group.episodes = aside
 
     @contextmanager
@@ -196,9 +210,7 @@ class EpisodeStore:
     async def _load_group(self, saved: Row, path: Path, tasks: Mapping[str, TaskSet]) -> RolloutGroup:
         draw = Draw(*saved["draw"])
         task = tasks[draw.env][draw.task]
-        handle, (size, rollouts) = await self._with_writer(
-            lambda writer: writer.call_storing("read_pending", path, *saved["place"], timeout_s=_CALL_S)
-        )
+        handle, (size, rollouts) = await self.call_storing("read_pending", path, *saved["place"])
         for rollout, scores, spans in zip(rollouts, saved["scores"], saved["spans"], strict=True):
             rollout.place = task.place
             rollout.scores = {name: score_from_json(score) for name, score in scores.items()}

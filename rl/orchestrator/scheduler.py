@@ -7,7 +7,7 @@ wait, and is never thrown away for being stale.
 """
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -26,10 +26,15 @@ class Scheduler(Generic[K]):
         self._running: dict[K, int] = {}
         self._ready: dict[int, deque[K]] = {}
         self._held: Counter[int] = Counter()  # Running and ready groups, by due step.
+        self._horizon = 0  # Every group that was admitted fits into the batches up to this due step.
 
     @property
     def running(self) -> int:
         return len(self._running)
+
+    @property
+    def running_groups(self) -> Iterable[K]:
+        return self._running.keys()
 
     @property
     def ready(self) -> int:
@@ -40,9 +45,22 @@ class Scheduler(Generic[K]):
         batches = min(policy_step + self.max_staleness + 1, self._steps) - self.taken
         return max(0, batches * self._size - self._held.total())
 
-    def start(self, group: K, policy_step: int) -> None:
+    def has_place(self, oldest_step: int) -> bool:
+        """Whether a group that already has tokens of that step could train in time, and every other group too."""
+        return self._fit(self._held + Counter([oldest_step + self.max_staleness]), self.taken)
+
+    def start(self, group: K, policy_step: int, oldest_step: int | None = None) -> None:
+        """`oldest_step` is for a group that replays tokens, and so falls due by the oldest of those."""
         assert self.room(policy_step) and group not in self._running
-        self._running[group] = due = policy_step + self.max_staleness
+        self._running[group] = due = (policy_step if oldest_step is None else oldest_step) + self.max_staleness
+        self._held[due] += 1
+        self._horizon = max(self._horizon, policy_step + self.max_staleness)
+
+    def hasten(self, group: K, policy_step: int) -> None:
+        """The running group will sample on the weights of `policy_step`, which may be older than `start` was told."""
+        due = min(self._running[group], max(self._horizon, policy_step + self.max_staleness))
+        self.drop(group)
+        self._running[group] = due
         self._held[due] += 1
 
     def finish(self, group: K, oldest_step: int) -> None:
@@ -61,19 +79,35 @@ class Scheduler(Generic[K]):
         chosen: Counter[int] = Counter()
         for due in sorted(self._ready):
             chosen[due] = min(len(self._ready[due]), self._size - chosen.total())
-        if chosen.total() < self._size or not self._can_wait(self._held - chosen):
+        if not self._may_take(chosen):
             return None
         batch = [self._ready[due].popleft() for due in chosen.elements()]
+        self._count_taken(chosen)
+        return batch
+
+    def take_exactly(self, groups: Collection[K]) -> list[K] | None:
+        """Like `take`, for a batch of these groups and no others."""
+        wanted = set(groups)
+        chosen = Counter(due for due, ready in self._ready.items() for group in ready if group in wanted)
+        if chosen.total() != len(wanted) or not self._may_take(chosen):
+            return None
+        self._ready = {due: deque(g for g in ready if g not in wanted) for due, ready in self._ready.items()}
+        self._count_taken(chosen)
+        return list(groups)
+
+    def _may_take(self, chosen: Counter[int]) -> bool:
+        return chosen.total() == self._size and self._fit(self._held - chosen, self.taken + 1)
+
+    def _count_taken(self, chosen: Counter[int]) -> None:
         self._ready = {due: groups for due, groups in self._ready.items() if groups}
         self._held -= chosen
         self.taken += 1
-        return batch
 
-    def _can_wait(self, left: Counter[int]) -> bool:
-        """Whether these groups all fit into later batches in time."""
+    def _fit(self, held: Counter[int], taken: int) -> bool:
+        """Whether these groups all fit in time into the batches that follow the first `taken`."""
         count = 0
-        for due in sorted(left):
-            count += left[due]
-            if count > (due - self.taken) * self._size:
+        for due in sorted(held):
+            count += held[due]
+            if count > (due - taken + 1) * self._size:
                 return False
         return True

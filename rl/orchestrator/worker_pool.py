@@ -14,6 +14,7 @@ from rl.core.groups import Reference, RolloutGroup
 from rl.core.types import Draw, Episode, Rollout, Task
 from rl.engine.failover import Route
 from rl.engine.router import Router
+from rl.orchestrator.call_journal import CallJournal
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.episode_store import EpisodeStore
 from rl.orchestrator.runtime.actor import Actor, ObjectLost
@@ -47,8 +48,11 @@ class WorkerPool:
         store: EpisodeStore,
         failures: FailureLog,
         warn: Callable[[str], None],
+        journal: CallJournal | None = None,
     ) -> None:
-        self.registry = WorkerRegistry(supervisor, spec, engines)
+        self.registry, self.journal = WorkerRegistry(supervisor, spec, engines), journal
+        if journal:
+            self.registry.share_writer(store)
         self.on_graded: Callable[[str, Scores], None] = lambda env, scores: None
         self.grading = 0
         """How many groups are with graders, or wait for one."""
@@ -139,6 +143,8 @@ class WorkerPool:
                 raise _WorkerLost(error) from error
 
     async def _play(self, request: GroupRequest, version: int, draw: Draw, is_trained: bool) -> RolloutGroup:
+        # Each attempt gets a file of its own, which begins with what the one before it had finished.
+        journalled = await self.journal.open(draw) if self.journal and is_trained else ()
         versions = self._engines.versions
         await self._supervisor.background.until(
             lambda: (
@@ -157,12 +163,14 @@ class WorkerPool:
         ):
             route = Route(engine, version, request.seed)
             handle, (size, rollouts) = await worker.call_storing(
-                "run_group", request, route, is_trained, timeout_s=timeout_s
+                "run_group", request, route, is_trained, *journalled, timeout_s=timeout_s
             )
         try:
             episodes = await self.store.secure(Reference(handle, size))
         except ObjectLost as error:
             raise _WorkerLost(error) from error
+        if self.journal:
+            await self.journal.act_on_faults(rollouts)
         return RolloutGroup(draw, request.task, episodes, rollouts)
 
     @contextmanager

@@ -13,6 +13,7 @@ from rl.core.concurrency import together
 from rl.core.errors import RunError
 from rl.models.files import ModelFiles
 from rl.orchestrator.engine_pool import EnginePool, start_engine
+from rl.orchestrator.episode_store import EpisodeStore
 from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor
 from rl.orchestrator.supervisor import Supervisor
 from rl.rollout.frozen import frozen_spec
@@ -48,7 +49,13 @@ class WorkerRegistry:
         self._owners: dict[str, str] = {}
         self._news: dict[str, asyncio.Event] = {}
         self._up: dict[str, Actor] = {}
+        self._store: EpisodeStore | None = None
         engines.on_membership = lambda: self._spread_news("env")
+
+    def share_writer(self, store: EpisodeStore) -> None:
+        """From now on environment workers are told of each writer, to which they send the calls that they journal."""
+        self._store = store
+        store.on_new_writer = lambda: self._spread_news("env")
 
     async def start(self) -> None:
         spec, keep = self._spec, self._supervisor.keep
@@ -95,7 +102,8 @@ class WorkerRegistry:
             while True:
                 news.clear()
                 engines = self._engines.in_service if role == "env" else {}
-                await actor.call("connect", engines, self._frozen, timeout_s=START_TIMEOUT_S)
+                writer = self._store.writer if self._store and role == "env" else None
+                await actor.call("connect", engines, self._frozen, writer, timeout_s=START_TIMEOUT_S)
                 if not news.is_set():
                     self.ready[role][actor.name] = actor
                     self._background.notify()

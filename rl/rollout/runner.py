@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,8 +45,19 @@ class Recording(Policy, Protocol):
 def recording(renderer: Renderer, max_seq_len: int, generate: Generate, request: GroupRequest) -> list[RecordingPolicy]:
     """A policy for each episode of the group."""
     contexts: dict[str, Rendered] = {}
-    seeds = (derive_seed(request.seed, index) for index in range(request.episodes))
-    return [RecordingPolicy(renderer, generate, request.sampling, max_seq_len, seed, contexts) for seed in seeds]
+    return [policy_for(renderer, max_seq_len, request, contexts, index, generate) for index in range(request.episodes)]
+
+
+def policy_for(
+    renderer: Renderer,
+    max_seq_len: int,
+    request: GroupRequest,
+    contexts: dict[str, Rendered],
+    episode: int,
+    generate: Generate,
+) -> RecordingPolicy:
+    seed = derive_seed(request.seed, episode)
+    return RecordingPolicy(renderer, generate, request.sampling, max_seq_len, seed, contexts)
 
 
 class EnvRunner:
@@ -62,8 +73,14 @@ class EnvRunner:
         return asks_once(self._envs[env])
 
     async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Rollout]:
-        env, timeout_s = self._envs[request.env], self._configs[request.env].timeout_s
-        rollouts = await asyncio.gather(*(play(env, request.task, policy, timeout_s) for policy in policies))
+        return await self.gather(request, (self.run_episode(request, policy) for policy in policies))
+
+    async def run_episode(self, request: GroupRequest, policy: Recording) -> Rollout:
+        return await play(self._envs[request.env], request.task, policy, self._configs[request.env].timeout_s)
+
+    async def gather(self, request: GroupRequest, episodes: Iterable[Awaitable[Rollout]]) -> list[Rollout]:
+        """Plays a group's episodes side by side."""
+        rollouts = await asyncio.gather(*episodes)
         # Replies are to blame for an error only where others got through: the group's, or else recent ones.
         all_failed = all(rollout.error for rollout in rollouts)
         self._failing[request.env] = self._failing[request.env] + 1 if all_failed else 0

@@ -50,6 +50,7 @@ class RunFolder:
         self.data = path / "data"
         self.partial_model = path / ".model.partial"
         self.scratch = path / ".scratch"
+        self.journal = path / ".journal"
         self.wanted_engines = path / ".engines"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.promoted = Checkpoints(path / "promoted")

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from rl.core.concurrency import together
 from rl.core.events import Report
@@ -12,6 +11,7 @@ from rl.core.plugins import registered
 from rl.engine.protocol import EngineSpec
 from rl.learner.rank import LearnerSpec
 from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.call_journal import CallJournal, JournalSpec
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.episode_store import EpisodeStore
@@ -72,7 +72,7 @@ async def reserved_actors(
     prepared: Prepared,
     placement: Placement,
     cluster: Cluster,
-    logs: Path,
+    run: RunFolder,
     steps_of: Mapping[int, int],
     report: Report,
     display: Display,
@@ -80,7 +80,7 @@ async def reserved_actors(
 ) -> AsyncIterator[RunActors]:
     """None has been started yet. All are ended when the block is left."""
     recipe, background = prepared.recipe, BackgroundTasks()
-    runtime = new_runtime(cluster, placement, logs, recipe.job.secrets)
+    runtime = new_runtime(cluster, placement, run.logs, recipe.job.secrets)
     try:
         await unless_stopped(runtime.reserve(display.warn), stop)
         supervisor = Supervisor(runtime, recipe.supervision, background, report)
@@ -91,9 +91,10 @@ async def reserved_actors(
                 actors.probe = Probe.of(tokenizer, prepared.max_seq_len, placement.dtype, tolerance)
             spec, failures = engine_spec(prepared, placement), FailureLog(report, recipe.strict)
             actors.engines = EnginePool(supervisor, spec, recipe.rollout, recipe.guard, actors.probe)
-            store = EpisodeStore(supervisor, recipe.episodes, RunFolder(logs.parent).scratch, display.say)
+            store = EpisodeStore(supervisor, recipe.episodes, run.scratch, display.say)
+            journal = _new_journal(prepared, run, store, steps_of, report)
             actors.workers = WorkerPool(
-                supervisor, _worker_spec(prepared), actors.engines, store, failures, display.warn
+                supervisor, _worker_spec(prepared), actors.engines, store, failures, display.warn, journal
             )
         yield actors
     finally:
@@ -101,6 +102,16 @@ async def reserved_actors(
             await background.close()
         finally:
             runtime.close()
+
+
+def _new_journal(
+    prepared: Prepared, run: RunFolder, store: EpisodeStore, steps_of: Mapping[int, int], report: Report
+) -> CallJournal | None:
+    recipe = prepared.recipe
+    if not prepared.replayable or recipe.deterministic:  # That samples the same tokens again anyway.
+        return None
+    spec = JournalSpec(run.journal, prepared.replayable, recipe.rollout.most_staleness, prepared.training_digest)
+    return CallJournal(spec, store, steps_of, report)
 
 
 def _worker_spec(prepared: Prepared) -> WorkerSpec:

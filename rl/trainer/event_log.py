@@ -31,7 +31,7 @@ class EventLog:
         self._exporter.event(event)
         if kind == "start":
             log.info(text)
-        elif kind in ("scale", "promoted", "held", "stop"):
+        elif kind in ("scale", "promoted", "held", "stop", "replay"):
             self._display.say(text)
         else:
             self._display.warn(text)

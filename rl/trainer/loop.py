@@ -19,6 +19,7 @@ from rl.core.concurrency import cancel, first, in_thread
 from rl.core.errors import DiskFull, RunError, UserError
 from rl.core.types import derive_seed
 from rl.orchestrator.background import BackgroundTasks
+from rl.orchestrator.call_journal import CallJournal, remove_journal
 from rl.orchestrator.engine_pool import EnginePool
 from rl.orchestrator.learner_pool import LearnerLost, LearnerPool
 from rl.orchestrator.supervisor import Supervisor
@@ -109,6 +110,7 @@ class Loop:
     probe: Probe | None
     episode_files: EpisodeFiles
     own_callbacks: OwnCallbacks
+    journal: CallJournal | None
     step: int = 0
     on_evaluated: Callable[[list[Evaluation]], Awaitable[None]] | None = None
     evaluates_aside: bool = False
@@ -147,6 +149,10 @@ class Loop:
         await self.learner.release_memory()
         self._reach(checkpoint.step if checkpoint else 0)
         self._saved, self._between_steps = self.step, True
+        if self.journal:
+            await self.journal.recover(self.step, state.get("journal"), has_checkpoint=checkpoint is not None)
+        else:  # An earlier start may have had one.
+            await in_thread(remove_journal, self.run.journal)
         self.source.restore(state["source"], self.step, self.event_log.passed_over)
         await in_thread(self.guards.restore, self.run, state.get("guards"))
         evaluations = self.run.rows("evals")
@@ -188,6 +194,8 @@ class Loop:
         if self.step < self.config.steps:
             await self._finish_early()
         await self._finish_saving()
+        if self.journal:
+            await self.journal.close()
         if self.config.has_learner:
             await self._export(self.run.model)
         if self._evaluation:
@@ -314,10 +322,14 @@ class Loop:
 
     async def _publish(self, has_changed: bool, is_wanted: bool = False) -> int:
         if self.engines and not self.config.has_learner:
+            if self.journal:
+                await self.journal.add_version(0)
             self.engines.serve_as_loaded()
             return 0
         # In a bucket, it may have to wait for an upload.
         self._version = version = await in_thread(self.versions.new, self.step, hurry=self.run.hurry)
+        if self.journal:
+            await self.journal.add_version(version)
         if self.engines and (is_wanted or self.source.samples or self._is_due(self.config.eval_every)):
             earlier = self._unsent or _Unsent()
             checks = self._is_due(self.config.guard.weights_every) or (has_changed and self.engines.unverified)
@@ -402,6 +414,8 @@ class Loop:
             return
         self.display.status(f"Saving step {self.step}")
         state = {"source": self.source.state(), "guards": self.guards.state(), "elapsed_s": self._elapsed_s}
+        if self.journal:
+            state["journal"] = self.journal.begin_checkpoint()
         partial = self.run.checkpoints.begin(self.step)
         self._between_steps = False  # A save that fails is not tried again.
         with self._timeline.span("saving", f"step {self.step}"):
@@ -417,6 +431,8 @@ class Loop:
             await first(asyncio.wait([self._evaluation]), self.stop.wait())
         await in_thread(self.run.sync)
         await in_thread(self.run.checkpoints.commit, partial, state, self.config.checkpoint.keep, hurry=self.run.hurry)
+        if self.journal:
+            await self.journal.checkpoint_saved(partial.step)
         address = self.run.address(partial.path.with_name(f"step-{partial.step:06d}"))
         await self.own_callbacks.tell("checkpoint", partial.step, str(address))
 

@@ -51,6 +51,10 @@ class Prepared:
 
     train: dict[str, TaskSet] = field(default_factory=dict)
     held_out: dict[str, list[Task]] = field(default_factory=dict)
+    replayable: set[str] = field(default_factory=set)
+    """The environments of `train` whose calls are journalled."""
+    training_digest: str = ""
+    """Set by Inflight for the journal: of all that decides which weights a batch leads to."""
     examples: dict[str, Example] = field(default_factory=dict)
     """The training rows by their places, for a method that trains on rows."""
     held_out_examples: list[Example] = field(default_factory=list)

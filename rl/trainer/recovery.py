@@ -62,6 +62,8 @@ class Recovery:
 
     async def _roll_back(self, damage: Damaged) -> Checkpoint | None:
         loop, (kind, text, since, _) = self.loop, damage.incident
+        if loop.journal:  # Replaying would lead back to the same damage.
+            await loop.journal.discard()
         saved, config = await in_thread(loop.run.checkpoints.whole, hurry=loop.run.hurry), loop.config.guard
         spoilt = [checkpoint for checkpoint in saved if checkpoint.step >= since]
         # With no earlier one left, the oldest is still better than the start of a long run.

@@ -92,6 +92,7 @@ class Trainer:
             actors.probe,
             EpisodeFiles(self.run, recipe.episodes, actors.workers.store if actors.workers else None),
             self.own_callbacks,
+            actors.workers.journal if actors.workers else None,
         )
 
     def _guards(self) -> Guards:
@@ -130,7 +131,7 @@ def _gradient_scale_key(recipe: Recipe) -> int:
         "stages": True,
         "rollout": {"temperature", "top_p", "top_k", "max_new_tokens"},
     }
-    return derive_seed(recipe.model_dump(mode="json", include=keys))
+    return derive_seed(recipe.model_dump(mode="json", include=keys, exclude={"envs": {"__all__": {"replayable"}}}))
 
 
 @asynccontextmanager
@@ -148,7 +149,7 @@ async def set_up(
         own_callbacks = OwnCallbacks(recipe.callbacks, recipe.serves)
         cleanup.push_async_callback(own_callbacks.tell, "close")
         event_log, versions = EventLog(run, display, exporter), Versions(run)
-        reserved = reserved_actors(prepared, placement, cluster, run.logs, versions, event_log, display, stop)
+        reserved = reserved_actors(prepared, placement, cluster, run, versions, event_log, display, stop)
         actors = await cleanup.enter_async_context(reserved)
         yield Trainer(
             prepared, placement, run, actors, versions, event_log, exporter, callbacks, own_callbacks, display, stop

@@ -168,7 +168,7 @@ async def check_cluster(prepared: Prepared, placement: Placement, cluster: Clust
         for warning in await actors.learner.start(recipe.run_dir if in_bucket else scratch.path):
             display.warn(warning)
 
-    reserved = reserved_actors(prepared, placement, cluster, scratch.logs, {}, report, display, asyncio.Event())
+    reserved = reserved_actors(prepared, placement, cluster, scratch, {}, report, display, asyncio.Event())
     async with reserved as actors:
         await actors.start(start_learner, display)
         trial = _Trial(prepared, actors, display)

@@ -40,6 +40,7 @@ from rl.workflows.resuming import (
     resolve,
     starting_point,
 )
+from rl.workflows.training_digest import training_digest
 
 log = logging.getLogger(__name__)
 
@@ -173,6 +174,8 @@ def _run_loop(
     adopt_earlier_tokens(prepared, run, display)
     checkpoint = starting_point(prepared, run, resolved, display)
     fetch_models(prepared, display)
+    if prepared.replayable:
+        prepared.training_digest = training_digest(prepared, resolved)
     cluster = cluster_for(recipe.is_local)
     placement = checked_placement(prepared, cluster, display)
     show_placement(prepared, placement, display)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rl.config.env import EnvConfig
-from rl.core.api import Env
+from rl.core.api import Env, asks_once
 from rl.core.errors import UserError, describe
 from rl.core.types import Task
 from rl.data.columns import column_name
@@ -20,6 +20,7 @@ from rl.models.rendering import Renderer
 from rl.trainer.prepared import Prepared
 
 _MAX_COLUMN_SETS = 32
+_ADDED_TOOLS = ("tools", "mcp", "subagent")
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Splits:
     """A task for each set of columns among them."""
     reports: list[str]
     """Which columns became what."""
+    replayable: bool
 
 
 def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
@@ -43,6 +45,8 @@ def read_envs(prepared: Prepared, renderer: Renderer) -> dict[str, Splits]:
         if env.train and not config.weight.is_zero:
             prepared.warnings += [f"envs.{name}: {kept}" for kept in remove_overlap(env.train, held_out, config.dedupe)]
             prepared.train[name] = env.train
+            if env.replayable:
+                prepared.replayable.add(name)
         if sample := env.held_out.sample(recipe.eval.tasks):
             prepared.held_out[name] = sample
         training = "" if recipe.serves else f"{len(env.train):,} training tasks, "
@@ -110,7 +114,17 @@ def _read_env(prepared: Prepared, name: str, renderer: Renderer) -> Splits:
         )
     if not (splits["train"] or splits["eval"] or recipe.serves):
         raise UserError(f"envs.{name} has no tasks.\nCheck its data, or remove it from the recipe.")
-    return Splits(splits["train"], splits["eval"], list(samples.values()), list(reports))
+    return Splits(splits["train"], splits["eval"], list(samples.values()), list(reports), _is_replayable(env, config))
+
+
+def _is_replayable(env: Env, config: EnvConfig) -> bool:
+    if asks_once(env):  # The episode ends with its only call.
+        return False
+    if config.replayable is not None:
+        return config.replayable
+    # A class cannot vouch for tools that a recipe adds, and a sub-agent would answer differently the second time.
+    has_added_tools = any(config.plugin.options.get(option) for option in _ADDED_TOOLS)
+    return env.replayable is True and not has_added_tools
 
 
 def _reading(env: Env, name: str) -> Reading | None:

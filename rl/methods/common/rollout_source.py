@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rl.core.concurrency import in_thread
-from rl.core.groups import RolloutGroup
+from rl.core.groups import RolloutGroup, RolloutSummary
 from rl.core.types import Draw
 from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
 from rl.orchestrator.dispatcher import DispatchConfig, Dispatcher, RolloutBatch
@@ -26,8 +26,8 @@ def new_dispatcher(prepared: Prepared, actors: RunActors) -> Dispatcher:
     config = DispatchConfig(
         recipe.envs, recipe.algorithm, recipe.rollout, recipe.grading.max_failure_rate, recipe.steps, recipe.seed
     )
-    background = actors.supervisor.background
-    return Dispatcher(config, prepared.train, actors.steps_of, actors.engines, actors.workers, background)
+    workers, background = actors.workers, actors.supervisor.background
+    return Dispatcher(config, prepared.train, actors.steps_of, actors.engines, workers, background, workers.journal)
 
 
 class RolloutSource(BatchBuilder):
@@ -127,4 +127,14 @@ class RolloutSource(BatchBuilder):
             "groups_ready": self._dispatcher.scheduler.ready,
             "engine_idle_s": sampled.engine_idle_s,
             "held_s": sampled.held_s,
+            **(_replay_counts(played) if self._dispatcher.journal else {}),
         }
+
+
+def _replay_counts(played: list[RolloutSummary]) -> dict[str, int]:
+    replayed = [rollout.replayed for rollout in played if rollout.replayed]
+    return {
+        "replayed_calls": sum(own.calls for own in replayed),
+        "replayed_tokens": sum(own.tokens for own in replayed),
+        "fresh_starts": sum(own.fresh_start for own in replayed),
+    }

@@ -27,6 +27,10 @@ class ObjectLost(RunError):
     """An argument of the call was lost with the node that stored it. The actor is not at fault."""
 
 
+class JournalFault(Exception):
+    """The disk refused to read or write the journal of calls. The writer is not at fault, and the run can go on."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """What an actor is started with. A runtime that gives it a process of its own overrides the methods."""
@@ -60,7 +64,7 @@ class Actor:
         return await self._invoke(method, arguments)
 
     def _failed(self, error: BaseException) -> BaseException:
-        if isinstance(error, UserError | Superseded | EngineLost | NoWeights):  # Callers act on these.
+        if isinstance(error, UserError | Superseded | EngineLost | NoWeights | JournalFault):  # Callers act on these.
             return error
         return RunError(f"{self.name} failed: {describe(error)}\nIts log is {self.log}")
 

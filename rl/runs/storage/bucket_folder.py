@@ -75,6 +75,12 @@ class MirroredRunFolder(BucketRunFolder):
 
     _copy: Mirror
 
+    def __init__(self, path: Path, copy: Mirror) -> None:
+        super().__init__(path, copy)
+        # It changes too often to upload, and must outlast the working copy, which each start makes anew.
+        stage = "" if path == copy.root else f"-{path.name}"
+        self.journal = copy.root.with_name(f".{copy.root.name}{stage}.journal")
+
     def hurry(self) -> None:
         self._copy.hurry()
 
