@@ -3,10 +3,12 @@
 import asyncio
 import functools
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,13 @@ from rl.core.plugins import split_command
 from rl.rollout.agents.tools import Tool
 
 _CONNECT_S = 120
-_CONNECTION_CLOSED = -32000
+_PARSE_ERROR, _INVALID_PARAMS, _SERVER_ERROR = -32700, -32602, -32000
+# Servers use -32000 for any error of a tool, and the client for a lost connection. Only its wording tells them apart.
+_CONNECTION_LOST = ("Connection closed", "SSE stream ended", "HTTP request failed")
+_MESSAGE_TYPES = ("application/json", "text/event-stream")
+
+_responses: ContextVar[list[Any]] = ContextVar("responses")
+"""The HTTP responses to the call in hand. The client reports a failed one as if the tool had raised an error."""
 
 
 def require_installed() -> None:
@@ -65,13 +73,22 @@ async def _client(words: list[str], headers: dict[str, str]) -> AsyncIterator[An
     async with AsyncExitStack() as cleanup:
         if words[0].startswith(("http://", "https://")):
             timeout = httpx2.Timeout(_CONNECT_S, read=None)  # A call has the tool's deadline.
-            http = await cleanup.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=timeout))
-            transport = streamable_http_client(words[0], http_client=http)
+            http = httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks={"response": [_note_response]})
+            options: dict[str, Any] = {"http_client": await cleanup.enter_async_context(http)}
+            # Early versions lack this. There a network error ends the connection, and no retry can succeed.
+            if "keep_open_on_network_error" in inspect.signature(streamable_http_client).parameters:
+                options["keep_open_on_network_error"] = True
+            transport = streamable_http_client(words[0], **options)
         else:
             path = f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}"
             command = mcp.StdioServerParameters(command=words[0], args=words[1:], env={"PATH": path})
             transport = mcp.stdio_client(command, cleanup.enter_context(os.fdopen(os.dup(2), "w")))
         yield await cleanup.enter_async_context(mcp.Client(transport))
+
+
+async def _note_response(response: Any) -> None:
+    if response.request.method == "POST":
+        _responses.get([]).append(response)
 
 
 async def _tools(client: Any) -> list[Tool]:
@@ -88,11 +105,38 @@ async def _tools(client: Any) -> list[Tool]:
 async def _call(client: Any, name: str, arguments: dict[str, Any]) -> Any:
     from mcp import MCPError
 
+    responses: list[Any] = []
+    _responses.set(responses)
     try:
         result = await client.call_tool(name, arguments)
     except MCPError as error:
-        raise (InfrastructureError if error.code == _CONNECTION_CLOSED else ValueError)(error.message) from error
-    text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
+        if cause := _transport_failure(error, responses):
+            raise InfrastructureError(f"The MCP server of the tool {name} failed: {cause}") from error
+        raise ValueError(error.message) from error
+    text = "\n".join(map(_text, result.content))
     if result.is_error:
         raise ValueError(text)
     return text or result.structured_content
+
+
+def _transport_failure(error: Any, responses: list[Any]) -> str | None:
+    """Why the tool was not reached or its answer was lost. None if the error is the server's answer to this call."""
+    if responses:
+        status, content_type = responses[-1].status_code, responses[-1].headers.get("content-type", "")
+        if status == 413 or (status in (400, 422) and error.code == _INVALID_PARAMS):  # The arguments' doing.
+            return None
+        if status != 200 or not content_type.lower().startswith(_MESSAGE_TYPES):
+            return f"HTTP status {status}: {error.message}"
+    is_lost = error.code == _SERVER_ERROR and error.message.startswith(_CONNECTION_LOST)
+    return error.message if is_lost or error.code == _PARSE_ERROR else None
+
+
+def _text(part: Any) -> str:
+    """A part of a result. One that holds no text is named, so the policy knows that it was there."""
+    if part.type == "text":
+        return part.text
+    if part.type == "resource":
+        return getattr(part.resource, "text", f"[resource {part.resource.uri}]")
+    if part.type == "resource_link":
+        return f"[resource_link {part.uri}]"
+    return f"[{part.type}]"
