@@ -39,6 +39,7 @@ class Judge:
     api_key: str | None = field(default=None, repr=False)
     requests_per_minute: float | None = None
     retries: int | None = None
+    max_new_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not self.rubric and not self.principles:
@@ -54,6 +55,7 @@ class Judge:
             api_key=self.api_key,
             requests_per_minute=self.requests_per_minute,
             retries=self.retries,
+            max_new_tokens=self.max_new_tokens,
         )
 
     async def __call__(self, episode: rl.Episode) -> rl.Score:
@@ -71,7 +73,7 @@ class Judge:
         verdicts = re.findall(rf"(?i:score)\W{{0,3}}{code}[\s*:=]+(\d+(?:\.\d+)?)", reply.completion)
         if not verdicts or float(verdicts[-1]) > self.scale:
             cause = (
-                "ran out of tokens"
+                "ran out of tokens, so raise its max_new_tokens"
                 if reply.truncated
                 else f"gave no score from 0 to {self.scale} after 'Score {code}:'"
             )
@@ -98,13 +100,20 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _content(content: Any) -> str:
+    """A message's content, which may be a list of parts."""
+    if not isinstance(content, list):
+        return _text(content or "")
+    return "\n".join(_text(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+
+
 def _conversation(messages: list[rl.Message], reasoning: bool) -> str:
     lines = []
     for message in messages:
-        text = _text(message.get("content") or "")
+        text = _content(message.get("content"))
         text = rl.Reply(text).completion if message["role"] == "assistant" and not reasoning else text
         calls = _text(message["tool_calls"]) if message.get("tool_calls") else ""
-        lines.append(f"{message['role']}: {text}{calls}")
+        lines.append(f"{message['role']}: " + "\n".join(filter(None, [text, calls])))
     return "\n".join(lines)
 
 

@@ -35,9 +35,9 @@ class FrozenConfig(ChatConfig, Placed):
     model: str = Field(min_length=1)
     """A hub name, a folder or `RUN@STEP`. With `url`, the model's name at that endpoint."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
-    """The sampling temperature."""
+    """The sampling temperature. An endpoint's model that refuses it samples with its own default."""
     max_new_tokens: PositiveInt = 1024
-    """The longest reply."""
+    """The longest reply, with any hidden reasoning."""
     url: Annotated[str, Field(pattern=r"^https?://[^/\s]+")] | None = None
     """An OpenAI-compatible endpoint."""
     api_key: str | None = Field(None, repr=False)
@@ -47,7 +47,9 @@ class FrozenConfig(ChatConfig, Placed):
     requests_per_minute: PositiveFloat | None = None
     """A rate limit on the endpoint, for each worker."""
     retries: NonNegativeInt = 4
-    """Retries of a failed request. They back off, and obey `Retry-After`. When they run out, `rl.Outage` is raised."""
+    """Retries of a failed request. They back off, and obey `Retry-After` and `retry-after-ms`. When they run out,
+    `rl.Outage` is raised.
+    """
     request_timeout_s: PositiveFloat = 300.0
     """The timeout of one request to the endpoint."""
     extra_body: dict[str, Any] = {}

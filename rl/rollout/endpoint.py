@@ -2,8 +2,7 @@
 
 import asyncio
 import copy
-import json
-import re
+import logging
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -13,10 +12,12 @@ import httpx
 
 from rl.config.recipe import FrozenConfig
 from rl.core.errors import ContextOverflow, InfrastructureError, Outage, UserError
-from rl.core.types import END_THINK, THINK, Call, Message, Reply
+from rl.core.types import Call, Message, Reply
 from rl.engine.protocol import Sampling
+from rl.rollout.endpoint_refusals import Refusal
+from rl.rollout.endpoint_replies import Withheld, read_completion
 
-_TOO_LONG = re.compile(r"context.(length|window|size)|too (long|large)|maximum.{0,20}(length|tokens)", re.IGNORECASE)
+log = logging.getLogger(__name__)
 _HTTP_HEADERS = ("host", "content-length", "accept-encoding")
 
 _answered_at_failures: ContextVar[list[int]] = ContextVar("answered_at_failures")
@@ -52,11 +53,13 @@ class _Sender(httpx.AsyncClient):
             self.answered += 1
         else:
             _answered_at_failures.get().append(self.answered)
+            if Refusal.read(response.status_code, (await response.aread()).decode(errors="replace")).is_lasting:
+                response.headers["x-should-retry"] = "false"  # The SDK obeys this.
         return response
 
 
 class Endpoint:
-    """A chat completions URL. The OpenAI SDK makes the requests, retries them and obeys Retry-After."""
+    """A chat completions URL. The OpenAI SDK makes the requests, retries them and waits as long as it is asked to."""
 
     def __init__(self, config: FrozenConfig) -> None:
         import openai
@@ -77,65 +80,98 @@ class Endpoint:
             http_client=self._sender,  # type: ignore[arg-type]
         )
         self._slots = asyncio.Semaphore(config.concurrency)
+        self._unsupported: set[str] = set()
+        """Parameters that the model has refused. Its name would not tell, since a deployment may have any name."""
 
     async def reply(self, messages: list[Message], tools: list[dict[str, Any]] | None, sampling: Sampling) -> Reply:
+        async with self._slots:
+            response, room = await self._complete(messages, tools, sampling)
+        try:
+            reply = read_completion(response, tools, sampling.stop if "stop" in self._unsupported else ())
+        except Withheld as error:
+            raise ValueError(f"{self._name} sent no reply: its content filter withheld it") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InfrastructureError(f"{self._name} sent no chat completion: {self._excerpt(response)}") from error
+        if room and reply.truncated:
+            raise ContextOverflow(f"the context leaves {room} tokens at {self._name}, and the reply needs more")
+        return reply
+
+    async def _complete(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, sampling: Sampling
+    ) -> tuple[str, int | None]:
+        """The response, and the room for the reply if the context left less than was asked for.
+
+        A request is sent again only with one parameter fewer or, once, with a lower limit, so this ends.
+        """
+        import openai
+
+        room = None
+        while True:
+            body = self._body(messages, tools, sampling, room)
+            _answered_at_failures.set([])
+            # The SDK's errors are not chained, because they quote the server, which may quote the key.
+            try:
+                return await self._client.post(str(self._url), body=body, cast_to=str), room
+            except openai.APIConnectionError as error:
+                cause = f"{type(error.__cause__).__name__} {error.__cause__}".strip()
+                raise Outage(f"{self._name} gave no answer ({cause})") from None
+            except openai.APIStatusError as error:
+                refusal = Refusal.read(error.status_code, error.response.text)
+            if refusal.unsupported in body.keys() - self._config.extra_body.keys():
+                self._do_without(str(refusal.unsupported))
+            elif refusal.room and not room:
+                room = refusal.room
+            else:
+                raise self._failure(refusal)
+
+    def _body(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, sampling: Sampling, room: int | None
+    ) -> dict[str, Any]:
+        extra = self._config.extra_body
+        # Many servers know only the older name, and some ignore the newer one, so that is not tried first.
+        is_newer = "max_tokens" in self._unsupported or extra.get("max_completion_tokens")
+        limit = "max_completion_tokens" if is_newer else "max_tokens"
         optional = {"tools": tools, "stop": list(sampling.stop), "top_p": sampling.top_p % 1, "top_k": sampling.top_k}
         body = {
             "model": self._config.model,
             "messages": messages,
             "temperature": sampling.temperature,
-            "max_tokens": sampling.max_new_tokens,
+            limit: sampling.max_new_tokens,
             **{key: value for key, value in optional.items() if value},
-            **self._config.extra_body,
         }
-        async with self._slots:
-            response = await self._post({key: value for key, value in body.items() if value is not None})
-        try:
-            completion = json.loads(response)
-            choice = completion["choices"][0]
-            calls = map(_call_text, choice["message"].get("tool_calls") or ())
-            text = "\n".join(filter(None, [choice["message"].get("content"), *calls]))
-            usage = completion.get("usage") or {}
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InfrastructureError(f"{self._name} sent no chat completion: {self._excerpt(response)}") from error
-        if reasoning := choice["message"].get("reasoning_content") or choice["message"].get("reasoning"):
-            text = f"{THINK}{reasoning}{END_THINK}{text}"
-        counts = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-        return Reply(text, "length" if choice.get("finish_reason") == "length" else "stop", False, tools, *counts)
+        body = {key: value for key, value in body.items() if key not in self._unsupported} | extra
+        if room:
+            body[limit] = room
+        return {key: value for key, value in body.items() if value is not None}
 
-    async def _post(self, body: dict[str, Any]) -> str:
-        import openai
+    def _do_without(self, parameter: str) -> None:
+        if parameter in ("temperature", "top_p") and parameter not in self._unsupported:
+            log.warning("%s refuses `%s`, so it samples with its own default", self._config.model, parameter)
+        self._unsupported.add(parameter)
 
-        _answered_at_failures.set([])
-        # The SDK's errors are not chained, because they quote the server, which may quote the key.
-        try:
-            return await self._client.post(str(self._url), body=body, cast_to=str)
-        except openai.APIConnectionError as error:
-            cause = f"{type(error.__cause__).__name__} {error.__cause__}".strip()
-            raise Outage(f"{self._name} gave no answer ({cause})") from None
-        except openai.APIStatusError as error:
-            raise self._failure(error.status_code, error.response.text) from None
-
-    def _failure(self, status: int, text: str) -> Exception:
-        cause = f"status {status}: {self._excerpt(text)}"
+    def _failure(self, refusal: Refusal) -> Exception:
+        status = refusal.status
+        cause = f"status {status}: {self._excerpt(refusal.text)}"
+        refused = f"{self._name} refused the request with {cause}"
+        if refusal.is_unpaid:
+            return UserError(f"{refused}. Its quota or credit is used up: check the account's billing")
+        if refusal.is_overflow:
+            return ContextOverflow(cause)
         if status >= 500 or status in (408, 409, 429):
             # A server that fails on one request while it answers others is not down.
             only_this = status == 500 and self._sender.answered > _answered_at_failures.get()[0]
             return (InfrastructureError if only_this else Outage)(f"{self._name} gave no answer ({cause})")
-        if status == 413 or _TOO_LONG.search(text):
-            return ContextOverflow(cause)
+        if refusal.setting in ("max_tokens", "max_completion_tokens") and not refusal.unsupported:
+            return UserError(f"{refused}. Lower its max_new_tokens")
+        if refusal.setting:
+            return UserError(f"{refused}. Change or remove its {refusal.setting}")
         if self._sender.answered and status == 400:  # Other requests were fine, so it is this one's text.
-            return ValueError(f"{self._name} refused the request with {cause}")
-        return UserError(f"{self._name} refused the request with {cause}. Check its url, model and api_key")
+            return ValueError(refused)
+        return UserError(f"{refused}. Check its url, model and api_key")
 
     def _excerpt(self, text: str) -> str:
         shown = text.replace(self._key, "<secret>") if self._key else text
         return " ".join(shown.split())[:200]
-
-
-def _call_text(call: dict[str, Any]) -> str:
-    """As the model wrote it, so that arguments which are not JSON stay a malformed call."""
-    return f"<tool_call>\n{json.dumps({key: call['function'].get(key) for key in ('name', 'arguments')})}\n</tool_call>"
 
 
 class EndpointPolicy:
