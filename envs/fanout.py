@@ -13,6 +13,8 @@ import rl
 from .generated import draws
 from .names import PEOPLE
 
+_BALANCE = "The balance is"
+
 
 @dataclass
 class Fanout(rl.AgentEnv):
@@ -30,7 +32,7 @@ class Fanout(rl.AgentEnv):
                 for _ in range(self.depth - 1):
                     records[key.lower()] = f"See record {(key_after := f'R{next(accounts)}')}."
                     key = key_after
-                records[key.lower()] = f"The balance is {balance}."
+                records[key.lower()] = f"{_BALANCE} {balance}."
             prompt = f"What is the total balance of {', '.join(people)}? Reply with the number alone."
             data = {"people": people, "records": records, "answer": str(sum(balances))}
             yield rl.Task(name, [{"role": "user", "content": prompt}], data)
@@ -46,6 +48,7 @@ class Fanout(rl.AgentEnv):
             return records[key.strip().lower()]
 
         scene.tools.append(look_up)
+        scene.needed_results = {text for text in records.values() if text.startswith(_BALANCE)}
         yield
         said = re.findall(r"\d+", scene.answer.replace(",", ""))
         scene.info["success"] = set(said) == {scene.task.data["answer"]}

@@ -52,8 +52,8 @@ class Conversation:
         self.answer = ""
         self.ended = ""
         self.counts = Counter(dict.fromkeys(("turns", "tool_calls", "tool_errors", "summaries", "tokens"), 0))
-        self.worked: set[str] = set()
-        """The distinct results of calls that succeeded."""
+        self.worked: set[tuple[str, str]] = set()
+        """The tool and the result of each call that succeeded. Pruning the context is not work on the task."""
         self._policy, self._limits, self._is_over = policy, limits, is_over
         self._tools: dict[str, Tool] = {}
         self._unbounded: set[str] = set()
@@ -157,8 +157,8 @@ class Conversation:
             raise failures.exceptions[0] from None
         for call, task in zip(whole, tasks, strict=True):
             worked, result = task.result()
-            if worked:
-                self.worked.add(f"{call.name} {result}")
+            if worked and call.name != self.prune_chunks.__name__:
+                self.worked.add((call.name, str(result)))
             if isinstance(result, list) and result and all(isinstance(item, Chunk) for item in result):
                 chunks = [Chunk(c.id, as_text(c.text, self._limits.max_output_chars)) for c in result]
                 self._retrieved[len(self.messages)], text = chunks, _listed(chunks)

@@ -38,6 +38,8 @@ class Scene:
     """Afterwards: the reply that called no tool, if there was one."""
     chunks: list[Chunk] = field(default_factory=list)
     """Afterwards: the passages that were still in the context."""
+    needed_results: set[str] = field(default_factory=set)
+    """Tool results that the task cannot be done without. If there are any, only finding them counts for a sub-agent."""
 
 
 @dataclass(kw_only=True)
@@ -76,7 +78,7 @@ class AgentEnv(Limits, Env):
                 conversation.offer(Tool.of(team.delegate), has_own_limits=True)
             await conversation.run()
             scene.answer, scene.chunks = conversation.answer, conversation.chunks
-        measures = team.measures() if self.subagent else {}
+        measures = team.measures(scene.needed_results) if self.subagent else {}
         return {"completion": scene.answer, "ended": conversation.ended, **conversation.counts, **measures} | scene.info
 
     async def _arrange(self, task: Task) -> tuple[Scene, AsyncExitStack]:

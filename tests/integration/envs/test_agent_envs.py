@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import time
+from contextlib import asynccontextmanager
 
 import psutil
 import pytest
@@ -203,6 +204,49 @@ def test_fanout_pays_for_real_parallelism_only(monkeypatch):
         assert not any("look_up" in call.text for call in episode.calls)
     assert figures == [(1.5, 5, 14), (1.2, 17, 17), (0, 3, 10), (0.025, 5, 26), (0, 1, 1)]
     assert all(shipped.config.graders[name].weight.at(200, 200) == 0 for name in ("parallelism", "finished"))
+
+
+def test_delegations_that_do_none_of_the_task_earn_nothing(monkeypatch):
+    shipped = Shipped("fanout", "envs.fanout.prune=true")
+    (task,) = shipped.tasks(1)
+    people = task.data["people"]
+
+    def rewarded(script, *tasks):
+        monkeypatch.setattr(frozen, "_declared", {"assistant": ScriptedPolicy(script)})
+        calls = "".join(tool_call("delegate", task=text) for text in tasks)
+        info = rl.testing.play(shipped.env, task, [calls, "0"]).info
+        return info["finished"], info["parallelism"]
+
+    def one_call(call):
+        return lambda messages: call(messages[-1]["content"]) if len(messages) == 2 else "Done."
+
+    guesses = itertools.cycle(people)
+
+    def guesser(messages):
+        return tool_call("look_up", key=next(guesses)) if len(messages) == 2 else assistant(messages)
+
+    assert rewarded(guesser, "", " ... ") == (0, 0)
+    assert rewarded(one_call(lambda text: tool_call("look_up", key=text)), *people[:2]) == (0, 0)
+    assert rewarded(one_call(lambda _: tool_call("prune_chunks", ids=[])), "a", "b") == (0, 0)
+    tasks = [f"Find {person}" for person in people]
+    assert rewarded(lambda messages: re.sub("^The balance.*", "", assistant(messages)), *tasks) == (0, 0)
+    assert rewarded(assistant, *tasks[:2]) == (0.5, 0.5) and rewarded(assistant, *tasks) == (1, 1)
+
+
+@pytest.mark.parametrize(("tasks", "share"), [(["", ""], 0), (["Look", " look."], 0), (["Look left", "Look right"], 1)])
+def test_a_tool_whose_result_always_differs_does_not_pay_for_empty_or_equal_tasks(monkeypatch, tasks, share):
+    ticks = itertools.count()
+
+    class Clock(rl.AgentEnv):
+        @asynccontextmanager
+        async def setup(self, scene):
+            scene.tools.append(rl.Tool("now", "", {}, lambda _: asyncio.sleep(0, next(ticks))))
+            yield
+
+    helper = ScriptedPolicy(lambda messages: tool_call("now") if len(messages) == 2 else "Done.")
+    monkeypatch.setattr(frozen, "_declared", {"helper": helper})
+    calls = "".join(tool_call("delegate", task=text) for text in tasks)
+    assert rl.testing.play(Clock(subagent="helper"), rl.Task("t", "Go."), [calls, "0"]).info["parallelism"] == share
 
 
 def test_cancelled_episodes_leave_no_sandbox():
