@@ -1,6 +1,5 @@
 """A shell in a sandbox, graded by tests that it never sees."""
 
-import asyncio
 import dataclasses
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -14,13 +13,11 @@ from pydantic import PositiveFloat
 
 import rl
 
-from .shell import observe
+from .shell import SYSTEM, Shell
 from .skills import read_skills, with_system
-from .terminal_tasks import as_bytes, generate_tasks, read_tasks
+from .terminal_tasks import as_bytes, check_image, generate_tasks, read_tasks
 
-_SYSTEM = "Do the task with the shell. Each command starts in the task's folder. When it is done, say so."
-_SNAPSHOT = """echo "Files:"; find . -mindepth 1 -maxdepth 3 | sort | head -50
-echo "Programs:" $(for p in python3 gcc make git node awk sed grep; do command -v $p >/dev/null && echo $p; done)"""
+_IN_IMAGE = "/tmp/task"  # The whole folder is read afterwards, so it must hold none of the image's files.
 _TESTS = ("tests/*", "test_*", "*_test.*")  # Only those that were given: writing a new test is no offence.
 # What a test runner or Python loads by itself.
 _HOOKS = (
@@ -46,44 +43,35 @@ class Terminal(rl.AgentEnv):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._sandbox = rl.Sandbox.load(self.sandbox)
-        self._system = f"{_SYSTEM}\n\n{read_skills(self.skills)}".strip()
+        self._sandbox = rl.Sandbox.load(self.sandbox).with_options(workdir=_IN_IMAGE)
+        self._system = f"{SYSTEM}\n\n{read_skills(self.skills)}".strip()
 
     def tasks(self, split: str) -> Iterator[rl.Task]:
         folder = self.train if split == "train" else self.eval
         found = read_tasks(folder) if folder else () if self.train or self.eval else generate_tasks(split, self.seed)
-        return (dataclasses.replace(task, messages=with_system(task.messages, self._system)) for task in found)
+        for task in found:
+            if task.data.get("image"):
+                check_image(self._sandbox, task.data["image"], task.place)
+            yield dataclasses.replace(task, messages=with_system(task.messages, self._system))
 
     @asynccontextmanager
     async def setup(self, scene: rl.Scene) -> AsyncIterator[None]:
-        data, turn = scene.task.data, asyncio.Lock()
-        given, broken = as_bytes(data["files"]), list[str]()
+        data = scene.task.data
+        given = as_bytes(data["files"])
         async with self._sandbox.session(data.get("image")) as session:
             await session.write(_below("work", given))
-
-            async def shell(command: str) -> str:
-                """Runs a bash command, and gives its output."""
-                async with turn:  # A turn's commands run in the order written.
-                    script = ["bash", "-c", 'mkdir -p work && cd work && eval "$(cat)" 2>&1']
-                    try:
-                        return await observe(session, script, self.tool_timeout_s, command)
-                    except rl.InfrastructureError as error:
-                        broken.append(str(error))
-                        scene.over = True
-                        return "The sandbox has ended."
-
-            if self.snapshot:
-                scene.messages[-1]["content"] += f"\n\n{await shell(_SNAPSHOT)}"
-            scene.tools.append(shell)
+            shell = Shell(session, self.tool_timeout_s, "mkdir -p work 2>&1 && cd work || exit;")
+            await shell.offer(scene, self.snapshot)
             yield
+            broken = shell.failure
             try:
                 left = {} if broken else await session.read(".")
             except (rl.LimitExceeded, rl.InfrastructureError) as error:
-                broken.append(str(error))
+                broken = str(error)
         if broken:  # Breaking the sandbox must not spare an episode its score, so it is to blame if a new one works.
             async with self._sandbox.session(data.get("image")) as session:
                 await session.write(given)
-            scene.info |= {"success": False, "tampered": True, "tampering": [f"the sandbox: {broken[0]}"]}
+            scene.info |= {"success": False, "tampered": True, "tampering": [f"the sandbox: {broken}"]}
             return
         work = {name.removeprefix("work/"): content for name, content in left.items() if _is_work(name)}
         changed = (name for name in sorted({*given, *work}) if given.get(name) != work.get(name))

@@ -17,6 +17,13 @@ def as_bytes(files: dict[str, str]) -> dict[str, bytes]:
     return {name: text.encode(errors="surrogateescape") for name, text in files.items()}
 
 
+def check_image(sandbox: rl.Sandbox, image: str, place: str) -> None:
+    try:
+        sandbox.check_image(image)
+    except rl.UserError as error:
+        raise rl.UserError(str(error) if str(error).startswith(place) else f"{place}: {error}") from error
+
+
 def read_tasks(folder: Path) -> Iterator[rl.Task]:
     """Files travel in the task, so workers need not see the folder."""
     if not folder.is_dir():
@@ -31,6 +38,8 @@ def read_tasks(folder: Path) -> Iterator[rl.Task]:
         # A script with Windows line endings would fail every episode.
         tests = _files(task / "tests") | {"test.sh": rl.read_text(task / "tests/test.sh")}
         image = rl.read_text(task / "image.txt").strip() if (task / "image.txt").is_file() else None
+        if image and image.startswith("."):
+            image = str((task / image).resolve())
         data = {"files": _files(task / "files"), "tests": tests, "image": image}
         prompt = rl.read_text(task / "instruction.md").strip()
         yield rl.Task(task.name, [{"role": "user", "content": prompt}], data, str(task))

@@ -1,5 +1,6 @@
 """What a sandbox plugin implements, and what graders and environments use it through."""
 
+import copy
 import os
 import subprocess
 import threading
@@ -63,6 +64,17 @@ class Sandbox:
         It gives a function that starts a command there, and returns a `subprocess.Popen` with three pipes.
         """
         raise NotImplementedError(f"{type(self).__name__} must define isolate(self, image)")
+
+    def check_image(self, image: str) -> None:
+        """Raises `UserError` if it is plain, without fetching or building anything, that this image cannot run."""
+
+    def with_options(self, **options: Any) -> "Sandbox":
+        """A copy with other options, such as one task's limits. Those that this sandbox lacks are left out."""
+        changed = copy.copy(self)
+        for option in fields(self):
+            if option.name in options:
+                setattr(changed, option.name, options[option.name])
+        return changed
 
     @contextmanager
     def open(self, image: str | None = None, *, count: int = 1) -> Iterator[list[Workspace]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rl.core.errors import InfrastructureError
 from rl.sandbox.process import Launch, launched
 from rl.sandbox.relay_inside import HEADER
+from rl.sandbox.supervised import ImageLaunch
 
 log = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_name("relay_inside.py").read_text()
@@ -19,8 +20,11 @@ _MAX_CONNECTIONS = 128
 
 @asynccontextmanager
 async def relay(launch: Launch, port: int) -> AsyncIterator[int]:
-    handle, loop = launched(launch, ["python3", "-I", "-S", "-c", _SOURCE]), asyncio.get_running_loop()
-    frames = asyncio.StreamReader()
+    if isinstance(launch, ImageLaunch):
+        handle = launched(launch.python(_SOURCE, folder="/"), ["relay"])
+    else:
+        handle = launched(launch, ["python3", "-I", "-S", "-c", _SOURCE])
+    frames, loop = asyncio.StreamReader(), asyncio.get_running_loop()
     reading, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(frames), handle.stdout)
     writing, flow = await loop.connect_write_pipe(
         lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), handle.stdin

@@ -1,0 +1,4 @@
+FROM debian:bookworm-slim
+ENV SHOP_HOME=/etc/shop
+WORKDIR $SHOP_HOME
+COPY settings.ini .

@@ -1,0 +1,3 @@
+#!/bin/bash
+mkdir /app/archive
+mv /app/reports/report-2023-* /app/archive/
