@@ -8,6 +8,7 @@ from typing import Any
 
 from rl.core.api import Env, traits_of
 from rl.core.concurrency import run_to_completion
+from rl.core.forms import ReplyForm
 from rl.core.tool_calls import ToolCall
 from rl.core.types import Call, Episode, Message, Reply, Score, Task
 from rl.rollout.grading.verdict import read_scores
@@ -32,16 +33,22 @@ class ScriptedPolicy:
         max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
         train: bool = True,
+        form: ReplyForm | None = None,
     ) -> Reply:
+        """A `form` that a harness demands is not enforced, since the script says what the reply is."""
         script = self._script
         said = script if isinstance(script, str) else script(messages) if callable(script) else next(script, None)
         if said is None:
             raise AssertionError(f"The script has {len(self.calls)} replies, but the environment asked for another.")
-        if isinstance(said, str):  # With no tokenizer, four characters count as a token.
-            said = Reply(said, context_tokens=len(str(messages)) // 4, sampled_tokens=len(said) // 4 + 1)
+        if isinstance(said, str):
+            said = Reply(said, context_tokens=self.count_tokens(messages), sampled_tokens=len(said) // 4 + 1)
         reply = dataclasses.replace(said, tools=tools)
         self.calls.append(Call(**vars(reply), messages=copy.deepcopy(list(messages)), train=train))
         return reply
+
+    def count_tokens(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> int:
+        """With no tokenizer, four characters count as a token."""
+        return len(str(messages)) // 4
 
 
 def tool_call(name: str, /, **arguments: Any) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -17,6 +18,9 @@ from rl.engine.routes import joined
 _MAX_REQUESTS = 8192
 _POLL_S = 1.0
 _CLOSED = "the engine was taken out of service"
+
+OnTokens = Callable[[list[int]], None]
+"""Gets all of a reply's ids so far, whenever more have come."""
 
 
 class EngineLink(Protocol):
@@ -33,6 +37,7 @@ class _Pending:
 
     output: Output
     done: asyncio.Future[None]
+    on_tokens: OnTokens | None
     routes: list[np.ndarray] = field(default_factory=list)
     """Joined only at the end, since a long reply arrives in hundreds of pieces."""
 
@@ -52,17 +57,19 @@ class EngineClient:
         self._sender: asyncio.Task[None] | None = None
         self._collector: asyncio.Task[None] | None = None
 
-    async def generate(self, context: list[int], sampling: Sampling, seed: int, routes_from: int = 0) -> Output:
-        return await self.extend(Output(""), Request("", context, sampling, seed, routes_from=routes_from))
+    async def generate(
+        self, context: list[int], sampling: Sampling, seed: int, routes_from: int = 0, on_tokens: OnTokens | None = None
+    ) -> Output:
+        return await self.extend(Output(""), Request("", context, sampling, seed, routes_from=routes_from), on_tokens)
 
-    async def extend(self, output: Output, request: Request) -> Output:
+    async def extend(self, output: Output, request: Request, on_tokens: OnTokens | None = None) -> Output:
         """Adds the request's tokens to `output` as they come, so they are kept if this raises `EngineLost`."""
         async with self._slots:
             if self._closed:
                 raise EngineLost(_CLOSED)
             name = f"{self._name}-{next(self._serial)}"
-            pending = self._pending[name] = _Pending(output, asyncio.get_running_loop().create_future())
-            self._unsent.append(dataclasses.replace(request, id=name))
+            pending = self._pending[name] = _Pending(output, asyncio.get_running_loop().create_future(), on_tokens)
+            self._unsent.append(dataclasses.replace(request, id=name, streams=on_tokens is not None))
             self._wake()
             try:
                 await pending.done
@@ -121,6 +128,8 @@ class EngineClient:
         if news.kept:
             pending.output.kept = pending.output.kept or KeptSets()
             pending.output.kept.extend(news.kept)
+        if news.ids and pending.on_tokens:
+            pending.on_tokens(pending.output.ids)
         if news.error:
             pending.done.set_exception(InfrastructureError(f"the engine refused a request: {news.error}"))
         elif news.behind:

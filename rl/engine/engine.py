@@ -54,7 +54,7 @@ class _Outbox:
     """The outputs that one client has not collected yet."""
 
     outputs: dict[str, Output]
-    has_final: bool = False
+    is_due: bool = False
     routes: dict[str, list[np.ndarray]] = field(default_factory=dict)
     """Each request's, in the pieces that its tokens brought."""
 
@@ -103,9 +103,9 @@ class Engine:
         self._on_thread(lambda: self._remove([name for name in requests if name in self._running]))
 
     def collect(self, client: str, wait_s: float) -> list[Output]:
-        """The client's new tokens, as soon as one of its requests ends or `wait_s` has passed."""
+        """The client's new tokens, as soon as a request ends, one that streams has any, or `wait_s` has passed."""
         with self._delivery:
-            self._delivery.wait_for(lambda: self._failure or self._outboxes[client].has_final, wait_s)
+            self._delivery.wait_for(lambda: self._failure or self._outboxes[client].is_due, wait_s)
             self._require_healthy()
             outbox = self._outboxes.pop(client)
         return outbox.contents()
@@ -289,7 +289,7 @@ class Engine:
     def _refuse(self, client: str, output: Output) -> None:
         with self._delivery:
             self._outboxes[client].outputs[output.id] = output
-            self._finalise(client)
+            self._wake(client)
 
     def _score(self, ids: list[int]) -> Future[list[float]]:
         self._scores = self._backend.score(ids)
@@ -317,8 +317,8 @@ class Engine:
             output.kept = output.kept or KeptSets()
             output.kept.append(token.kept.tobytes())
         output.finish_reason = self._finish_reason(running)
-        if output.finish_reason:
-            self._finalise(running.client)
+        if output.finish_reason or running.request.streams:
+            self._wake(running.client)
         return output.finish_reason is not None
 
     def _record_routes(self, running: _Running, routes: np.ndarray) -> None:
@@ -348,9 +348,9 @@ class Engine:
         outputs = self._outboxes[client].outputs
         return outputs.get(request) or outputs.setdefault(request, Output(request))
 
-    def _finalise(self, client: str) -> None:
-        if not self._outboxes[client].has_final:
-            self._outboxes[client].has_final = True
+    def _wake(self, client: str) -> None:
+        if not self._outboxes[client].is_due:
+            self._outboxes[client].is_due = True
             self._delivery.notify_all()
 
     def _remove(self, requests: list[str]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rl.core.errors import EngineLost
 from rl.core.types import derive_seed
-from rl.engine.client import EngineClient, EngineLink
+from rl.engine.client import EngineClient, EngineLink, OnTokens
 from rl.engine.protocol import Output, Request, Sampling
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,13 @@ class FailoverClient:
         self._clients |= {name: EngineClient(links[name], self._owner) for name in links.keys() - self._clients.keys()}
 
     async def generate(
-        self, context: list[int], sampling: Sampling, seed: int, route: Route = _ANYWHERE, routes_from: int = 0
+        self,
+        context: list[int],
+        sampling: Sampling,
+        seed: int,
+        route: Route = _ANYWHERE,
+        routes_from: int = 0,
+        on_tokens: OnTokens | None = None,
     ) -> Output:
         """While there is no engine it waits, under the deadline of the episode or the grader that called."""
         output = Output("")
@@ -61,7 +67,7 @@ class FailoverClient:
                     continue
                 name = max(others, key=lambda other: derive_seed(other, route.group or seed))
             try:
-                return await self._clients[name].extend(output, request)
+                return await self._clients[name].extend(output, request, on_tokens)
             except EngineLost as error:
                 log.info("A generation leaves %s after %d tokens: %s", name, len(output.ids), error)
                 failed.add(name)

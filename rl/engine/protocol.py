@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from rl.core.kept_sets import NUCLEUS_LIMIT, KeptSets
+from rl.core.kept_sets import MAX_TOP_K, NUCLEUS_LIMIT, KeptSets
 from rl.models.files import ModelFiles
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Sampling:
     reading: Reading | None = None
     records_kept: bool = False
     """Whether the output tells which tokens top-p and top-k kept. It needs a `top_k`, which bounds their number."""
+    grammar: str | None = None
+    """In llguidance's Lark. Only tokens that it allows are drawn."""
 
     @classmethod
     def for_training(cls, config: "RolloutConfig", step: int = 0, steps: int | None = None) -> "Sampling":
@@ -59,6 +61,16 @@ class Sampling:
         stops = (*self.stop, *filter(None, extra))
         return Sampling(max_new_tokens, self.temperature, self.top_p, self.top_k, stops, records_kept=self.records_kept)
 
+    def constrained(self, grammar: str) -> "Sampling":
+        """The learner must renormalise over the allowed tokens, so they are recorded as kept sets.
+
+        Inside a string a grammar allows nearly the whole vocabulary, so only the likeliest are kept, as under top-p.
+        """
+        if not self.temperature:
+            return replace(self, grammar=grammar)
+        top_k = min(self.top_k, MAX_TOP_K) if self.top_k > 0 else NUCLEUS_LIMIT
+        return replace(self, grammar=grammar, top_k=top_k, records_kept=True)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -75,6 +87,8 @@ class Request:
     """In a deterministic run, requests that were submitted together and have the same one form a batch."""
     routes_from: int = 0
     """How many leading positions the caller needs no routes for, because it has them already."""
+    streams: bool = False
+    """Whether the client is woken for each token, and not only for the last."""
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl.core.logits import float32_logits
+from rl.engine.grammars import Grammars, advance, only_allowed
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
 from rl.engine.transformers_attention import use_grouped_decoding
 from rl.engine.transformers_prefill import can_share_prefix, forward, left_padded, prefill_shared
@@ -31,6 +32,8 @@ class _Sequence:
 
     request: Request
     random: torch.Generator
+    matcher: Any
+    """Its place in its grammar, if it has one."""
     ids: list[int] = field(default_factory=list)
     routes: np.ndarray | None = None
     """Those of the positions that its last pass computed."""
@@ -38,6 +41,15 @@ class _Sequence:
     @property
     def reach(self) -> int:
         return len(self.request.context) + self.request.sampling.max_new_tokens
+
+    def draw(self, logits: Tensor) -> "_Drawn":
+        allowed = only_allowed(logits, self.matcher) if self.matcher else logits
+        return _sample(allowed, self.request.sampling, self.random)
+
+    def append(self, token: int) -> None:
+        self.ids.append(token)
+        if self.matcher:
+            advance(self.matcher, [token])
 
 
 class _Drawn(NamedTuple):
@@ -81,11 +93,13 @@ class TransformersBackend:
         self._parameters = streamed_tensors(self._model)
         self._recorder = RouteRecorder(self._model) if spec.records_routes else None
         self._shares_prefix = can_share_prefix(self._model) and not self._recorder  # That needs a single pass.
+        self._grammars = Grammars(spec.model)
         self._waiting: list[_Sequence] = []
         self._cohorts: list[_Cohort] = []
 
     def add(self, request: Request, salt: str) -> None:
-        self._waiting.append(_Sequence(request, torch.Generator(self._device).manual_seed(request.seed)))
+        matcher = self._grammars.matcher(request) if request.sampling.grammar else None
+        self._waiting.append(_Sequence(request, torch.Generator(self._device).manual_seed(request.seed), matcher))
 
     @torch.no_grad()
     def score(self, ids: list[int]) -> Future[list[float]]:
@@ -102,13 +116,13 @@ class TransformersBackend:
             logits.append(self._prefill(admitted))
         sequences = [sequence for cohort in self._cohorts for sequence in cohort.sequences]
         rows = [row for of_cohort in logits for row in of_cohort]
-        drawn = [_sample(row, s.request.sampling, s.random) for s, row in zip(sequences, rows, strict=True)]
+        drawn = [sequence.draw(row) for sequence, row in zip(sequences, rows, strict=True)]
         if not drawn:
             return []
         ids = torch.cat([one.token for one in drawn]).tolist()  # One wait for the device.
         logprobs = torch.cat([one.logprob for one in drawn]).tolist()
         for sequence, token in zip(sequences, ids, strict=True):
-            sequence.ids.append(token)
+            sequence.append(token)
         return [
             Token(s.request.id, s.ids[-1], logprob, s.routes, _kept_set(one.candidates))
             for s, logprob, one in zip(sequences, logprobs, drawn, strict=True)

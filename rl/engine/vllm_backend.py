@@ -16,7 +16,9 @@ import torch
 
 from rl.core.errors import RunError, TransferFault, describe
 from rl.engine import vllm_cpu
+from rl.engine.grammars import Grammars
 from rl.engine.protocol import EngineSpec, Request, Token
+from rl.engine.vllm_grammars import GrammarBackend
 from rl.engine.vllm_kept_sets import MAX_LOGPROBS, KeptSetReader
 from rl.models.families import family_of
 from rl.models.files import ModelFiles, heads_of
@@ -185,6 +187,7 @@ class VllmBackend:
         # Requests go straight to vLLM's core. The layer above it would build several objects for every token.
         self._client, self._core = self._llm.engine_core, self._llm.engine_core.engine_core
         self._stop_ids = stop_ids
+        self._grammars = GrammarBackend(Grammars(spec.model), self._core.structured_output_manager)
         self._merged_lora = spec.lora if _merges_adapter(spec) else None
         self._adapter_config = None
         if spec.lora and not self._merged_lora:
@@ -228,22 +231,25 @@ class VllmBackend:
             routed_experts_prompt_start=routes_from,
         )
         self._next_routes[request.id] = routes_from, len(request.context)
-        self._aliases[request.id] = self._submit(request.id, request.context, parameters, salt)
+        processed = self._processed(request.id, request.context, parameters, salt)
+        if sampling.grammar:
+            self._grammars.constrain(processed.sampling_params, request)
+        self._client.add_request(processed)
+        self._aliases[request.id] = processed.request_id
 
     def score(self, ids: list[int]) -> Future[list[float]]:
         from vllm.sampling_params import SamplingParams
 
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        alias = self._submit("score", ids, parameters, f"score-{next(self._serial)}")
-        return self._scoring.setdefault(alias, Future())
+        processed = self._processed("score", ids, parameters, f"score-{next(self._serial)}")
+        self._client.add_request(processed)
+        return self._scoring.setdefault(processed.request_id, Future())
 
-    def _submit(self, name: str, ids: list[int], parameters: Any, salt: str) -> str:
+    def _processed(self, name: str, ids: list[int], parameters: Any, salt: str) -> Any:
+        """A request as vLLM's core takes it."""
         alias, prompt = f"{next(self._serial)}/{name}", {"type": "token", "prompt_token_ids": ids, "cache_salt": salt}
         tasks = self._llm.get_supported_tasks()
-        self._client.add_request(
-            self._llm.input_processor.process_inputs(alias, prompt, parameters, tasks, lora_request=self._adapter)
-        )
-        return alias
+        return self._llm.input_processor.process_inputs(alias, prompt, parameters, tasks, lora_request=self._adapter)
 
     def step(self) -> list[Token]:
         tokens = []

@@ -4,18 +4,24 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rl.config.chat import ChatConfig
 from rl.core.errors import UserError
 from rl.core.tool_calls import Schema
 from rl.core.types import Message, Reply
+from rl.models.chat import samples
 from rl.models.chat.replies import Exchange, ReplyWriter
 from rl.models.chat.template import ChatTemplate
 from rl.models.files import ModelFiles
 from rl.models.parsers import candidate_parsers
 from rl.models.parsing.builtin import BuiltinParser
+from rl.models.parsing.channels import segments_of
 from rl.models.round_trip import RoundTrip, choose_parser
 from rl.models.turns import find_turn_ends
+
+if TYPE_CHECKING:
+    from rl.models.grammar import GrammarWriter
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,17 @@ class Renderer:
     def round_trip(self) -> RoundTrip:
         parsers = candidate_parsers(self._config.parser, self.template, self.writer)
         return choose_parser(parsers, self._as_sampled, self.template.dialect)
+
+    @functools.cached_property
+    def grammars(self) -> "GrammarWriter":
+        from rl.models.grammar import GrammarWriter
+
+        return GrammarWriter(self)
+
+    @functools.cached_property
+    def writes_segments(self) -> bool:
+        """Whether a reply is a series of messages with headers, as gpt-oss's is."""
+        return self.has_template and segments_of(self.template.reply_alone(samples.reply(samples.ANSWER))) is not None
 
     def _as_sampled(self, messages: list[Message], tools: list[Schema] | None) -> Iterator[Exchange]:
         for context, reply in self.writer.exchanges(messages, tools):

@@ -6,16 +6,19 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rl.core.errors import ContextOverflow
+from rl.core.forms import ReplyForm
 from rl.core.prefixes import Entry, PrefixStore
 from rl.core.transcript import NO_ROUTES, Sample, Transcript
 from rl.core.types import Call, Message, Reply, derive_seed
 from rl.engine.protocol import Output, Sampling
 from rl.models.chat.messages import meaning
+from rl.models.drafts import Draft
 from rl.models.rendering import Rendered, Renderer
+from rl.rollout.listener import Listener
 
 T = TypeVar("T")
 Generate = Callable[..., Awaitable[Output]]
-"""Takes a context's ids, a `Sampling` and a seed. One that gives routes also takes `routes_from`."""
+"""Takes a context's ids, a `Sampling` and a seed. It may also get `routes_from` and `on_tokens`."""
 _LONGEST_TOKEN = 64  # Characters, on average. Tokenizing megabytes would hold up every other episode.
 
 
@@ -24,6 +27,15 @@ class _Context(NamedTuple):
 
     ids: list[int]
     entry: Entry
+
+
+class _Prompt(NamedTuple):
+    """What a call asks, as the template writes it. `said` and `written` are the entries of its messages and text."""
+
+    said: Entry
+    text: str
+    written: Entry
+    context: _Context
 
 
 class _Exchange(NamedTuple):
@@ -74,36 +86,31 @@ class RecordingPolicy:
         max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
         train: bool = True,
+        form: ReplyForm | None = None,
+        listener: Listener | None = None,
     ) -> Reply:
+        """See `Policy`. `form` and `listener` are for the gateway."""
         if not isinstance(messages, list | tuple) or not messages:
             raise TypeError('policy.chat takes a list of messages, such as [{"role": "user", "content": "Hi"}]')
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ValueError(f"policy.chat needs max_new_tokens of 1 or more, not {max_new_tokens}")
-        messages = list(messages)
-        said = _copy(self._transcript.messages.entry_for(messages))
         offered = self._offer(tools)
-        if len(str(said.tail)) + len(str(tools)) > _LONGEST_TOKEN * self._max_seq_len:
-            size = len(str(messages)) + len(str(tools))
-            raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
-        self._renderer.require_readable(calls=bool(tools))
-        context_text = self._renderer.text(messages, tools) if self._exchanges else self._opening(messages, tools).text
-        self._decode_replies()
-        matches = self._texts.matches(context_text)
-        written = self._texts.entry_for(context_text, matches)
-        context = self._context(messages, tools, context_text, matches)
+        said, context_text, written, context = self._prompt(list(messages), tools)
         room = self._max_seq_len - len(context.ids)
         if room < 1:
             raise ContextOverflow(
                 f"the context has {len(context.ids)} tokens, and rollout.max_seq_len is {self._max_seq_len}"
             )
         sampling = self._sampling.narrowed(min(max_new_tokens or self.max_new_tokens, room), stop)
+        if form:
+            sampling = sampling.constrained(self._renderer.grammars.grammar(form, tools, context_text))
         if not train:
             sampling = sampling.untrained()
+        if listener:
+            listener.draft = Draft(self._renderer, context_text, len(context.ids), tools, sampling.stop)
         index = len(self._calls)
         self._calls.append(None)
-        known_routes = self._known_routes(context)
-        options = {"routes_from": known_routes} if known_routes else {}
-        output = await self._generate(context.ids, sampling, derive_seed(self._seed, index), **options)
+        output = await self._sample(context, sampling, derive_seed(self._seed, index), listener)
         assert output.finish_reason is not None
         text = self._renderer.reply_text(output.ids, sampling.stop)
         counts = len(context.ids), len(output.ids)
@@ -115,6 +122,32 @@ class RecordingPolicy:
         self._undecoded.append((written, output.ids))
         self._latest_ids = context.ids, output.ids
         return reply
+
+    def count_tokens(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> int:
+        """The size of the context that `chat` would sample from."""
+        return len(self._prompt(list(messages), tools).context.ids)
+
+    def _prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> _Prompt:
+        said = _copy(self._transcript.messages.entry_for(messages))
+        if len(str(said.tail)) + len(str(tools)) > _LONGEST_TOKEN * self._max_seq_len:
+            size = len(str(messages)) + len(str(tools))
+            raise ContextOverflow(f"the context has {size} characters, and rollout.max_seq_len is {self._max_seq_len}")
+        self._renderer.require_readable(calls=bool(tools))
+        text = self._renderer.text(messages, tools) if self._exchanges else self._opening(messages, tools).text
+        self._decode_replies()
+        matches = self._texts.matches(text)
+        return _Prompt(said, text, self._texts.entry_for(text, matches), self._context(messages, tools, text, matches))
+
+    async def _sample(self, context: _Context, sampling: Sampling, seed: int, listener: Listener | None) -> Output:
+        options: dict[str, Any] = {}
+        if known_routes := self._known_routes(context):
+            options["routes_from"] = known_routes
+        if listener and listener.changed:
+            options["on_tokens"] = listener.hear
+        output = await self._generate(context.ids, sampling, seed, **options)
+        if listener:
+            listener.hear(output.ids)
+        return output
 
     def _decode_replies(self) -> None:
         """Completes `_texts`. Only a later call needs that, and most episodes have none."""

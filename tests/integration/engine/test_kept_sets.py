@@ -1,24 +1,28 @@
-"""Top-p and top-k on both engines: the sets that they record, and the learner's agreement with them."""
+"""Top-p, top-k and grammars on both engines: the sets that they record, and the learner's agreement with them."""
 
 import asyncio
 import dataclasses
+import json
 from types import SimpleNamespace
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
 
 from rl.config.rollout import RolloutConfig
 from rl.core.errors import InfrastructureError
+from rl.core.forms import ReplyForm
 from rl.core.kept_sets import NUCLEUS_LIMIT
 from rl.core.sequences import Path
 from rl.engine.client import EngineClient
 from rl.engine.engine import Engine
 from rl.engine.failover import Route
-from rl.engine.protocol import EngineSpec, Sampling
+from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.engine.vllm_kept_sets import KeptSetReader
 from rl.learner.scorer import Scorer
 from rl.models.files import ModelFiles
+from rl.models.rendering import Renderer
 from tests import DEVICE
 from tests.integration.engine import test_failover
 from tests.integration.engine.test_engine import BACKENDS, TOLERANCE, prompt
@@ -30,6 +34,12 @@ pytestmark = pytest.mark.gpu
 engines = test_failover.engines
 VOCABULARY = 2048  # More than a nucleus may hold.
 CONTEXTS = [prompt(length, length) for length in (1, 7, 40)]
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"enum": [1, 20, 300]}, "s": {"type": "string", "maxLength": 6}},
+    "required": ["n", "s"],
+    "additionalProperties": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +120,43 @@ def test_an_untrained_reply_is_drawn_alike_and_records_nothing(engine):
     assert trained.kept and untrained == dataclasses.replace(trained, kept=None)
     with pytest.raises(InfrastructureError, match="need a top_k"):
         generate(engine, [(CONTEXTS[1], dataclasses.replace(sampling, top_k=0))])
+
+
+@pytest.mark.parametrize("keys", [{}, {"temperature": 1.4, "top_p": 0.9}, {"top_k": 5}])
+def test_a_grammar_is_obeyed_and_the_learner_renormalises_as_the_engine_did(engine, folder, keys):
+    model, renderer = models.load(folder), Renderer(ModelFiles(str(folder)))
+    free = dataclasses.replace(training(**keys), max_new_tokens=60)
+    grammar = renderer.grammars.grammar(ReplyForm(SCHEMA), None, "")
+    asked = [(context, free.constrained(grammar)) for context in CONTEXTS * 2]
+    *outputs, greedy, beside = generate(
+        engine, [*asked, (CONTEXTS[1], Sampling(60, 0.0).constrained(grammar)), (CONTEXTS[1], free)]
+    )
+    for output in (*outputs, greedy):
+        assert output.finish_reason == "stop"
+        jsonschema.validate(json.loads(renderer.reply_text(output.ids)), SCHEMA)
+    for (context, _), output in zip(asked, outputs, strict=True):
+        assert learners_gap(model, context, output, free.temperature) < TOLERANCE
+        assert learners_gap(model, context, dataclasses.replace(output, kept=None), free.temperature) > 1
+    assert len({tuple(output.ids) for output in outputs}) > 1 and not renderer.decode(beside.ids).startswith("{")
+
+
+def test_a_grammar_goes_on_where_another_engine_left_it(engine, folder):
+    renderer = Renderer(ModelFiles(str(folder)))
+    sampling = Sampling(60).constrained(renderer.grammars.grammar(ReplyForm(SCHEMA), None, ""))
+    begun = renderer.tokenizer.encode('{"n": 3', add_special_tokens=False)
+
+    async def finish():
+        request = Request("", CONTEXTS[1] + begun, sampling, 0, sampled=len(begun))
+        return await EngineClient(Link(engine)).extend(Output(""), request)
+
+    assert json.loads(renderer.reply_text(begun + asyncio.run(finish()).ids))["n"] == 300
+
+
+def test_a_request_that_streams_wakes_its_client_before_it_ends(engine):
+    engine.submit("reader", [Request("streamed", CONTEXTS[0], Sampling(120, 0.0), 0, streams=True)])
+    (first,) = engine.collect("reader", 60)
+    engine.forget("reader")
+    assert first.ids and not first.finish_reason
 
 
 def test_a_set_stays_bounded_when_every_logit_ties(engine, folder, publisher):

@@ -31,7 +31,7 @@ def letter_by_letter(renderer, text):
 def scripted(renderer, *texts, ending=(models.EOS,), seen=None):
     replies = iter(texts)
 
-    async def generate(context, sampling, seed):
+    async def generate(context, sampling, seed, on_tokens=None):
         if seen is not None:
             seen.append((context, sampling, seed))
         ids = [*letter_by_letter(renderer, next(replies)), *ending]
