@@ -1,1 +1,1 @@
-"""An OpenAI-compatible endpoint through which an outside harness calls the policy."""
+"""OpenAI's and Anthropic's APIs, through which an outside harness calls the policy."""

@@ -1,41 +1,24 @@
-"""OpenAI's chat completions on the wire: requests, replies, streams and errors."""
+"""OpenAI's Chat Completions API."""
 
-import json
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-import pydantic
-import xxhash
-from pydantic import BaseModel, BeforeValidator, Field
+from openai.types import CompletionUsage
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from rl.core.tool_calls import ToolCall
-from rl.core.types import Message, Reply
-
-
-class Refusal(Exception):
-    """An answer in the form of OpenAI's errors."""
-
-    def __init__(self, status: int, code: str, message: str, retry_s: int | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.retry_s = status, code, retry_s
-
-    def to_json(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
-
-
-def _text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text is supported")
-    return "".join(part["text"] for part in content)
+from rl.core.types import Message
+from rl.rollout.gateway import openai_fields, wire
+from rl.rollout.gateway.refusal import Refusal
+from rl.rollout.gateway.request import Answer, ModelRequest
+from rl.rollout.gateway.wire import Event, Json, Part
 
 
 class _Function(BaseModel):
     name: str
-    arguments: pydantic.Json[dict[str, Any]] | dict[str, Any] | Literal[""] = ""
+    arguments: wire.Arguments = ""
 
 
 class _Call(BaseModel):
@@ -45,10 +28,8 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
-    reasoning_content: str | None = Field(
-        None, validation_alias=pydantic.AliasChoices("reasoning_content", "reasoning")
-    )
+    content: wire.Text = ""
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[_Call] | None = None
@@ -60,91 +41,97 @@ class _Message(BaseModel):
         return message | {"role": role} | ({"tool_calls": calls} if calls else {})
 
 
-class _Parameters(BaseModel, extra="allow"):
-    properties: dict[str, dict[str, Any] | bool] = {}
+class ChatBody(wire.Body):
+    """`POST /v1/chat/completions`."""
 
-
-class _Offered(BaseModel):
-    name: str
-    parameters: _Parameters | None = None
-
-
-class _Tool(BaseModel):
-    function: _Offered
-
-
-def _schema(tool: Any) -> Any:
-    _Tool.model_validate(tool)
-    return tool
-
-
-class ChatRequest(BaseModel):
-    """The fields that count. Sampling settings are the recipe's, so others are ignored."""
-
-    model: str = "policy"
     messages: list[_Message] = Field(min_length=1)
-    tools: list[Annotated[dict[str, Any], BeforeValidator(_schema)]] | None = None
-    tool_choice: Any = None
-    max_tokens: pydantic.PositiveInt | None = None
-    max_completion_tokens: pydantic.PositiveInt | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=200)]],
-        Field(max_length=16),
-        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or []),
-    ] = []
+    tools: list[openai_fields.Function] | None = None
+    tool_choice: openai_fields.Choice = None
+    parallel_tool_calls: bool | None = None
+    response_format: openai_fields.Format | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: wire.Stops = []
     n: Annotated[int, Field(ge=1, le=16)] | None = None
     stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
+    stream_options: Json | None = None
+    store: bool | None = None
+
+    def request(self) -> ModelRequest:
+        return ModelRequest(
+            messages=[message.plain() for message in self.messages],
+            tools=[function.tool for function in self.tools or ()],
+            choice=openai_fields.tool_choice(self.tool_choice),
+            parallel_calls=self.parallel_tool_calls is not False,
+            schema=self.response_format.json_schema if self.response_format else None,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=self.stop,
+            replies=self.n or 1,
+            stream=bool(self.stream),
+            store=self.store is not False,
+        )
+
+    def writer(self, serial: str) -> wire.Writer:
+        return _Writer(self.response_id(serial), self)
+
+    @staticmethod
+    def response_id(serial: str) -> str:
+        return f"chatcmpl-{serial}"
 
 
-def read(model: type[Any], body: bytes) -> Any:
-    try:
-        return model.model_validate_json(body)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"])) or "The body"
-        raise Refusal(400, "invalid_request", f"{place}: {fault['msg']}") from error
+class _Writer(wire.Writer):
+    def __init__(self, name: str, body: ChatBody) -> None:
+        self._body = body
+        self._identity = {"id": name, "created": int(time.time()), "model": body.model}
+        self._answers: list[Answer] = []
+
+    def begin(self, context_tokens: int) -> Iterator[Event]:
+        for choice in range(self._body.n or 1):
+            yield self._delta(choice, {"role": "assistant"})
+
+    def add(self, choice: int, part: Part, text: str) -> Iterator[Event]:
+        yield self._delta(choice, {"reasoning_content" if part == "reasoning" else "content": text})
+
+    def end(self, answers: list[Answer]) -> Iterator[Event]:
+        self._answers = answers
+        for choice, answer in enumerate(answers):
+            for index, call in enumerate(answer.calls):
+                yield self._delta(choice, {"tool_calls": [{"index": index, **call.to_json()}]})
+            is_empty = not (answer.content or answer.calls)  # Clients would make that None, and not "".
+            yield self._delta(choice, {"content": ""} if is_empty else {}, _finish_reason(answer))
+        if (self._body.stream_options or {}).get("include_usage"):
+            yield self._chunk(choices=[], usage=self._usage())
+        yield "[DONE]"
+
+    def fail(self, refusal: Refusal) -> Iterator[Event]:
+        yield openai_fields.error_body(refusal)
+
+    def whole(self) -> ChatCompletion:
+        choices = [
+            {"index": index, "message": _message(answer), "finish_reason": _finish_reason(answer), "logprobs": None}
+            for index, answer in enumerate(self._answers)
+        ]
+        fields = {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+        return ChatCompletion.model_validate(self._head() | fields)
+
+    def _head(self) -> Json:
+        return self._identity | ({"system_fingerprint": self.fingerprint} if self.fingerprint else {})
+
+    def _chunk(self, **fields: Any) -> ChatCompletionChunk:
+        return ChatCompletionChunk.model_validate(self._head() | {"object": "chat.completion.chunk"} | fields)
+
+    def _delta(self, choice: int, delta: Json, finish_reason: str | None = None) -> ChatCompletionChunk:
+        return self._chunk(choices=[{"index": choice, "delta": delta, "finish_reason": finish_reason}])
+
+    def _usage(self) -> CompletionUsage:
+        context = self._answers[0].reply.context_tokens
+        sampled = sum(answer.reply.sampled_tokens for answer in self._answers)
+        return CompletionUsage(prompt_tokens=context, completion_tokens=sampled, total_tokens=context + sampled)
 
 
-def completion(name: str, request: ChatRequest, replies: list[Reply]) -> dict[str, Any]:
-    sampled, context = sum(reply.sampled_tokens for reply in replies), replies[0].context_tokens
-    return {
-        "id": name,
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": request.model,
-        "choices": [_choice(index, reply) for index, reply in enumerate(replies)],
-        "usage": {"prompt_tokens": context, "completion_tokens": sampled, "total_tokens": context + sampled},
-    }
+def _message(answer: Answer) -> Message:
+    return answer.message | {"content": None} if answer.calls and not answer.content else answer.message
 
 
-def _choice(index: int, reply: Reply) -> dict[str, Any]:
-    message = reply.message
-    if "tool_calls" in message:
-        message["content"] = message["content"] or None
-        for call in message["tool_calls"]:
-            if call["id"] not in reply.text:  # Harnesses expect a call that is repeated to have a new id.
-                call["id"] = xxhash.xxh64_hexdigest(call["id"].encode(), reply.context_tokens)[:9]
-    else:
-        message["content"] = reply.completion
-        message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-    reason = "tool_calls" if "tool_calls" in message and not reply.truncated else reply.finish_reason
-    return {"index": index, "message": message, "finish_reason": reason, "logprobs": None}
-
-
-def events(whole: dict[str, Any], request: ChatRequest) -> Iterator[str]:
-    """A completion as server-sent events."""
-    head = {key: value for key, value in whole.items() if key not in ("choices", "usage")} | {
-        "object": "chat.completion.chunk"
-    }
-    chunks = []
-    for choice in whole["choices"]:
-        message = dict(choice["message"])
-        calls = [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.pop("tool_calls", ()))]
-        for delta in (message, *calls, {}):
-            reason = None if delta else choice["finish_reason"]
-            chunks.append(head | {"choices": [{"index": choice["index"], "delta": delta, "finish_reason": reason}]})
-    if (request.stream_options or {}).get("include_usage"):
-        chunks.append(head | {"choices": [], "usage": whole["usage"]})
-    for data in (*map(json.dumps, chunks), "[DONE]"):
-        yield f"data: {data}\n\n"
+def _finish_reason(answer: Answer) -> str:
+    return "tool_calls" if answer.calls and not answer.reply.truncated else answer.reply.finish_reason

@@ -1,6 +1,7 @@
 """One server for all of a worker's episodes. A request's key says whose policy answers it."""
 
 import asyncio
+import functools
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,15 @@ from aiohttp import web
 
 from rl.core.api import Policy
 from rl.core.errors import INFRASTRUCTURE, EngineLost
-from rl.rollout.gateway import server
-from rl.rollout.gateway.chat_completions import ChatRequest, Refusal
+from rl.core.types import Message
+from rl.rollout.gateway import server, wire
+from rl.rollout.gateway.messages import MessagesBody
+from rl.rollout.gateway.refusal import Refusal
+from rl.rollout.gateway.request import Answer, ModelRequest
+from rl.rollout.gateway.responding import respond
+from rl.rollout.gateway.responses import ResponsesBody
+from rl.rollout.gateway.sampling import count_tokens, sample
+from rl.rollout.listener import Listener
 
 _MAX_BYTES = 16 << 20
 
@@ -26,6 +34,37 @@ class Connection:
     max_calls: int
     failure: Exception | None = None
     requests: set[asyncio.Task[Any]] = field(default_factory=set)
+    conversations: dict[str, list[Message]] = field(default_factory=dict)
+    """By the id of each response that a later one may continue. `max_calls` bounds them."""
+
+    def admit(self, request: ModelRequest) -> ModelRequest:
+        """Counts its calls, and gives it the conversation that it continues."""
+        if request.previous:
+            if request.previous not in self.conversations:
+                raise server.unknown_previous(request.previous, "It must be of this episode, and have been stored.")
+            request = request.continuing(self.conversations[request.previous])
+        if self.gateway.calls + request.replies > self.max_calls:
+            self.gateway.refused = "calls"
+            raise Refusal(400, "episode_limit", f"An episode may make {self.max_calls} calls.")
+        self.gateway.calls += request.replies
+        return request
+
+    async def answer(self, request: ModelRequest, kept_as: str | None, listeners: list[Listener]) -> list[Answer]:
+        try:
+            answers = await sample(self.policy, request, listeners)
+        except Refusal as refusal:
+            if refusal.code == "context_length_exceeded":
+                self.gateway.refused = "context"
+            raise
+        except (*INFRASTRUCTURE, EngineLost) as error:
+            self.failure = error
+            raise
+        self.gateway.refused = None
+        self.gateway.cut_off = any(answer.reply.truncated for answer in answers)
+        self.gateway.tokens += sum(answer.reply.context_tokens + answer.reply.sampled_tokens for answer in answers)
+        if kept_as:
+            self.conversations[kept_as] = [*request.messages[request.instructions :], answers[0].message]
+        return answers
 
 
 class GatewayRouter:
@@ -37,7 +76,7 @@ class GatewayRouter:
         self.task = asyncio.create_task(self._serve(listener))
 
     async def _serve(self, listener: socket.socket) -> None:
-        routes = [web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)]
+        routes = server.model_routes(self._answer, self._count, self._models)
         with listener:
             async with server.serving(listener, routes, _MAX_BYTES, 0.1):
                 await asyncio.Future()
@@ -52,35 +91,35 @@ class GatewayRouter:
             for request in connection.requests:
                 request.cancel()
 
-    def _connection(self, request: web.Request) -> Connection:
-        if not (connection := self._connections.get(server.key_of(request))):
+    def _connection(self, http: web.Request) -> Connection:
+        if not (connection := self._connections.get(server.key_of(http))):
             raise Refusal(401, "invalid_api_key", "This key is wrong, or its episode has ended.")
         return connection
 
-    async def _models(self, request: web.Request) -> web.Response:
-        return server.models(self._connection(request).gateway.model)
+    async def _read(self, kind: type[wire.M], http: web.Request) -> tuple[Connection, wire.M]:
+        self._connection(http)
+        body = await server.body_of(http, kind)
+        return self._connection(http), body  # The episode may have ended meanwhile.
 
-    async def _chat(self, request: web.Request) -> web.Response:
-        self._connection(request)
-        chat: ChatRequest = await server.body_of(request, ChatRequest)
-        connection = self._connection(request)  # The episode may have ended meanwhile.
-        gateway = connection.gateway
-        if gateway.calls + (chat.n or 1) > connection.max_calls:
-            gateway.refused = "calls"
-            raise Refusal(400, "episode_limit", f"An episode may make {connection.max_calls} calls.")
-        gateway.calls += chat.n or 1
-        name = f"chatcmpl-{gateway.calls}"
-        connection.requests.add(sampling := asyncio.create_task(server.sample(connection.policy, chat)))
+    async def _models(self, http: web.Request) -> web.Response:
+        return server.models(self._connection(http).gateway.model)
+
+    async def _count(self, http: web.Request) -> web.Response:
+        connection, body = await self._read(MessagesBody, http)
+        return web.json_response({"input_tokens": count_tokens(connection.policy, body.request())})
+
+    async def _answer(self, kind: type[wire.Body], http: web.Request) -> web.StreamResponse:
+        connection, body = await self._read(kind, http)
+        # Ids are counted, and not random, so that an episode that is replayed sends the same contexts.
+        serial = str(connection.gateway.calls + 1)
+        writer = body.writer(serial)
+        request = connection.admit(body.request())
+        kept_as = body.response_id(serial) if kind is ResponsesBody and request.store else None
+        responding = asyncio.create_task(
+            respond(http, request, writer, functools.partial(connection.answer, request, kept_as))
+        )
+        connection.requests.add(responding)
         try:
-            replies = await sampling
-        except Refusal as refusal:
-            gateway.refused = "context" if refusal.code == "context_length_exceeded" else gateway.refused
-            raise
-        except (*INFRASTRUCTURE, EngineLost) as error:
-            connection.failure = error
-            raise
+            return await responding
         finally:
-            connection.requests.discard(sampling)
-        gateway.refused = None
-        gateway.tokens += sum(reply.context_tokens + reply.sampled_tokens for reply in replies)
-        return server.respond(name, chat, replies)
+            connection.requests.discard(responding)

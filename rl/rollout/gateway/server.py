@@ -1,6 +1,7 @@
 """The HTTP side of the gateway. What stands behind a key is the caller's affair."""
 
 import asyncio
+import functools
 import hashlib
 import logging
 import socket
@@ -9,17 +10,30 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from aiohttp import web
-from jinja2 import TemplateError
 
-from rl.core.api import Policy, within_limit
-from rl.core.errors import ContextOverflow
-from rl.core.types import Reply
-from rl.rollout.gateway import chat_completions as wire
-from rl.rollout.gateway.chat_completions import ChatRequest, Refusal
+from rl.rollout.gateway import messages_writer, openai_fields, wire
+from rl.rollout.gateway.chat_completions import ChatBody
+from rl.rollout.gateway.messages import MessagesBody
+from rl.rollout.gateway.refusal import Refusal, internal_error
+from rl.rollout.gateway.responses import ResponsesBody
 
 log = logging.getLogger(__name__)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Answering = Callable[[type[wire.Body], web.Request], Awaitable[web.StreamResponse]]
 _BODY_S = 60
+# Anthropic's clients add /v1 to their base address, and OpenAI's expect it there. With both, one address suits all.
+_MESSAGES = ("/v1/messages", "/v1/v1/messages")
+
+
+def model_routes(answer: Answering, count: Handler, models: Handler) -> list[web.RouteDef]:
+    """The three APIs. `answer` is told how to read the body."""
+    bodies: dict[str, type[wire.Body]] = {"/v1/chat/completions": ChatBody, "/v1/responses": ResponsesBody}
+    bodies |= dict.fromkeys(_MESSAGES, MessagesBody)
+    return [
+        *(web.post(path, functools.partial(answer, body)) for path, body in bodies.items()),
+        *(web.post(f"{path}/count_tokens", count) for path in _MESSAGES),
+        web.get("/v1/models", models),
+    ]
 
 
 def digest(key: str) -> bytes:
@@ -28,11 +42,13 @@ def digest(key: str) -> bytes:
 
 
 def key_of(request: web.Request) -> bytes:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    return digest(key.strip() if scheme.lower() == "bearer" else "")
+    """Anthropic's clients have a header of their own."""
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    key = request.headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else "")
+    return digest(key.strip())
 
 
-async def body_of(request: web.Request, model: type[Any]) -> Any:
+async def body_of(request: web.Request, model: type[wire.M]) -> wire.M:
     try:
         if (request.content_length or 0) > request.client_max_size:
             raise web.HTTPRequestEntityTooLarge(request.client_max_size, request.content_length or 0)
@@ -42,25 +58,8 @@ async def body_of(request: web.Request, model: type[Any]) -> Any:
         raise Refusal(408, "timeout", f"The body did not arrive within {_BODY_S} s.") from error
 
 
-async def sample(policy: Policy, chat: ChatRequest) -> list[Reply]:
-    messages = [message.plain() for message in chat.messages]
-    tools = None if chat.tool_choice == "none" else chat.tools or None
-    limit = within_limit(policy, chat.max_completion_tokens or chat.max_tokens)
-    calls = (policy.chat(messages, tools=tools, max_new_tokens=limit, stop=chat.stop) for _ in range(chat.n or 1))
-    try:
-        return await asyncio.gather(*calls)
-    except ContextOverflow as error:
-        text = f"This model's maximum context length is exceeded: {error}. Please reduce the length of the messages."
-        raise Refusal(400, "context_length_exceeded", text) from error
-    except TemplateError as error:
-        raise Refusal(400, "invalid_request", f"The model's chat template refuses these messages: {error}") from error
-
-
-def respond(name: str, chat: ChatRequest, replies: list[Reply], **extra: Any) -> web.Response:
-    whole = wire.completion(name, chat, replies) | extra
-    if not chat.stream:
-        return web.json_response(whole)
-    return web.Response(text="".join(wire.events(whole, chat)), content_type="text/event-stream")
+def unknown_previous(name: str, reasons: str) -> Refusal:
+    return Refusal(400, "previous_response_not_found", f"previous_response_id: there is no {name[:100]}. {reasons}")
 
 
 def models(name: str) -> web.Response:
@@ -82,9 +81,12 @@ async def _as_errors(request: web.Request, handler: Handler) -> web.StreamRespon
         refusal = Refusal(error.status, error.reason.lower().replace(" ", "_"), text)
     except Exception:
         log.exception("A request failed")
-        refusal = Refusal(500, "internal_error", "The request failed. The server's log has the cause.")
+        if request.writer.output_size:  # A stream has begun, so all that can tell the client is a broken connection.
+            raise
+        refusal = internal_error()
+    api = messages_writer if request.path.startswith(_MESSAGES) else openai_fields
     headers = {"Retry-After": str(refusal.retry_s)} if refusal.retry_s else {}
-    return web.json_response(refusal.to_json(), status=refusal.status, headers=headers)
+    return web.json_response(api.error_body(refusal), status=refusal.status, headers=headers)
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible endpoint in front of one episode's policy."""
+"""An endpoint in front of one episode's policy."""
 
 import asyncio
 import secrets
@@ -27,9 +27,12 @@ class Gateway:
     """Of contexts and replies together."""
     refused: str | None = None
     """The limit that its last call ran into: `context` or `calls`."""
+    cut_off: bool = False
+    """Whether its last reply ran into the limit on tokens."""
 
     @property
     def base_url(self) -> str:
+        """For OpenAI's clients and Anthropic's alike."""
         return f"http://127.0.0.1:{self.port}/v1"
 
 

@@ -13,7 +13,7 @@ from rl.config.serving import ServeConfig
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError
 from rl.core.secrets import hide
-from rl.rollout.gateway.chat_completions import Refusal
+from rl.rollout.gateway.refusal import Refusal
 from rl.rollout.gateway.server import digest
 from rl.runs.folder import RunFolder
 
@@ -75,10 +75,13 @@ class Access:
         }
         self.in_hand = Counter[str]()
 
+    def grants(self, key: bytes, right: str) -> bool:
+        return (key, right) in self._buckets
+
     @contextmanager
     def admit(self, key: bytes, right: str) -> Iterator[None]:
-        if (key, right) not in self._buckets:
-            if any((key, other) in self._buckets for other in RIGHTS):
+        if not self.grants(key, right):
+            if any(self.grants(key, other) for other in RIGHTS):
                 raise Refusal(403, "insufficient_rights", f"This needs the {right} key.")
             raise Refusal(401, "invalid_api_key", f"Send the {right} key, as `Authorization: Bearer KEY`.")
         if self.in_hand[right] >= (most := self._config.max_concurrent):

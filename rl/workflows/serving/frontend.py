@@ -1,45 +1,30 @@
 """The routes of `rl serve`."""
 
 import asyncio
-import json
 import logging
-import secrets
 import sqlite3
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from rl.config.rollout import RolloutConfig
-from rl.config.serving import ServeConfig
 from rl.core.concurrency import to_the_end
-from rl.core.errors import EngineLost, UserError
-from rl.core.types import kept_sets_of, with_kept_sets
-from rl.engine.protocol import Sampling
+from rl.core.errors import UserError
 from rl.rollout.gateway import server
-from rl.rollout.gateway.chat_completions import ChatRequest, Refusal
+from rl.rollout.gateway.refusal import Refusal
 from rl.workflows.serving.access import Access
+from rl.workflows.serving.completions import Completions
 from rl.workflows.serving.metrics import ServeMetrics
 from rl.workflows.serving.releases import Releases
 from rl.workflows.serving.servers import Servers
-from rl.workflows.serving.store import Store, Stored
+from rl.workflows.serving.store import Store
 from rl.workflows.serving.verdict import means
 
 log = logging.getLogger(__name__)
 
-_MODEL = "policy"
 _LARGEST_REWARD = 1e6
-_METADATA_BYTES = 16 << 10
 _UNKNOWN = "No reply with this id is stored. It may have asked not to be, or have passed the limits of retention."
-
-
-class _Chat(ChatRequest):
-    store: bool | None = None
-    metadata: dict[str, Any] | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
 class _Feedback(BaseModel, extra="forbid"):
@@ -55,8 +40,7 @@ class _Rollback(BaseModel, extra="forbid"):
 class Frontend:
     """The server's HTTP routes."""
 
-    config: ServeConfig
-    rollout: RolloutConfig
+    completions: Completions
     access: Access
     store: Store
     servers: Servers
@@ -65,15 +49,22 @@ class Frontend:
     learning_error: str | None = None
 
     def routes(self) -> list[web.RouteDef]:
+        of_model = server.model_routes(self.completions.answer, self.completions.count, self.completions.models)
         return [
             web.get("/health", self._health),
-            web.get("/v1/models", self._needing("chat", self._models)),
-            web.post("/v1/chat/completions", self._needing("chat", self._chat)),
+            *(web.route(route.method, route.path, self._for_users(route.handler)) for route in of_model),
             web.post("/v1/feedback", self._needing("feedback", self._feedback)),
             web.get("/v1/feedback/{id}", self._needing("feedback", self._feedback_status)),
             web.get("/v1/admin/status", self._needing("admin", self._status)),
             web.post("/v1/admin/rollback", self._needing("admin", self._roll_back)),
         ]
+
+    def _for_users(self, handler: Any) -> server.Handler:
+        async def when_ready(request: web.Request) -> web.StreamResponse:
+            self._require_ready()
+            return await handler(request)
+
+        return self._needing("chat", when_ready)
 
     def _needing(self, right: str, handler: server.Handler) -> server.Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
@@ -107,49 +98,6 @@ class Frontend:
         if not self.servers.engines.in_service:
             raise Refusal(503, "restarting", "An engine is being replaced. Requests wait for it.", 5)
         return web.json_response({"status": "ok"})
-
-    async def _models(self, request: web.Request) -> web.Response:
-        self._require_ready()
-        return server.models(_MODEL)
-
-    async def _chat(self, request: web.Request) -> web.Response:
-        began = time.monotonic()
-        chat: _Chat = await server.body_of(request, _Chat)
-        self._require_ready()
-        if (chat.n or 1) > 1:
-            raise Refusal(400, "invalid_request", "n: feedback is for a reply's id, so send a request for each.")
-        if len(json.dumps(chat.metadata)) > _METADATA_BYTES:
-            raise Refusal(413, "metadata_too_large", f"metadata may have at most {_METADATA_BYTES:,} bytes.")
-        policy, timeout_s = self.servers.policy(self._sampling(chat)), self.config.timeout_s
-        try:
-            async with asyncio.timeout(timeout_s):
-                replies = await server.sample(policy, chat)
-        except TimeoutError as error:
-            raise Refusal(504, "timeout", f"The reply was not complete within {timeout_s:g} s.") from error
-        except EngineLost as error:  # Not a status that clients retry, since the request may be the cause.
-            raise Refusal(422, "engine_lost", "Two engines failed while they had this request.") from error
-        call, name = self.servers.by_step(policy.calls[0]), f"chatcmpl-{secrets.token_hex(16)}"
-        if chat.store is not False:
-            call = with_kept_sets(call, kept_sets_of(policy.calls[0]))
-            try:
-                await self.store.add(Stored(name, call.versions[0], call, chat.metadata or {}))
-            except sqlite3.Error:  # A full disk must not cost users their replies.
-                log.exception("A reply could not be stored")
-                self.metrics.unstored.inc()
-        self.metrics.duration.observe(time.monotonic() - began)
-        return server.respond(name, chat, replies, system_fingerprint=f"step-{call.versions[-1]}")
-
-    def _sampling(self, chat: _Chat) -> Sampling:
-        """Only a reply that will never train may be sampled otherwise than the learner scores it."""
-        sampling = Sampling.for_training(self.rollout)
-        if chat.store is not False:
-            return sampling
-        if chat.temperature is not None:
-            sampling = replace(sampling, temperature=chat.temperature if chat.temperature >= 0.01 else 0.0)
-        if chat.top_p is not None:
-            # Less could round to no token at all. Nothing is recorded, so the nucleus needs no limit of its own.
-            sampling = replace(sampling, top_p=max(chat.top_p, 1e-4), top_k=max(0, self.rollout.top_k))
-        return sampling.untrained()
 
     async def _feedback(self, request: web.Request) -> web.Response:
         feedback: _Feedback = await server.body_of(request, _Feedback)

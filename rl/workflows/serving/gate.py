@@ -34,6 +34,10 @@ class Gate:
         if step < lineage.latest:  # The checkpoint that was promoted has been lost.
             self._resets = -1
 
+    @property
+    def latest_promoted(self) -> int:
+        return self._releases.lineage.latest
+
     def staleness(self) -> dict[int, int]:
         """Of each version whose replies may still train."""
         behind = {step: self.depth - depth for step, depth in self._releases.lineage.served.depths.items()}

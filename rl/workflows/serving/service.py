@@ -22,6 +22,7 @@ from rl.trainer.prepared import Prepared
 from rl.trainer.recovery import Recovery
 from rl.trainer.trainer import Trainer, set_up
 from rl.workflows.serving.access import RIGHTS, Access, given_keys, settle_keys, variable
+from rl.workflows.serving.completions import Completions
 from rl.workflows.serving.frontend import Frontend
 from rl.workflows.serving.gate import Gate
 from rl.workflows.serving.metrics import ServeMetrics
@@ -55,7 +56,8 @@ async def launch(
         metrics = ServeMetrics(trainer.exporter.registry)
         cleanup.push_async_callback(servers.close)
         releases = Releases(run, servers, metrics, f"{placement.device} {placement.dtype}")
-        frontend = Frontend(config, recipe.rollout, access, store, servers, releases, metrics)
+        completions = Completions(config, recipe.rollout, access, store, servers, metrics)
+        frontend = Frontend(completions, access, store, servers, releases, metrics)
         await cleanup.enter_async_context(serving(listener, frontend.routes(), config.max_request_bytes, _DRAIN_S))
         run.update_info(serve_url=(url := _url(listener, cluster)))
         servers.background.spawn(_keep_house(frontend))

@@ -26,6 +26,10 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.25
 _TRIES, _RETRY_S = 30, 5
 _WARN_EVERY_S = 60
+_UNVOUCHED = (
+    "Graders did not get its metadata, which only a chat key stood behind. "
+    "Send the feedback key too, as X-Feedback-Key, or set serve.trust_metadata=true"
+)
 
 
 class LiveSource(BatchBuilder):
@@ -41,6 +45,7 @@ class LiveSource(BatchBuilder):
         self._held: dict[str, tuple[int, RolloutGroup]] = {}
         """The next batch so far: each reply's version, and the reply with its graders' scores."""
         self._restored: int | None = None
+        self._passed_over: dict[Draw, str] = {}
         self._stale = self._failed = 0
         self._warned = -float("inf")
 
@@ -55,7 +60,7 @@ class LiveSource(BatchBuilder):
 
     def restore(self, state: dict[str, Any] | None, step: int, passed_over: Mapping[Draw, str]) -> None:
         self._gate.restore(state, step)
-        self._restored = step
+        self._restored, self._passed_over = step, dict(passed_over)
 
     async def wait(self) -> None:
         await _patiently(self._fill)
@@ -63,8 +68,7 @@ class LiveSource(BatchBuilder):
     async def _fill(self) -> None:
         config, store = self._config, self._store
         if self._restored is not None:
-            if undone := await store.undo(self._restored):
-                self._trainer.display.warn(f"{undone} replies were trained after the checkpoint. None trains again.")
+            await self._reopen(self._restored)
             self._restored = None
         while True:
             await self._gate.align()
@@ -81,11 +85,17 @@ class LiveSource(BatchBuilder):
                 self._trainer.exporter.progress()  # To have no traffic is no stall.
                 await asyncio.sleep(_POLL_S)
 
+    async def _reopen(self, step: int) -> None:
+        if reopened := await self._store.undo(step, self._gate.latest_promoted):
+            self._trainer.display.say(f"{reopened} replies had been taken after the checkpoint, and can train again.")
+        for draw, reason in self._passed_over.items():
+            await self._store.settle([draw.task], "left_out", reason=reason)
+
     async def _hold(self, reply: Stored) -> None:
         if _asked(reply.call.messages) in self._held_out:
             await self._store.settle([reply.id], "left_out", reason="it asks a held-out task of the gate")
             return
-        task = Task(reply.id, reply.call.messages, reply.metadata)
+        task = Task(reply.id, reply.call.messages, {} if reply.unvouched else reply.metadata)
         group = RolloutGroup.of(Draw(LIVE, reply.id, 0), task, [Rollout(Episode(task, [reply.call]))])
         if self._config.graders and (workers := self._trainer.actors.workers):
             group = await workers.graded(group)
@@ -93,17 +103,18 @@ class LiveSource(BatchBuilder):
         if not rollout.failure:
             self._held[reply.id] = reply.version, group
             return
-        self._failed += len(await self._store.settle([reply.id], "left_out", reason=rollout.failure))
+        reason = f"{rollout.failure}. {_UNVOUCHED}" if reply.unvouched else rollout.failure
+        self._failed += len(await self._store.settle([reply.id], "left_out", reason=reason))
         if time.monotonic() > self._warned + _WARN_EVERY_S:
             self._warned = time.monotonic()
-            self._trainer.display.warn(f"The reply {reply.id} is left out, because {rollout.failure!r}")
+            self._trainer.display.warn(f"The reply {reply.id} is left out, because {reason!r}")
 
     async def take(self, step: int) -> Batch:
-        """Replies are closed on disk before they train, so that no kill can make one train twice."""
+        """Replies are marked on disk with their step first, so that after a kill it is known which the weights hold."""
         held, self._held = self._held, {}
         behind = self._gate.staleness()
         fresh = [name for name in held if held[name][0] in behind]
-        feedback = await _patiently(lambda: self._store.settle(fresh, "trained", step + 1))
+        feedback = await _patiently(lambda: self._store.settle(fresh, "training", step + 1))
         group = [self._credited(held[name][1], reward, step) for name, reward in feedback.items()]
         for name, episode in zip(feedback, group, strict=True):
             episode.sequence.staleness = dict.fromkeys(episode.rollout.versions, behind[held[name][0]])
@@ -119,7 +130,12 @@ class LiveSource(BatchBuilder):
         }
         self._stale = self._failed = 0
         batch.ledger = [ledger_line(episode.draw, None) for episode in group]
+        batch.on_trained = lambda _: self._finish(batch, step + 1)
         return batch
+
+    def _finish(self, batch: Batch, step: int) -> None:
+        dropped = batch.ledger[0]["reason"] if batch.ledger else None
+        self._trainer.actors.supervisor.background.spawn(_patiently(lambda: self._store.finish(step, dropped)))
 
     def _credited(self, group: RolloutGroup, feedback: float | None, step: int) -> RewardedRollout:
         (rollout,) = group.rollouts

@@ -18,7 +18,7 @@ from rl.core.types import Call, kept_sets_of, with_kept_sets
 T = TypeVar("T")
 
 FORMAT = 1
-STATES = ("unrated", "waiting", "trained", "undone", "stale", "left_out")
+STATES = ("unrated", "waiting", "training", "trained", "undone", "stale", "left_out")
 
 _SCHEMA = f"""
 BEGIN;
@@ -41,6 +41,8 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _IS_OPEN = "state IN ('unrated', 'waiting')"
+_AS_OPEN = "state = CASE WHEN reward IS NULL THEN 'unrated' ELSE 'waiting' END, step = NULL"
+_INTERRUPTED = "the learner was lost while it trained on this"
 _BUSY_S = 10
 
 Outcome = Literal["stored", "repeated", "differs", "unknown", "full"]
@@ -53,19 +55,26 @@ class Stored(NamedTuple):
     version: int
     call: Call
     metadata: dict[str, Any]
+    unvouched: bool = False
+    """Whether only a chat key stands behind `metadata`, so that graders must not see it."""
+    instructions: int = 0
+    """How many leading messages a response that continues this one leaves out."""
 
 
-def _call_to_json(call: Call) -> str:
-    fields = dict(vars(call))
-    if kept := kept_sets_of(call):
+def _call_to_json(reply: Stored) -> str:
+    fields = dict(vars(reply.call))
+    if kept := kept_sets_of(reply.call):
         fields["kept"] = {"sizes": kept.sizes.tolist(), "ids": kept.ids.tolist()}
+    fields |= {name: getattr(reply, name) for name in Stored._field_defaults if getattr(reply, name)}
     return json.dumps(fields, separators=(",", ":"))
 
 
-def _call_from_json(text: str) -> Call:
-    fields = json.loads(text)
+def _from_row(name: str, version: int, call: str, metadata: str) -> Stored:
+    fields = json.loads(call)
     kept = fields.pop("kept", None)
-    return with_kept_sets(Call(**fields), KeptSets.of_lists(**kept) if kept else None)
+    optional = {key: fields.pop(key) for key in Stored._field_defaults if key in fields}
+    whole = with_kept_sets(Call(**fields), KeptSets.of_lists(**kept) if kept else None)
+    return Stored(name, version, whole, json.loads(metadata), **optional)
 
 
 class Store:
@@ -108,7 +117,7 @@ class Store:
 
     async def add(self, reply: Stored) -> None:
         def work() -> None:
-            texts = json.dumps(reply.metadata), _call_to_json(reply.call)
+            texts = json.dumps(reply.metadata), _call_to_json(reply)
             self._db.execute(
                 "INSERT INTO replies (id, created, version, metadata, call) VALUES (?, ?, ?, ?, ?)",
                 (reply.id, time.time(), reply.version, *texts),
@@ -121,7 +130,7 @@ class Store:
     def _trim(self) -> None:
         """Feedback that has yet to train is never pushed out."""
         if (excess := self.counts.total() - self._config.max_replies) > 0:
-            oldest = "SELECT number FROM replies WHERE +state != 'waiting' ORDER BY number LIMIT ?"
+            oldest = "SELECT number FROM replies WHERE +state NOT IN ('waiting', 'training') ORDER BY number LIMIT ?"
             gone = self._db.execute(f"DELETE FROM replies WHERE number IN ({oldest}) RETURNING state", (excess,))
             self.counts.subtract(state for (state,) in gone.fetchall())
 
@@ -164,14 +173,16 @@ class Store:
                         (state, version, before, count + len(held)),
                     )
                     found += [name for (name,) in rows if name not in held]
-            return list(map(self._read, found[:count]))
+            return [reply for reply in map(self._read, found[:count]) if reply]
 
         return await self._do(work)
 
-    def _read(self, reply: str) -> Stored:
-        query = "SELECT version, call, metadata FROM replies WHERE id = ?"
-        version, call, metadata = self._db.execute(query, (reply,)).fetchone()
-        return Stored(reply, version, _call_from_json(call), json.loads(metadata))
+    async def find(self, reply: str) -> Stored | None:
+        return await self._do(lambda: self._read(reply))
+
+    def _read(self, reply: str) -> Stored | None:
+        row = self._db.execute("SELECT id, version, call, metadata FROM replies WHERE id = ?", (reply,)).fetchone()
+        return row and _from_row(*row)
 
     async def settle(
         self, replies: Iterable[str], state: str, step: int | None = None, reason: str | None = None
@@ -183,9 +194,8 @@ class Store:
             for reply in replies:
                 query = f"SELECT state, reward FROM replies WHERE id = ? AND +{_IS_OPEN}"
                 if row := self._db.execute(query, (reply,)).fetchone():
-                    self._db.execute(
-                        "UPDATE replies SET state = ?, step = ?, reason = ? WHERE id = ?", (state, step, reason, reply)
-                    )
+                    update = "UPDATE replies SET state = ?, step = ?, reason = coalesce(?, reason) WHERE id = ?"
+                    self._db.execute(update, (state, step, reason, reply))
                     self.counts[row[0]] -= 1
                     self.counts[state] += 1
                     rewards[reply] = row[1]
@@ -198,9 +208,30 @@ class Store:
         fresh = ", ".join("?" * len(versions))
         return await self._move("waiting", "stale", f"version NOT IN ({fresh})", *versions)
 
-    async def undo(self, step: int) -> int:
-        """The learner has gone back to this step. What later ones trained is not trained again."""
-        return await self._move("trained", "undone", "step > ?", step)
+    async def finish(self, step: int, dropped: str | None = None) -> None:
+        """The step is over, so its replies are trained, unless there is a reason why it `dropped` them."""
+        outcome = "left_out" if dropped else "trained"
+        await self._update("state = ?, reason = ? WHERE state = 'training' AND step = ?", outcome, dropped, step)
+
+    async def undo(self, step: int, served: int) -> int:
+        """The learner has gone back to `step`. Reopens the replies whose training was lost, and counts them.
+
+        What was trained up to the step `served` is in a promoted version, to which the learner returns.
+        """
+        kept = max(step, served)
+        await self._update("state = 'trained', reason = NULL WHERE state = 'training' AND step <= ?", kept)
+        # A reply that was in the learner at two crashes may be their cause.
+        await self._update("state = 'undone' WHERE state = 'training' AND reason = ?", _INTERRUPTED)
+        interrupted = await self._update(f"{_AS_OPEN}, reason = ? WHERE state = 'training'", _INTERRUPTED)
+        return interrupted + await self._update(f"{_AS_OPEN} WHERE state = 'trained' AND step > ?", kept)
+
+    async def _update(self, change: str, *values: object) -> int:
+        def work() -> int:
+            changed = self._db.execute(f"UPDATE replies SET {change}", values).rowcount
+            self._count()
+            return changed
+
+        return await self._do(work)
 
     async def reopen(self) -> int:
         """Feedback that a grader's failure left out gets another try, since the grader may have been corrected."""

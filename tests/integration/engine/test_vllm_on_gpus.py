@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -88,17 +89,19 @@ def test_with_steps_in_flight_each_token_still_has_the_version_that_computed_it(
         model = models.load(tiny)
         versions[client.update(model)] = model
         outputs = client.submit([context] * 16, Sampling(400, 0.6), list(range(16)))
+        digits = client.submit([context], Sampling(400, 0.6).constrained("start: /[0-9]{380}/"), [0])
         for seed in range(2):
             client.wait(lambda: any(output.versions[-1:] == [max(versions)] for output in outputs))
             model = models.perturb(models.load(tiny), seed)
             versions[client.update(model, True)] = model
         engine.set_asleep(True)
         engine.set_asleep(False)
-        client.wait(lambda: all(output.finish_reason for output in outputs))
+        client.wait(lambda: all(output.finish_reason for output in outputs + digits))
         description, drained, logged = engine.seen()
     # Without a usage context, vLLM would take 128.
     assert "256 sequences" in description and "with asynchronous" in description and drained > checked > 0
     assert any(set(output.versions) == set(versions) for output in outputs)
+    assert re.fullmatch(r"\d{380}", models.tokenizer().decode(digits[0].ids[:-1])) and len(set(digits[0].versions)) > 1
     for output, (version, model) in itertools.product(outputs, versions.items()):
         own = [at for at, label in enumerate(output.versions) if label == version]
         assert (gaps(model, context, output, 0.6)[own] < TOLERANCE).all()

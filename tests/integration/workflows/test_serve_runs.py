@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -103,6 +104,24 @@ def assert_refusals(client):
         assert client.send(right, path, body).status_code == status, (right, path)
 
 
+def assert_every_api_is_served(client):
+    with client.openai.responses.stream(model="x", instructions="Old.", input="One") as events:
+        first = list(events)[-1].response
+    second = client.openai.responses.create(model="x", input="Two", previous_response_id=first.id)
+    with anthropic.Anthropic(base_url=client.url.removesuffix("/v1"), api_key=client.keys["chat"]) as other:
+        asked = {"model": "x", "messages": [{"role": "user", "content": "Three"}]}
+        answer_format = {"format": {"type": "json_schema", "schema": {"enum": [1, 2]}}}
+        with other.messages.stream(max_tokens=8, output_config=answer_format, **asked) as events:
+            third = events.get_final_message()
+        assert other.messages.count_tokens(**asked).input_tokens == third.usage.input_tokens
+    calls = {name: json.loads(call) for name, call in client.stored("id, call")}
+    assert [message["content"] for message in calls[second.id]["messages"]] == ["One", first.output_text, "Two"]
+    assert third.content[0].text in ("1", "2") and calls[third.id]["kept"]["sizes"][0] == 2
+    for reply in (first, second, third):
+        assert len(calls[reply.id]["sampled_ids"]) == reply.usage.output_tokens
+        client.send("feedback", "/feedback", {"id": reply.id, "reward": 0}).raise_for_status()
+
+
 def assert_replies_outlast_the_store(client):
     stored, refuse = client.ask().id, "BEGIN SELECT RAISE(ABORT, 'no room'); END"
     with closing(sqlite3.connect(client.run / "traffic.db")) as database:
@@ -128,6 +147,7 @@ def test_it_learns_promotes_rolls_back_and_loses_no_feedback_in_a_kill(project):
     run = project / "run"
     with serving(project) as client:
         assert_refusals(client)
+        assert_every_api_is_served(client)
         assert_replies_outlast_the_store(client)
         held_out = client.ask("Guess 50").id
         client.send("feedback", "/feedback", {"id": held_out, "reward": 1})
@@ -158,8 +178,10 @@ def test_it_learns_promotes_rolls_back_and_loses_no_feedback_in_a_kill(project):
         assert 429 in {client.send("chat", "/models").status_code for _ in range(300)}
         client.server.process.terminate()
         assert client.server.process.wait(120) == 0 and not client.server.processes(), client.server.output
-    trained = [line["task"] for folder in (run, *run.glob("discarded/*")) for line in rows(folder, "ledger")]
+    trained = [line["task"] for line in rows(run, "ledger")]
     assert len(trained) == len(set(trained)) > 100
+    states = dict(client.stored("id, state"))
+    assert {name for name in states if states[name] == "trained"} <= set(trained) and "undone" not in states.values()
     assert main(["report", str(run)]) == 0 and main(["train", "recipe.yaml"]) == 2
 
 
@@ -173,9 +195,13 @@ def test_graders_score_traffic_and_users_outlast_faults(project):
         "learner.lr=1e-2",
     )
     with serving(project, *graded, "supervision.max_restarts=1", runtime="ray") as client:
-        unsuitable = client.ask().id
-        client.server.until(lambda: client.ask(metadata={"digit": "1"}) and events(run, "promoted"))
+        unsuitable, steering = client.ask().id, client.ask(metadata={"digit": ""}).id
+        with pytest.raises(openai.AuthenticationError, match="X-Feedback-Key"):
+            client.ask(extra_headers={"X-Feedback-Key": client.keys["chat"]})
+        vouched = {"metadata": {"digit": "1"}, "extra_headers": {"X-Feedback-Key": client.keys["feedback"]}}
+        client.server.until(lambda: client.ask(**vouched) and events(run, "promoted"))
         assert "digit" in client.send("feedback", f"/feedback/{unsuitable}").json()["reason"]
+        assert "serve.trust_metadata" in client.send("feedback", f"/feedback/{steering}").json()["reason"]
         assert (
             rows(run, "metrics")[0]["feedback"] is None and "own" in rows(run, "metrics")[0]["envs"]["live"]["graders"]
         )
@@ -188,3 +214,17 @@ def test_graders_score_traffic_and_users_outlast_faults(project):
         assert client.ask().choices and "grader-0" in client.send("admin", "/admin/status").json()["learning_error"]
         client.server.process.send_signal(signal.SIGINT)
         assert client.server.process.wait(120) == 1 and not events(run, "weight_mismatch")
+
+
+@pytest.mark.long
+def test_a_kill_loses_no_training_and_a_recipe_may_trust_all_metadata(project):
+    write(project / "live.py", "def given(episode):\n    return episode.task.data['score']")
+    settings = "serve={feedback_wait_s: 0, batch_size: 4, trust_metadata: true, graders: {own: 'live.py:given'}}"
+    with serving(project, settings, "eval.every=50", "checkpoint.every=50") as client:
+        names = [client.ask(metadata={"score": number}).id for number in range(4)]
+        client.server.until(lambda: dict(client.stored("id, state")) == dict.fromkeys(names, "trained"))
+        client.server.process.kill()
+    with serving(project, settings, "eval.every=50", "checkpoint.every=50") as client:
+        client.server.until(lambda: "can train again" in client.server.output and rows(client.run, "metrics"))
+    assert sorted(line["task"] for line in rows(client.run, "ledger")) == sorted(names)
+    assert rows(client.run, "metrics")[0]["reward"] == 1.5

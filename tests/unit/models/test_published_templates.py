@@ -1,15 +1,22 @@
 """Every chat template in TRL's wheel: what is trained, and what is read back."""
 
 import asyncio
+import dataclasses
 import itertools
 import re
 
 import pytest
+import xxhash
+from llguidance import LLMatcher
 
 import rl
+from rl.core.forms import ReplyForm
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Output, Sampling
 from rl.methods.common.demonstrations import demonstration
+from rl.models.chat import samples
+from rl.models.drafts import Draft
+from rl.rollout.gateway.request import Answer
 from rl.rollout.policy import RecordingPolicy
 from tests.support import templates
 
@@ -152,3 +159,45 @@ def test_an_agent_runs_the_calls_that_the_template_writes(published):
     assert sum(len(path.targets) for path in Sequence.of_calls(policy.calls).paths) == sum(
         len(call.sampled_ids) for call in policy.calls
     )
+
+
+def allows(renderer, grammar, ids):
+    matcher = LLMatcher(renderer.grammars.vocabulary, grammar, log_level=0)
+    return matcher.try_consume_tokens(ids[:-1]) == len(ids) - 1 and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("reasoning", ["", "Thought <b>.\nMore."])
+def test_a_grammar_allows_what_the_template_writes_in_its_form_and_nothing_else(published, reasoning):
+    _, renderer = published
+    if reasoning and not (renderer.template.dialect.markers or renderer.template.dialect.reasoning_field):
+        return
+    tools = [*TOOLS, {"type": "function", "function": {"name": "weather2"}}]
+
+    def is_allowed(form, text="", call=None):
+        message = samples.reply(text, reasoning, [call] if call else None)
+        ((context, _),) = trained_replies(renderer, {"messages": [samples.USER, message], "tools": tools})
+        if call:  # Where a format spells out an id, the grammar chooses it.
+            call = dataclasses.replace(call, id=xxhash.xxh64_hexdigest(context.encode())[:9])
+            message = samples.reply(text, reasoning, [call])
+        ((_, ids),) = trained_replies(renderer, {"messages": [samples.USER, message], "tools": tools})
+        return allows(renderer, renderer.grammars.grammar(form, tools, context), ids)
+
+    schema = {"type": "object", "properties": {"name": {"type": "integer"}}}
+    answer, call, either = ReplyForm(schema), ReplyForm(tools=("weather",)), ReplyForm(schema, ("weather",))
+    assert is_allowed(answer, '{"name": 1}') and is_allowed(either, '{"name": 1}')
+    assert not is_allowed(answer, '{"name": "b"}') and not is_allowed(answer, "No.") and not is_allowed(call, "No.")
+    assert is_allowed(call, call=CALLS[0]) and is_allowed(either, call=CALLS[1])
+    assert not is_allowed(call, call=rl.ToolCall("weather2")) and not is_allowed(answer, call=CALLS[0])
+
+
+def test_what_is_streamed_of_a_reply_is_never_taken_back(published):
+    name, renderer = published
+    messages = conversation(1, False, "field", True)
+    messages[1]["content"] = "" if name in NO_TEXT_BESIDE_CALLS else "I will look."
+    messages[-1]["content"] = "It is 3 \u00b0C, so a < b and [1] holds.\nBye now."
+    for context, ids in trained_replies(renderer, {"messages": messages, "tools": TOOLS}):
+        answer = Answer.of(renderer.parse(rl.Reply(renderer.reply_text(ids), tools=TOOLS), context))
+        drafts = [Draft(renderer, context, 0, TOOLS, (), ids[:count]).settled() for count in range(len(ids))]
+        for reasoning, content in drafts:
+            assert answer.reasoning.startswith(reasoning) and answer.content.lstrip().startswith(content.lstrip())
+    assert "holds." in drafts[-3].content and len({draft.reasoning for draft in drafts}) > 4

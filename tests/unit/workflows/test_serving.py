@@ -14,7 +14,7 @@ from rl.config.serving import ServeConfig
 from rl.core.errors import UserError
 from rl.orchestrator.cluster import Cluster
 from rl.orchestrator.placement import place_actors
-from rl.rollout.gateway.chat_completions import Refusal
+from rl.rollout.gateway.refusal import Refusal
 from rl.rollout.gateway.server import digest
 from rl.runs.folder import RunFolder
 from rl.runs.storage.lineage import Lineage, Version
@@ -37,7 +37,7 @@ async def add(store, names, version=0):
         await store.add(Stored(name, version, call([1, 2], [3], [-0.5]), {"answer": f"secret-{name}"}))
 
 
-def test_feedback_is_kept_once_and_trains_at_most_once(tmp_path):
+def test_feedback_is_kept_once_and_is_trained_only_once_its_step_is_over(tmp_path):
     async def before(store):
         await add(store, "abc")
         await add(store, "d", version=5)
@@ -45,16 +45,39 @@ def test_feedback_is_kept_once_and_trains_at_most_once(tmp_path):
         assert outcomes == ["stored", "repeated", "differs", "unknown", "stored", "stored"]
         assert [reply.id for reply in await store.due([0, 5], 9, ["b"], None)] == ["d", "a"]
         assert [reply.id for reply in await store.due([0], 9, [], time.time())] == ["b", "a", "c"]
-        assert await store.settle("ac", "trained", 3) == {"a": 1, "c": None}
+        assert await store.settle("ac", "training", 3) == {"a": 1, "c": None}
+        assert (await store.status("a"))["state"] == "training"
+        await store.finish(3)
 
     async def after(store):
-        assert await store.undo(2) == 2 and await store.keep_only([5]) == 1
+        assert await store.undo(3, 0) == 0 and await store.keep_only([5]) == 1
         assert [await store.rate("a", 1), await store.rate("c", 1)] == ["repeated", "stored"]
-        assert await store.settle("abcd", "trained", 3) == {"d": 2}
-        assert +store.counts == {"undone": 2, "stale": 1, "trained": 1}
+        assert await store.settle("abcd", "training", 4) == {"d": 2}
+        await store.finish(4, "the gradient was not finite")
+        assert +store.counts == {"trained": 2, "stale": 1, "left_out": 1}
 
     with_store(tmp_path / "t.db", before)
     with_store(tmp_path / "t.db", after)
+
+
+def test_replies_whose_training_was_lost_train_again_unless_they_may_be_the_cause(tmp_path):
+    async def states(store):
+        return [(await store.status(name))["state"] for name in "abcde"]
+
+    async def work(store):
+        await add(store, "abcde")
+        await store.rate("c", 1)
+        for step, name in enumerate("abcde", 1):
+            await store.settle(name, "training", step)
+            if name in "bcd":  # The kill came before the store heard that the first step was over.
+                await store.finish(step)
+        assert await store.undo(1, served=2) == 3
+        assert await states(store) == ["trained", "trained", "waiting", "unrated", "unrated"]
+        await store.settle("de", "training", 3)
+        assert await store.undo(2, served=2) == 1
+        assert (await states(store))[3:] == ["unrated", "undone"]
+
+    with_store(tmp_path / "t.db", work)
 
 
 def test_retention_spares_waiting_feedback_until_it_is_too_old(tmp_path):
@@ -95,6 +118,7 @@ def test_traffic_of_format_1_opens_whole(tmp_path):
     with closing(sqlite3.connect(tmp_path / "t.db")) as database:
         database.executescript((ROOT / "tests/compat/stored/serve-1/traffic.sql").read_text())
     (reply,) = with_store(tmp_path / "t.db", lambda store: store.due([0, 2], 9, [], None))
+    assert not reply.unvouched
     assert (reply.call.text, reply.call.logprobs, reply.metadata) == ("7", [-0.25, -0.5], {"answer": "7"})
     shutil.copy(ROOT / "tests/compat/stored/serve-1/served.json", tmp_path)
     assert means(Lineage.read(RunFolder(tmp_path)).served.scores) == {"toy": 0.5}
