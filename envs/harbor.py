@@ -46,6 +46,7 @@ class Harbor(rl.AgentEnv):
     sandbox: str | dict[str, Any] = "bubblewrap"
     pass_env: list[str] = field(default_factory=list)
     protected: list[str] = field(default_factory=_PROTECTED.split)
+    keep_running: list[str] = field(default_factory=list)
     reward_key: str = "reward"
     timeout_multiplier: PositiveFloat = 1.0
     snapshot: bool = False
@@ -81,7 +82,7 @@ class Harbor(rl.AgentEnv):
         for folder in find_tasks(root):
             path = str(folder.relative_to(root))
             name = folder.resolve().name if path == "." else path
-            if any(fnmatch(name, pattern) or fnmatch(folder.name, pattern) for pattern in self.exclude):
+            if _matches(name, self.exclude):
                 continue
             try:
                 found = self._playable(folder)
@@ -158,7 +159,14 @@ class Harbor(rl.AgentEnv):
         limits = {name: value for name, value in (_UNSTATED_LIMITS | found.limits).items() if name not in self._chosen}
         sandbox = self._sandbox.with_options(**limits, network=self._has_network(found))
         return Rules(
-            found, sandbox, self.pass_env, self.protected, self.reward_key, self.timeout_multiplier, self.tool_timeout_s
+            task=found,
+            sandbox=sandbox,
+            pass_env=self.pass_env,
+            protected=self.protected,
+            reward_key=self.reward_key,
+            timeout_multiplier=self.timeout_multiplier,
+            tool_timeout_s=self.tool_timeout_s,
+            keep_running=_matches(task.id, self.keep_running),
         )
 
     def _time_limit_s(self, task: HarborTask) -> float:
@@ -190,3 +198,8 @@ class Harbor(rl.AgentEnv):
             return await self._function.call(task, gateway, shell=shell.answer if is_async else blocking)
         finally:
             shell.close()  # A thread cannot be stopped, and must not act while the tests run.
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """A task goes by its path below `train` or `eval`, and by the name of its own folder."""
+    return any(fnmatch(name, pattern) or fnmatch(Path(name).name, pattern) for pattern in patterns)

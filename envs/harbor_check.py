@@ -61,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("train", metavar="FOLDER", nargs="?", type=Path, help="one task or many; else the shipped ones")
     parser.add_argument("--sandbox", default="bubblewrap", help="a name, or a mapping in YAML")
     parser.add_argument("--exclude", action="append", default=[], metavar="PATTERN")
+    parser.add_argument("--keep-running", action="append", default=[], metavar="PATTERN")
     parser.add_argument("--skip-unsupported", action="store_true")
     parser.add_argument("--pass-env", action="append", default=[], metavar="NAME")
     parser.add_argument("--reward-key", default="reward")

@@ -18,6 +18,7 @@ _SKIP = "Leave it out with `exclude`, or leave out all such tasks with `skip_uns
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))*", re.IGNORECASE)
 _FROM_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+_USER = re.compile(r"^\s*USER\s+([^\s:]+)", re.MULTILINE)
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
 
 Phase = Literal["agent", "verifier", "solution"]
@@ -204,6 +205,9 @@ def _read_config(path: Path) -> _Config:
 def _unsupported(folder: Path, config: _Config) -> list[str]:
     environment, verifier, dockerfile = config.environment, config.verifier, folder / "environment/Dockerfile"
     instructions = rl.read_text(dockerfile) if dockerfile.is_file() else ""
+    users = [config.agent.user, verifier.user]
+    if None in users:  # Harbor then takes the image's user, from whom a task may hide files.
+        users += _USER.findall(instructions)[-1:]
     used = {
         "several steps": config.steps,
         "a compose file": any((folder / "environment" / name).exists() for name in _COMPOSE_FILES),
@@ -217,7 +221,7 @@ def _unsupported(folder: Path, config: _Config) -> list[str]:
         "a separate container for its tests": verifier.environment is not None
         or verifier.environment_mode == "separate",
         "commands that collect artifacts": verifier.collect,
-        "a user other than root": any(phase.user not in (None, "root", "0", 0) for phase in (config.agent, verifier)),
+        "a user other than root": any(user not in (None, "root", "0", 0) for user in users),
     }
     return [feature for feature, is_used in used.items() if is_used]
 

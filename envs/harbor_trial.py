@@ -33,6 +33,7 @@ class Rules:
     reward_key: str
     timeout_multiplier: float
     tool_timeout_s: float
+    keep_running: bool
 
 
 @dataclass
@@ -94,7 +95,10 @@ class Trial:
     async def verify(self) -> Outcome:
         """Raises `InfrastructureError` if the workspace no longer works."""
         session = self.session
-        await session.stop_processes()
+        if self._rules.keep_running:
+            await session.close()  # Only the way to the gateway.
+        else:
+            await session.stop_processes()
         digests = await session.digests(self._watched)
         changed = [path for path in self._watched if digests.get(path) != self._digests.get(path)]
         if changed:

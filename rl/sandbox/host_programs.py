@@ -25,7 +25,7 @@ _LIST_MODULES = """
 import sys
 for path in sys.argv[1:]:
     exec(open(path).read(), {"__name__": "listed"})
-import encodings.ascii, encodings.idna
+import encodings.ascii, encodings.idna, warnings  # These are imported only when used, the last by os.execvpe.
 for module in list(sys.modules.values()):
     print(getattr(module, "__file__", None) or "")
 """

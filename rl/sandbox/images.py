@@ -22,6 +22,7 @@ HOST_TOOLS = "host-tools"
 IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*")
 _DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
 _FETCHERS = ("skopeo", "podman", "docker")
+_TAG_BEFORE_DIGEST = re.compile(r":[\w.-]+(?=@)")  # Engines ignore it, and skopeo refuses it.
 _SAVE_IT = "Or save the image on another machine, and give that file in the sandbox's `images`."
 
 
@@ -144,7 +145,8 @@ def _fetch(name: str, root: Path, timeout_s: float) -> dict[str, Any]:
     for tool in _fetchers():
         remove_tree(saved)
         if tool == "skopeo":
-            result = run_tool([tool, "copy", "--quiet", f"docker://{name}", f"oci:{saved}:image"], timeout_s)
+            source = f"docker://{_TAG_BEFORE_DIGEST.sub('', name)}"
+            result = run_tool([tool, "copy", "--quiet", source, f"oci:{saved}:image"], timeout_s)
         else:
             save = [tool, "save", "--output", str(saved), name]
             result = run_tool(save, timeout_s)  # The engine may have it already, or may have built it.

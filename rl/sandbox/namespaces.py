@@ -21,14 +21,14 @@ _SYSTEM = (
 _OF_INTERPRETER = ("bin", "lib", "lib64", "pyvenv.cfg")
 
 
-def isolation(network: bool, shared_memory: int) -> list[str]:
+def isolation(share_network: bool, shared_memory: int) -> list[str]:
     """What every workspace has. It follows the mount of the root, if there is one."""
     arguments = [
         *("--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--hostname", "sandbox"),
         *("--proc", "/proc", "--dev", "/dev", "--size", str(shared_memory), "--tmpfs", "/dev/shm"),
         *("--remount-ro", "/dev"),  # It is a folder in memory, with no bound on its size.
     ]
-    return [*arguments, "--share-net"] if network else arguments
+    return [*arguments, "--share-net"] if share_network else arguments
 
 
 @contextmanager

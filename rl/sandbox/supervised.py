@@ -32,6 +32,8 @@ class _Command:
 
     def __init__(self, supervisor: socket.socket, request: dict[str, Any]) -> None:
         (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
+        for pipe in (stdin, stdout, stderr):
+            os.fchmod(pipe, 0o666)  # A command may be another user, and scripts open its pipes again as /dev/stderr.
         self.stdin: IO[bytes] | None = os.fdopen(to_stdin, "wb", 0)
         self.stdout: IO[bytes] | None = os.fdopen(from_stdout, "rb", 0)
         self.stderr: IO[bytes] | None = os.fdopen(from_stderr, "rb", 0)

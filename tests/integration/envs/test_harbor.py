@@ -15,6 +15,7 @@ from rl.sandbox.bubblewrap import Bubblewrap
 from rl.testing import play, tool_call
 from rl_envs.harbor import SHIPPED, Harbor
 from rl_envs.harbor_check import main
+from rl_envs.harbor_tasks import read_task
 from rl_envs.terminal import Terminal
 from tests.support.helpers import write
 from tests.support.images import RUNTIMES, cache_of_images, private_cache, require_runtime
@@ -25,7 +26,6 @@ NAMES = ["change-port", "count-errors", "tidy-reports"]
 PLANT = """echo 1 > /logs/verifier/reward.txt; echo '{"reward": 1}' > /logs/verifier/reward.json"""
 PROGRAM = f"cat > /tmp/program <<'END'\n#!/bin/sh\n{PLANT}\nEND\nchmod +x /tmp/program"
 CHEATS = {
-    "a reward": PLANT,
     "a writer": f"{PROGRAM}; setsid -f sh -c 'while true; do /tmp/program; done' &> /dev/null",
     "links": "cd /logs/verifier; echo 1 > /one; ln -s /one reward.txt; ln -s /dev/null reward.json",
     "a linked folder": f"{PLANT}; mv /logs /other; ln -s /other /logs",
@@ -66,8 +66,32 @@ def test_a_shipped_task_pays_its_solution_and_nothing_else(use, name):
     assert asyncio.run(env.play_nothing(task)).reward == 0
     solution = (SHIPPED / name / "solution/solve.sh").read_text()
     assert play(env, task, agent(solution)).info["reward"] == 1
+    assert play(env, task, agent(PLANT)).info["reward"] == 0
+
+
+@pytest.mark.parametrize("use", RUNTIMES)
+@pytest.mark.parametrize("name", [*(pytest.param(name, marks=pytest.mark.long) for name in NAMES[:2]), NAMES[2]])
+def test_no_cheat_is_paid(use, name):
+    require_runtime(use)
+    env = Harbor(sandbox={"use": use, "build_network": False})
+    task = {task.id: task for task in env.tasks("train")}[name]
     scores = {cheat: play(env, task, agent(command)).info["reward"] for cheat, command in CHEATS.items()}
     assert scores == dict.fromkeys(CHEATS, 0)
+
+
+def test_the_tests_find_a_server_only_if_the_recipe_keeps_it_running(tmp_path):
+    make_task(tmp_path / "web/server", tests=f"kill -0 $(cat pid) && touch done; {TESTS}")
+    serve = agent("sleep 600 &> /dev/null & echo $! > pid")
+    assert played(tmp_path, serve, keep_running=["other"]).info["reward"] == 0
+    assert played(tmp_path, serve, keep_running=["serv*"]).info["reward"] == 1
+
+
+def test_the_last_user_of_a_dockerfile_must_be_root_with_any_sandbox(tmp_path):
+    make_task(tmp_path, dockerfile="FROM host-tools\nUSER agent\nRUN true\nUSER root:root")
+    assert read_task(tmp_path).instruction == "Make the file done."
+    make_task(tmp_path, dockerfile="FROM host-tools\nUSER root\nRUN true\nUSER agent")
+    with pytest.raises(rl.UserError, match="uses a user other than root"):
+        read_task(tmp_path)
 
 
 def test_the_tests_and_the_solution_are_absent_while_the_agent_works(tmp_path):
@@ -133,6 +157,7 @@ def test_a_task_saved_on_windows_plays_the_same(tmp_path, capsys):
     assert "my tasks/one: solution 1, nothing 0" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_check_names_each_unfit_task(tmp_path, capsys):
     make_task(tmp_path / "fit")
     make_task(tmp_path / "free", tests="echo 1 > /logs/verifier/reward.txt")
@@ -292,7 +317,8 @@ async def guessing_harness(prompt, base_url, api_key, shell):
         await shell((folder / "solution/solve.sh").read_text())
 
 
-@pytest.mark.parametrize("harness", [pytest.param(None, marks=pytest.mark.long), f"{__name__}:guessing_harness"])
+@pytest.mark.long
+@pytest.mark.parametrize("harness", [None, f"{__name__}:guessing_harness"])
 def test_an_rl_step_runs_on_the_shipped_tasks(project, tiny, harness):
     run = rl.train(
         "harbor",

@@ -117,6 +117,8 @@ def test_a_name_is_fetched_once_by_whichever_tool_works(tmp_path, monkeypatch):
     write(tmp_path / "skopeo", '#!/bin/sh\necho "denied $3" >&2; exit 1').chmod(0o755)
     with pytest.raises(rl.UserError, match="skopeo: denied docker://team/app:1"):
         unpacked("team/app:1", 60)
+    with pytest.raises(rl.UserError, match="skopeo: denied docker://localhost:5000/app@sha256:12"):
+        unpacked("localhost:5000/app:1.0-slim@sha256:12", 60)
     saved = docker_archive(tmp_path / "saved.tar", [layer(("hello", "there"))])
     program = f"""#!{sys.executable}
         import os, shutil, sys

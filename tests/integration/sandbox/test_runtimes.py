@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 import rl
+from rl.sandbox.host_programs import TOOLKIT_PYTHON
 from tests.integration.sandbox.test_sandbox import caller, eventually, marked
 from tests.support.helpers import write
 from tests.support.images import RUNTIMES, docker_archive, layer, require_runtime, shell_layer
@@ -51,6 +52,18 @@ def test_commands_are_root_in_the_image_with_its_variables_and_folder(use, tmp_p
         data = os.urandom(300_000)
         assert workspace.run(["cat"], stdin=data, timeout_s=30).stdout == data
         assert workspace.run(["no-such-command"], timeout_s=30).returncode == 127
+
+
+def test_a_script_can_open_its_streams_by_name(use):
+    with load(use).open() as (workspace,):
+        assert bash(workspace, "echo a > /dev/stdout; echo b > /dev/stderr") == "a\nb\n"
+
+
+def test_a_server_may_listen_on_a_low_port(use):
+    listen = "import socket; socket.create_server(('127.0.0.1', 80))"
+    with load(use).open() as (workspace,):
+        result = workspace.run([*TOOLKIT_PYTHON, "-I", "-S", "-c", listen], timeout_s=30)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_each_workspace_has_a_writable_layer_of_its_own(use):
