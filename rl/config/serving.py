@@ -1,6 +1,6 @@
 """The keys of `rl serve` and `rl tune-harness`. docs/serving.md and docs/tuning.md describe them."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -30,6 +30,10 @@ class ServeConfig(Section):
     """Graders whose weighted scores are added to any feedback. Each call sees one reply."""
     feedback_wait_s: NonNegativeFloat = 300.0
     """With graders, how long a reply waits for feedback before it is trained on without any."""
+    trust_metadata: bool = False
+    """Whether graders see the `metadata` of every request, which lets anyone with a chat key steer them. Otherwise
+    they see it only if the request also has the feedback key, as `X-Feedback-Key`.
+    """
     min_gain: NonNegativeFloat = 0.0
     """A new version is served only if its mean held-out score rises by more than this."""
     max_regression: NonNegativeFloat = 0.05
@@ -60,7 +64,13 @@ class ProposerConfig(Section):
     """What writes each candidate harness. Give either `command` or `model`."""
 
     command: Command | None = None
-    """A program, such as a coding agent, that edits the candidate. It is not sandboxed."""
+    """A program, such as a coding agent, that edits the candidate."""
+    sandbox: str | dict[str, Any] | None = None
+    """Where a `command` runs. By default, in the harness's kind of sandbox. `unisolated` runs it as you, with your
+    files, environment variables and network, as a coding agent that uses your login needs.
+    """
+    variables: list[str] = []
+    """The names of environment variables, such as an API key, that a sandboxed `command` gets."""
     model: str | None = None
     """An entry of `frozen`, which gets tools to read the history and write the candidate."""
     timeout_s: PositiveFloat = 1800.0

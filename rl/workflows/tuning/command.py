@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rl.config.chat import ChatConfig
 from rl.config.recipe import Recipe
+from rl.config.serving import TuneConfig
 from rl.core.debugging import run_plugins
 from rl.core.errors import RunError, UserError, describe, nearest
 from rl.core.types import Task
@@ -28,6 +29,7 @@ from rl.workflows.tuning import result
 from rl.workflows.tuning.bench import Bench
 from rl.workflows.tuning.history import History
 from rl.workflows.tuning.proposers import require_runnable
+from rl.workflows.tuning.sandboxed import REMEDY, is_sandboxed, with_default_sandbox
 from rl.workflows.tuning.search import search, spent
 from rl.workflows.tuning.source import Source, Unusable, identity, read_source
 
@@ -43,6 +45,8 @@ def tune(name: str, overrides: Sequence[str], display: Display) -> None:
     env, run = _harness(whole), RunFolder(Path(whole.run_dir))
     start = _starting_source(whole, env)
     run.require_command("tune-harness")
+    history = History(run.path / "history")
+    _check_proposer(_search_config(whole, env), history, display)
     display.say(f"Run folder: {run.path}")
     whole = _with_own_models(whole, run, display)
     recipe = whole.replace(envs={env: whole.envs[env]})
@@ -53,7 +57,7 @@ def tune(name: str, overrides: Sequence[str], display: Display) -> None:
                 f"envs.{env}: a search needs training tasks, and held-out ones.\nGive it `train` and `eval`."
             )
         show_data(prepared, display)
-        tasks, history = prepared.train[env].sample(recipe.tune.tasks), History(run.path / "history")
+        tasks = prepared.train[env].sample(recipe.tune.tasks)
         with explaining_full_disk(run), run.locked(), logging_to(run.logs / "driver.log"):
             _resume(run, history, prepared, start, tasks, display)
             if not spent(recipe.tune, history) or result.unmeasured(run, history):
@@ -79,9 +83,7 @@ def _harness(recipe: Recipe) -> str:
     config = recipe.tune
     if not config.proposer:
         raise UserError("tune.proposer is missing.\nAdd one, such as {command: python propose.py}. See docs/tuning.md.")
-    if config.proposer.command:
-        require_runnable(config.proposer.command)
-    elif config.proposer.model not in recipe.frozen:
+    if config.proposer.model and config.proposer.model not in recipe.frozen:
         hint = (
             nearest(str(config.proposer.model), recipe.frozen) if recipe.frozen else "Declare it there, with its url."
         )
@@ -96,6 +98,22 @@ def _harness(recipe: Recipe) -> str:
             f"envs.{name}.sandbox: without isolation, a candidate could read the answers.\nRemove this key."
         )
     return name
+
+
+def _search_config(recipe: Recipe, env: str) -> TuneConfig:
+    assert recipe.tune.proposer
+    proposer = with_default_sandbox(recipe.tune.proposer, recipe.envs[env].plugin.options.get("sandbox"))
+    return recipe.tune.replace(proposer=proposer)
+
+
+def _check_proposer(config: TuneConfig, history: History, display: Display) -> None:
+    assert config.proposer
+    if not config.proposer.command or spent(config, history):  # A search that has ended needs no proposer.
+        return
+    require_runnable(config.proposer)
+    if is_sandboxed(config.proposer):
+        # An agent that cannot reach its model may only hang, so the remedy cannot wait for an error.
+        display.say(f"The proposer runs in a sandbox. {REMEDY}")
 
 
 def _starting_source(recipe: Recipe, env: str) -> Source:
@@ -146,7 +164,7 @@ def _work(run: RunFolder, history: History, prepared: Prepared, tasks: list[Task
         with closing(Grading(recipe.graders, recipe.grading, recipe.is_local, display)) as grading:
             bench = Bench(EvalSpec.of(recipe), recipe.tune.concurrency, env, policies, grading, history.all()[0])
             display.phase(f"Searching on {len(tasks)} tasks")
-            await search(recipe.tune, history, bench, tasks, display)
+            await search(_search_config(recipe, env), history, bench, tasks, display)
             await result.measure_finalists(run, history, bench, held_out, display)
 
     try:

@@ -19,10 +19,19 @@ from rl.rollout.agents.conversation import Conversation, Limits
 from rl.rollout.agents.tools import Tool, as_text
 from rl.rollout.frozen import frozen_model
 from rl.runs.storage.files import read_lines, to_lines
+from rl.sandbox.process import LimitExceeded
 from rl.workflows.tuning.history import History
+from rl.workflows.tuning.sandboxed import (
+    NOTES_BYTES,
+    REMEDY,
+    is_installed,
+    is_sandboxed,
+    require_success,
+    require_variables,
+    run_sandboxed,
+)
 from rl.workflows.tuning.source import Source, Unusable, identity, read_source, write_source
 
-_NOTES_BYTES = 100_000
 _PAGE = 8000  # Characters that a model reads at once.
 _POLL_S = 0.1
 _FENCE = re.compile(r"^```\w*\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -36,11 +45,21 @@ class Proposal(NamedTuple):
     fault: str | None = None
 
 
-def require_runnable(command: str) -> None:
-    if not shutil.which(program := split_command(command)[0], path=_search_path()):
+def require_runnable(config: ProposerConfig) -> None:
+    program = split_command(config.command or "")[0]
+    if is_sandboxed(config):
+        require_variables(config)
+        if is_installed(config, program):  # Perhaps only there, in its image.
+            return
+    if not shutil.which(program, path=_search_path()):
         raise UserError(
             f"tune.proposer.command: {program} is not a program that can be run.\n"
             "Begin with one, as in: python propose.py"
+        )
+    if is_sandboxed(config) and not os.path.isfile(program):  # A file that the command names is copied there.
+        raise UserError(
+            f"tune.proposer.command: it runs in a sandbox, so that it cannot read the answers, and {program} is not "
+            f"installed there.\n{REMEDY}"
         )
 
 
@@ -56,7 +75,12 @@ async def propose(config: ProposerConfig, history: History) -> Proposal:
         write_source(desk / "candidate", best.source)
         try:
             async with asyncio.timeout(config.timeout_s):
-                await (_run(config.command, desk, notes) if config.command else _ask(config, desk, best.name, notes))
+                if is_sandboxed(config):
+                    await _run_in_sandbox(config, desk, notes)
+                elif config.command:
+                    await _run_as_user(config.command, desk, notes)
+                else:
+                    await _ask(config, desk, best.name, notes)
             source = read_source((desk / "candidate").glob("*"))
             for earlier in history.all():
                 if earlier.files and identity(earlier.source) == identity(source):
@@ -64,12 +88,19 @@ async def propose(config: ProposerConfig, history: History) -> Proposal:
             return Proposal(source, "\n".join(notes))
         except TimeoutError:
             fault = f"it passed tune.proposer.timeout_s, which is {config.timeout_s:g}"
-        except (Unusable, InfrastructureError, OSError) as error:
+        except (Unusable, InfrastructureError, LimitExceeded, OSError) as error:
             fault = str(error)
     return Proposal({}, "\n".join(notes), fault)
 
 
-async def _run(command: str, desk: Path, notes: list[str]) -> None:
+async def _run_in_sandbox(config: ProposerConfig, desk: Path, notes: list[str]) -> None:
+    files = {str(path.relative_to(desk)): path.read_bytes() for path in desk.rglob("*") if path.is_file()}
+    edited = await run_sandboxed(config, files, notes)
+    shutil.rmtree(desk / "candidate")
+    write_source(desk / "candidate", edited)
+
+
+async def _run_as_user(command: str, desk: Path, notes: list[str]) -> None:
     places = {"RL_HISTORY": str(desk / "history"), "RL_CANDIDATE": str(desk / "candidate"), "PATH": _search_path()}
     with (desk / "history" / "README.md").open() as guide, tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
@@ -88,10 +119,9 @@ async def _run(command: str, desk: Path, notes: list[str]) -> None:
             with suppress(ProcessLookupError):  # It left nothing running.
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait(30)
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _NOTES_BYTES))
+            output.seek(max(0, output.seek(0, os.SEEK_END) - NOTES_BYTES))
             notes.append(output.read().decode(errors="replace"))
-    if process.returncode:
-        raise Unusable(f"it exited with status {process.returncode}: {notes[-1].strip()[-300:]}")
+    require_success(process.returncode, notes[-1])
 
 
 class _Desk:

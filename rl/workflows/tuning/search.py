@@ -10,6 +10,7 @@ from rl.workflows.result import short
 from rl.workflows.tuning.bench import Bench
 from rl.workflows.tuning.history import Candidate, History
 from rl.workflows.tuning.proposers import propose
+from rl.workflows.tuning.sandboxed import REMEDY, is_sandboxed
 
 _MAX_FAULTS = 3
 
@@ -49,9 +50,10 @@ async def search(config: TuneConfig, history: History, bench: Bench, tasks: list
         began = time.monotonic()
         display.say(_line(candidate))
         if faults == _MAX_FAULTS:
+            confined = f"\nIt ran in a sandbox. {REMEDY}" if is_sandboxed(config.proposer) else ""
             raise RunError(
                 f"The proposer gave nothing new {faults} times in a row. Its output is in {candidate.path}/notes.txt\n"
-                "Correct it, and the same command resumes. To end the search here, lower tune.candidates."
+                f"Correct it, and the same command resumes. To end the search here, lower tune.candidates.{confined}"
             )
 
 
