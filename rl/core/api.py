@@ -62,6 +62,10 @@ class Env:
         await (policy.chat(task.messages, tools=task.tools) if task.tools else policy.chat(task.messages))
         return None
 
+    def is_one_call(self, task: Task) -> bool:
+        """Whether `run` asks once for this task, without waiting. A deterministic run then batches the group."""
+        return asks_once(self)
+
 
 def asks_once(env: type | Env) -> bool:
     """Whether each episode is one call, made at once, with nothing returned."""

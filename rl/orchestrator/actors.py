@@ -212,7 +212,7 @@ class EnvActor(_Worker):
         """With a `file`, calls are journalled there. `calls` are what it holds so far."""
         from rl.rollout.runner import recording
 
-        if self._runner.asks_once(request.env):
+        if self._runner.asks_once(request):
             route = dataclasses.replace(route, cohort=request.seed)
         routes_from = 0 if is_trained else self._max_seq_len  # Only the learner needs the routes of a mixture.
         generate = functools.partial(self._policy.generate, route=route, routes_from=routes_from)

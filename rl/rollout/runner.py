@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rl.config.env import EnvConfig
-from rl.core.api import Env, Policy, asks_once
+from rl.core.api import Env, Policy
 from rl.core.errors import INFRASTRUCTURE, ContextOverflow, Crash, EngineLost
 from rl.core.objects import copy_by_pickle
 from rl.core.secrets import scrub_data, sure_secrets
@@ -68,9 +68,9 @@ class EnvRunner:
         self._envs: dict[str, Env] = {name: config.plugin.build() for name, config in envs.items()}
         self._failing: Counter[str] = Counter()
 
-    def asks_once(self, env: str) -> bool:
+    def asks_once(self, request: GroupRequest) -> bool:
         """Whether each episode is one call, made at once, so that a group's requests always travel together."""
-        return asks_once(self._envs[env])
+        return self._envs[request.env].is_one_call(request.task)
 
     async def run_group(self, request: GroupRequest, policies: Iterable[Recording]) -> list[Rollout]:
         return await self.gather(request, (self.run_episode(request, policy) for policy in policies))

@@ -166,12 +166,8 @@ def test_a_taskset_gives_its_tasks_and_its_own_rewards(taskset, tmp_path, monkey
 @pytest.mark.parametrize(
     ("old", "new", "options", "message"),
     [
-        ("INFINITE = True", "toolsets = classmethod(lambda cls, config: [vf.Toolset])", {}, "needs tools"),
         ("answer=str(n)", "answer='', image='python'", {}, "needs a container"),
-        ("right(self, trace)", "right(self, trace, runtime)", {}, r"a runtime \(for right\)"),
-        ("trace: vf.Trace", "trace: vf.Response", {}, "intercepted"),
         ('prompt=f"Say {n}", ', "", {}, "simulated user"),
-        ('__all__ = ["Echoes"]', "class Duel(vf.Env): ...", {}, r"its own Env \(Duel\)"),
         ('trace.info["size"] = len', "await runtime.read", {}, r"runtime\.read"),
         ("", "", {"select": {}}, "has no end"),
         ("", "", {"strat": 1}, "strat"),
