@@ -78,12 +78,17 @@ class CallJournal:
         if not self._is_on:
             return
         async with self._giving_up_on_faults():
-            history = await in_thread(self._stored_history, step, digest, has_checkpoint)
-            if not history:
+            saved = await in_thread(self._read_history)
+            history = self._fitting_history(saved, step, digest) if saved else None
+            has_changed = saved.get("training") != self._spec.training_digest
+            if not history or (has_changed and not has_checkpoint):  # Then even the model may be another.
                 await in_thread(self._empty_folder)
                 return
             self.history = history
             found: list[Found] = await self._store.call("survey_journal", self._spec.folder)
+            if has_changed:  # The same batches would lead to other weights, and other graders may drop other groups.
+                history.stop_retracing()
+                found = [file._replace(header=file.header._replace(dropped=None)) for file in found]
             known = history.versions()
             self._entries = {file.header.draw: self._entry_of(file, file.versions & known) for file in found}
 
@@ -91,23 +96,19 @@ class CallJournal:
         steps = [self._steps_of[version] for version in versions] or [min(file.header.step, self.history.last_step)]
         return _Entry(file.header, min(steps), file.path, versions, file.calls, max(steps))
 
-    def _stored_history(self, step: int, digest: str | None, has_checkpoint: bool) -> WeightHistory | None:
+    def _read_history(self) -> dict[str, Any]:
         path = self._spec.folder / _HISTORY
-        if not path.exists():
-            return None
         try:
-            saved = json.loads(path.read_bytes())
+            return json.loads(path.read_bytes()) if path.exists() else {}
         except ValueError:
             log.warning("%s is damaged, so no call is replayed", path, exc_info=True)
-            return None
+            return {}
+
+    def _fitting_history(self, saved: dict[str, Any], step: int, digest: str | None) -> WeightHistory | None:
         history = WeightHistory.from_json(saved["steps"], step, digest) if saved["format"] == FORMAT else None
         # A run that was deleted and begun again would give the same numbers to other weights.
         if not history or max(history.versions(), default=-1) > max(self._steps_of, default=-1):
             return None
-        if saved["training"] != self._spec.training_digest:
-            if not has_checkpoint:  # Even the model may be another.
-                return None
-            history.stop_retracing()
         history.keep_versions(self._steps_of)
         return history
 
@@ -149,7 +150,7 @@ class CallJournal:
         return entry.header.step
 
     def _usable(self, entry: _Entry) -> set[int]:
-        return self.history.versions(entry.oldest_step, self.history.reached)
+        return set() if entry.header.dropped else self.history.versions(entry.oldest_step, self.history.reached)
 
     async def open(self, draw: Draw) -> tuple[JournalFile, Any] | tuple[()]:
         """For an attempt at a group: its file, and a handle on the calls to replay. Nothing if it is not journalled."""
@@ -163,6 +164,17 @@ class CallJournal:
             entry.path = path
             return JournalFile(path, size, discarded), content
         return ()
+
+    async def drop(self, draw: Draw, reason: str) -> None:
+        """Replayed, the group would hold the place in the scheduler that the draw after it took, and so evict that."""
+        if draw in self._entries:
+            entry = self._entries[draw]
+            entry.header = entry.header._replace(dropped=reason)
+            await self.open(draw)
+
+    def why_dropped(self, draw: Draw) -> str | None:
+        """If that happened before the run went back."""
+        return self._entries[draw].header.dropped if draw in self._entries else None
 
     async def act_on_faults(self, rollouts: list[RolloutSummary]) -> None:
         """Those that a worker met while it played these."""
@@ -259,12 +271,12 @@ class CallJournal:
         """It also deletes the journal, since on a full disk a checkpoint needs the room more."""
         if not self._is_on:
             return
+        await self.close()  # First, since the event needs room too.
         self._report(
             "journal",
             f"The journal of calls in {self._spec.folder} cannot be written: {cause}\n"
             "The run goes on without it until it is next resumed, so a crash loses the episodes in progress.",
         )
-        await self.close()
 
 
 def remove_journal(folder: Path) -> None:

@@ -122,9 +122,10 @@ class Dispatcher:
             except UserError as error:  # This runs in an engine's task, which would take it for that engine's fault.
                 self._background.fail(error)
                 return
-            if draw in self._passed_over:
+            reason = self._passed_over.get(draw) or (self.journal and self.journal.why_dropped(draw))
+            if reason:
                 self._dropped.append(RolloutGroup.of(draw, self._tasks[draw.env][draw.task], []))
-                self._dropped[-1].dropped = self._passed_over[draw]
+                self._dropped[-1].dropped = reason
                 continue
             self._start(draw, policy_step)
             self._playing.add(task := self._background.spawn(self._play(draw, version)))
@@ -168,6 +169,8 @@ class Dispatcher:
         if reason := self._reason_to_drop(group):
             group.dropped = reason
             await self.store.set_aside(group)
+            if self.journal:
+                await self.journal.drop(draw, reason)
             self._dropped.append(group)
             self._require_progress(reason)
             self.scheduler.drop(draw)

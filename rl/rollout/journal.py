@@ -71,6 +71,8 @@ class Header(NamedTuple):
     draw: Draw
     step: int
     """The step at which the group was first admitted, which set its temperature."""
+    dropped: str | None = None
+    """Why the group was not trained, in which case the file has no calls."""
 
 
 class Found(NamedTuple):
@@ -115,7 +117,7 @@ def survey(folder: Path) -> list[Found]:
         if not first or Draw(*first["draw"]) in found:
             path.unlink()
             continue
-        header = Header(Draw(*first["draw"]), first["step"])
+        header = Header(Draw(*first["draw"]), first["step"], first["dropped"])
         calls = [call for own in calls_by_episode(content).values() for call in own]
         found[header.draw] = Found(path, header, set().union(*(call.versions for call in calls)), len(calls))
     return list(found.values())

@@ -78,7 +78,7 @@ def crash(project, monkeypatch, *more, steps=2, staleness=1):
     train(project, *more, status=1)
     shutil.rmtree(project / "run")
     (project / "killed").rename(project / "run")
-    return seen(project), rows(project / "run", "versions")[-1]["version"]
+    return seen(project), max((row["version"] for row in rows(project / "run", "versions")), default=0)
 
 
 def assert_within_bound(run, bound):
@@ -129,15 +129,19 @@ def test_retraced_steps_arrive_at_the_weights_that_sampled_the_replayed_calls(pr
     torch.testing.assert_close(resumed, whole, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("actors", [long(["env-0"]), ["writer-0", "env-0"], ["learner-0"]], ids=" and ".join)
+@pytest.mark.parametrize("actors", [long(["env-0"]), ["writer-0", "env-0"], long(["learner-0"])], ids=" and ".join)
 def test_a_lost_actor_costs_no_finished_call(project, monkeypatch, sampled, actors):
     async def kill(loop):
+        loops.append(loop)
         for name in actors:
             await killing(name)(loop)
         await asyncio.sleep(60 if actors == ["learner-0"] else 0)  # Until the run goes back.
 
+    loops = []
     when_held(project, monkeypatch, kill)
     train(project)
+    registry = loops[0].callbacks[0].registry
+    assert registry.get_sample_value("rl_replayed_tokens_total") == total(project / "run", "replayed_tokens") > 0
     assert len(events(project / "run", "restart")) == len(actors)
     assert len(sampled) == trained(project / "run").total() == ALL_CALLS
     assert total(project / "run", "replayed_calls") >= 2 * EPISODES_PER_STEP * HELD_AFTER
@@ -180,7 +184,8 @@ def test_calls_of_weights_that_are_not_reached_again_never_train(project, monkey
     assert_within_bound(run, 1)
 
 
-@pytest.mark.parametrize("change", [long("learner.lr=1e-4"), long("envs.talk.replayable=false"), "the model's file"])
+@pytest.mark.long
+@pytest.mark.parametrize("change", ["learner.lr=1e-4", "envs.talk.replayable=false", "the model's file"])
 def test_before_the_first_checkpoint_nothing_is_replayed_after_a_change(project, tiny, monkeypatch, change):
     shutil.copytree(tiny, project / "own")
     _, last_version = crash(project, monkeypatch, "model=./own", "steps=2", steps=0)
@@ -189,6 +194,15 @@ def test_before_the_first_checkpoint_nothing_is_replayed_after_a_change(project,
     train(project, "model=./own", "steps=2", *[change] * ("=" in change))
     assert not events(project / "run", "replay")
     assert not trained(project / "run", last_version) and not (project / "run/.journal").exists()
+
+
+@pytest.mark.long
+def test_a_stage_that_only_samples_replays_too(project, monkeypatch, sampled):
+    stage = "stages={data: {use: rejection_sampling, samples: 2, tasks: 8, tasks_per_step: 2}}"
+    crash(project, monkeypatch, stage)
+    train(project, stage)
+    assert len(sampled) == trained(project / "run").total() == ALL_CALLS
+    assert total(project / "run", "replayed_calls") == 2 * EPISODES_PER_STEP * HELD_AFTER
 
 
 def test_a_rollback_replays_nothing(project, monkeypatch):
@@ -201,7 +215,7 @@ def test_a_rollback_replays_nothing(project, monkeypatch):
     assert total(project / "run", "replayed_calls") == 0 and not trained(project / "run", 2)
 
 
-@pytest.mark.parametrize("failing", ["write_at", "carry_over"])
+@pytest.mark.parametrize("failing", ["write_at", long("carry_over")])
 def test_the_run_goes_on_when_the_journal_finds_the_disk_full(project, monkeypatch, failing):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -213,7 +227,8 @@ def test_the_run_goes_on_when_the_journal_finds_the_disk_full(project, monkeypat
     assert trained(project / "run").total() == 2 * EPISODES_PER_STEP * TURNS
 
 
-@pytest.mark.parametrize("every", [long(2), 0])
+@pytest.mark.long
+@pytest.mark.parametrize("every", [2, 0])
 def test_the_journal_levels_off_and_holds_no_evaluation_or_single_call(project, monkeypatch, every):
     monkeypatch.setattr(call_journal, "RETRACED_STEPS", 2)
     listed = []

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -34,7 +35,7 @@ class Run:
     def __init__(self, folder, recipe, rng):
         self.folder, self.recipe, self.rng = folder, recipe, rng
         self.bound = recipe.rollout.max_staleness
-        self.steps_of, self.weights_of, self.sampled = {}, {}, 0
+        self.steps_of, self.weights_of, self.sampled = {}, {}, Counter()
         self.saved, self.score, self.background = (None, (), None), 1.0, BackgroundTasks()
 
     async def start(self):
@@ -44,13 +45,14 @@ class Run:
         recipe, self.background, self.turns = self.recipe, BackgroundTasks(), []
         self.engines = SimpleNamespace(versions={}, count=1, update_s=0)
         store = SimpleNamespace(
+            set_aside=lambda group: asyncio.sleep(0),
             call=lambda _, folder: at_once(journal.survey, folder),
             call_storing=lambda _, *arguments: at_once(journal.carry_over, *arguments),
         )
         spec = JournalSpec(self.folder, TASKS, self.bound, "same")
         self.journal = CallJournal(spec, store, self.steps_of, lambda *_, **__: None)
         workers = SimpleNamespace(run=self.play, store=store, take_idle_s=lambda: 0, failures=FailureLog(print))
-        config = DispatchConfig(recipe.envs, recipe.algorithm, recipe.rollout, 0.5, STEPS, recipe.seed)
+        config = DispatchConfig(recipe.envs, recipe.algorithm, recipe.rollout, 1.0, STEPS, recipe.seed)
         self.dispatcher = Dispatcher(config, TASKS, self.steps_of, self.engines, workers, self.background, self.journal)
         await self.journal.recover(len(self.weights), digest, has_checkpoint=state is not None)
         self.dispatcher.restore(state, len(self.weights), {})
@@ -69,9 +71,10 @@ class Run:
             await turn.wait()
             if len(outputs) == TURNS:
                 break
-            self.sampled += 1
+            self.sampled[draw] += 1
+            token = self.sampled.total()
             assert self.engines.versions["engine"] >= version
-            outputs.append(Output("", [self.sampled], [-self.sampled], [self.engines.versions["engine"]], "stop"))
+            outputs.append(Output("", [token], [-token], [self.engines.versions["engine"]], "stop"))
             line = journal.JournalledCall.of(0, str(len(outputs)), 0, False, outputs[-1]).to_line()
             assert journal.write_at(file.path, size, line)
             size += len(line)
@@ -79,6 +82,8 @@ class Run:
         for own, output in zip(calls, outputs, strict=True):
             own.versions, own.logprobs = output.versions, output.logprobs
         rollout = Rollout(rl.Episode(request.task, calls), scores={"correct": rl.Score(self.score)})
+        if outputs[-1].ids[0] % 7 == 0:  # It is dropped, and another draw takes its place.
+            rollout = Rollout(rollout.episode, "lost", True, lost=True)
         return RolloutGroup.of(draw, request.task, [rollout])
 
     async def settle(self):
@@ -106,7 +111,7 @@ class Run:
             await self.journal.checkpoint_saved(len(self.weights))
 
     async def finish(self, crash):
-        """Returns the calls that were sampled in all. `crash` is called before each new start."""
+        """Returns the most calls that were sampled for one draw. `crash` is called before each new start."""
         await self.start()
         crashes = 0
         for _ in range(5000):
@@ -124,11 +129,13 @@ class Run:
                 await self.start()
             await self.settle()
             if len(self.weights) == STEPS:
-                return self.sampled
+                return max(self.sampled.values())
         pytest.fail("the run is stuck")
 
 
-@pytest.fixture(params=[(1, 0), (2, 1), (2, 2), (3, 3)], ids=str)
+@pytest.fixture(
+    params=[(1, 0), (2, 2), *(pytest.param(own, marks=pytest.mark.long) for own in [(2, 1), (3, 3)])], ids=str
+)
 def runs(request, tmp_path, monkeypatch):
     monkeypatch.setattr(call_journal, "in_thread", at_once)
     monkeypatch.setattr("rl.core.disk.sync", lambda path: None)
@@ -139,7 +146,7 @@ def runs(request, tmp_path, monkeypatch):
 
 def test_crashes_cost_no_finished_call(runs):
     for run in runs:
-        assert asyncio.run(run.finish(lambda _: None)) == STEPS * run.recipe.algorithm.groups_per_step * TURNS
+        assert asyncio.run(run.finish(lambda _: None)) == TURNS
 
 
 def test_whatever_changes_at_a_crash_only_tokens_of_the_runs_own_weights_train_and_in_time(runs):
@@ -150,4 +157,4 @@ def test_whatever_changes_at_a_crash_only_tokens_of_the_runs_own_weights_train_a
                 path.write_bytes(path.read_bytes()[: run.rng.randrange(path.stat().st_size + 1)])
 
     sampled = [asyncio.run(run.finish(disturb)) for run in runs]
-    assert max(sampled) > STEPS * runs[0].recipe.algorithm.groups_per_step * TURNS
+    assert max(sampled) > TURNS
