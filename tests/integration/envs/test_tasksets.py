@@ -167,6 +167,7 @@ def unused_proxy(monkeypatch):
         assert not select.select([proxy], [], [], 0)[0]
 
 
+@pytest.mark.long
 def test_a_tasks_tools_share_its_state_use_no_proxy_and_leave_nothing_running(tmp_path, unused_proxy):
     before = set(psutil.Process().children(recursive=True))
     name = taskset(tmp_path, TOOLS.format(owner="Guess", config="ToolsetConfig", options=""))

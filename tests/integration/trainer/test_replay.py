@@ -205,6 +205,7 @@ def test_a_stage_that_only_samples_replays_too(project, monkeypatch, sampled):
     assert total(project / "run", "replayed_calls") == 2 * EPISODES_PER_STEP * HELD_AFTER
 
 
+@pytest.mark.long
 def test_a_rollback_replays_nothing(project, monkeypatch):
     async def find_damage(loop):
         raise Damaged(Incident("spike", "A spike", 2), [])
@@ -215,7 +216,8 @@ def test_a_rollback_replays_nothing(project, monkeypatch):
     assert total(project / "run", "replayed_calls") == 0 and not trained(project / "run", 2)
 
 
-@pytest.mark.parametrize("failing", ["write_at", long("carry_over")])
+@pytest.mark.long
+@pytest.mark.parametrize("failing", ["write_at", "carry_over"])
 def test_the_run_goes_on_when_the_journal_finds_the_disk_full(project, monkeypatch, failing):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
