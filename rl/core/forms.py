@@ -15,4 +15,4 @@ class ReplyForm:
 
 
 class UnsupportedForm(ValueError):
-    """No grammar can be made for a form."""
+    """No grammar can be made for a form, or it is too complex to follow."""

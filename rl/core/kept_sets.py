@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 NUCLEUS_LIMIT = 1024
 """The `top_k` of training with `top_p` alone. A flat distribution's nucleus would be most of the vocabulary."""
+GRAMMAR_LIMIT = 64
+"""The `top_k` under a grammar alone. Every token of a string or of reasoning has a set of this size, so it is small."""
 MAX_TOP_K = 8192
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from rl.core.errors import EngineLost, InfrastructureError, describe
+from rl.core.forms import UnsupportedForm
 from rl.core.kept_sets import KeptSets
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.engine.routes import joined
@@ -132,6 +133,8 @@ class EngineClient:
             pending.on_tokens(pending.output.ids)
         if news.error:
             pending.done.set_exception(InfrastructureError(f"the engine refused a request: {news.error}"))
+        elif news.grammar_fault:
+            pending.done.set_exception(UnsupportedForm(news.grammar_fault))
         elif news.behind:
             pending.done.set_exception(EngineLost("the engine does not have the request's version yet"))
         elif news.finish_reason:

@@ -308,6 +308,10 @@ class Engine:
         running = self._running[token.request]
         running.ids.append(token.id)
         output = self._output(running.client, token.request)
+        if token.grammar_fault:
+            output.grammar_fault = token.grammar_fault
+            self._wake(running.client)
+            return True
         output.ids.append(token.id)
         output.logprobs.append(token.logprob)
         output.versions.append(self.version)

@@ -14,33 +14,32 @@ from rl.models.files import ModelFiles
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_CACHED_GRAMMARS = 64
-
 
 class Grammars:
     """Compiles the grammars of one model's requests. Nothing is loaded until a request has one."""
 
     def __init__(self, model: ModelFiles) -> None:
         self._model = model
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    @functools.cached_property
+    def logits(self) -> int:
+        """How many the model gives. Its tokenizer may have more tokens, or fewer."""
+        return self._model.config().get_text_config().vocab_size
 
     @functools.cached_property
     def vocabulary(self) -> "LLTokenizer":
         from rl.models.grammar import grammar_vocabulary
 
         tokenizer = self._model.tokenizer()
-        logits = self._model.config().get_text_config().vocab_size
-        return grammar_vocabulary(tokenizer, self._model.stop_ids(tokenizer), logits)
-
-    def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        return LLMatcher(self.vocabulary, grammar)
+        return grammar_vocabulary(tokenizer, self._model.stop_ids(tokenizer), self.logits)
 
     def matcher(self, request: Request) -> "LLMatcher":
         """It has read what another engine had sampled of the reply."""
+        from llguidance import LLMatcher
+
         assert request.sampling.grammar is not None
-        matcher = self._compiled(request.sampling.grammar).deep_copy()
+        # Compiled for each request. Copies would share a lexer, so one that passed its limits would spoil them all.
+        matcher = LLMatcher(self.vocabulary, request.sampling.grammar, log_level=0)
         advance(matcher, request.context[len(request.context) - request.sampled :])
         return matcher
 
@@ -49,6 +48,11 @@ def advance(matcher: "LLMatcher", ids: Iterable[int]) -> None:
     for token in ids:
         if not matcher.is_stopped():  # After that comes only the end of the turn, which is no part of the grammar.
             matcher.consume_token(token)
+
+
+def fault_of(matcher: "LLMatcher | None") -> str | None:
+    """A grammar can pass llguidance's limits in the middle of a reply. It then allows only the end of the turn."""
+    return matcher.get_error().partition("\n")[0][:300] if matcher and matcher.is_error() else None
 
 
 def only_allowed(logits: Tensor, matcher: "LLMatcher") -> Tensor:

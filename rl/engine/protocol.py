@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from rl.core.kept_sets import MAX_TOP_K, NUCLEUS_LIMIT, KeptSets
+from rl.core.kept_sets import GRAMMAR_LIMIT, MAX_TOP_K, NUCLEUS_LIMIT, KeptSets
 from rl.models.files import ModelFiles
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Sampling:
         """
         if not self.temperature:
             return replace(self, grammar=grammar)
-        top_k = min(self.top_k, MAX_TOP_K) if self.top_k > 0 else NUCLEUS_LIMIT
+        top_k = min(self.top_k, MAX_TOP_K) if self.top_k > 0 else GRAMMAR_LIMIT
         return replace(self, grammar=grammar, top_k=top_k, records_kept=True)
 
 
@@ -93,7 +93,7 @@ class Request:
 
 @dataclass
 class Output:
-    """A request's tokens since the last output. `finish_reason`, `error` or `behind` is set on the final one."""
+    """A request's tokens since the last output. The final one has a `finish_reason`, or says what went wrong."""
 
     id: str
     ids: list[int] = field(default_factory=list)
@@ -109,6 +109,8 @@ class Output:
     """
     kept: KeptSets | None = None
     """A set for each of `ids`, if the request records them."""
+    grammar_fault: str | None = None
+    """Why its grammar could not be followed to the end. No other engine would do better."""
 
 
 class Token(NamedTuple):
@@ -123,6 +125,7 @@ class Token(NamedTuple):
     """
     kept: np.ndarray | None = None
     """The ids that it was drawn from, as int32, if its request records them."""
+    grammar_fault: str | None = None
 
 
 class UpdateReport(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl.core.logits import float32_logits
-from rl.engine.grammars import Grammars, advance, only_allowed
+from rl.engine.grammars import Grammars, advance, fault_of, only_allowed
 from rl.engine.protocol import EngineSpec, Request, Sampling, Token
 from rl.engine.transformers_attention import use_grouped_decoding
 from rl.engine.transformers_prefill import can_share_prefix, forward, left_padded, prefill_shared
@@ -124,7 +124,7 @@ class TransformersBackend:
         for sequence, token in zip(sequences, ids, strict=True):
             sequence.append(token)
         return [
-            Token(s.request.id, s.ids[-1], logprob, s.routes, _kept_set(one.candidates))
+            Token(s.request.id, s.ids[-1], logprob, s.routes, _kept_set(one.candidates), fault_of(s.matcher))
             for s, logprob, one in zip(sequences, logprobs, drawn, strict=True)
         ]
 

@@ -18,7 +18,6 @@ from rl.core.errors import RunError, TransferFault, describe
 from rl.engine import vllm_cpu
 from rl.engine.grammars import Grammars
 from rl.engine.protocol import EngineSpec, Request, Token
-from rl.engine.vllm_grammars import GrammarBackend
 from rl.engine.vllm_kept_sets import MAX_LOGPROBS, KeptSetReader
 from rl.models.families import family_of
 from rl.models.files import ModelFiles, heads_of
@@ -177,6 +176,8 @@ class VllmBackend:
             import vllm
             from vllm.usage.usage_lib import UsageContext
 
+            from rl.engine.vllm_grammars import GrammarBackend
+
             self._family.before_vllm_starts()
             # The first gives the batch limits that suit the device. The second gives 128 sequences on any GPU.
             context = UsageContext.LLM_CLASS if not spec.conservative else UsageContext.ENGINE_CONTEXT
@@ -264,7 +265,8 @@ class VllmBackend:
                 request = output.request_id.partition("/")[2]
                 logprob = output.new_logprobs.logprobs.item(0)
                 kept = self._kept_sets.read(request, output.new_logprobs)
-                tokens.append(Token(request, output.new_token_ids[0], logprob, output.routed_experts, kept))
+                fault = self._grammars.fault(request)
+                tokens.append(Token(request, output.new_token_ids[0], logprob, output.routed_experts, kept, fault))
         return self._with_routes(tokens) if self._expert_layers and tokens else tokens
 
     def _with_routes(self, tokens: list[Token]) -> list[Token]:
@@ -297,6 +299,7 @@ class VllmBackend:
             aliases.append(self._aliases.pop(request))
             del self._next_routes[request]
             self._kept_sets.remove(request)
+            self._grammars.remove(request)
         self._client.abort_requests(aliases)
 
     def load(self, source: Source) -> None:

@@ -29,6 +29,8 @@ _JSON_ARGUMENTS = re.compile(r'\{\s*"keyalpha"\s*:\s*"valuealpha"\s*\}')
 # The lexer never goes back, so where a call is bare JSON, as in Llama 3, it has to be cut as an answer's JSON is.
 _JSON_WORD = re.compile(r'("[^"]*"|[:,] ?|[{}\[\]])')
 _ANY_TEXT = "/(?s:.*)/"
+_LAST_TAG = re.compile(r"</[^<>]+>\Z")
+_COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 # With free white space, a weak model can fill its whole budget with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
 
@@ -80,13 +82,13 @@ class GrammarWriter:
         for sample in self._samples(self._prefill(context), is_call=True):
             if arguments := _JSON_ARGUMENTS.search(sample):
                 before, after = sample[: arguments.start()], sample[arguments.end() :]
-                rest = f"{_rule(rules, _json_arguments(function['parameters']))} {self._literal(named(after))}"
+                rest = f"{_rule(rules, self._arguments(function['parameters']))} {self._literal(named(after))}"
             else:
                 # In a format of its own, only the call and the name are forced. The next character ends the name.
                 before = sample[: sample.index(_CALL.name) + len(_CALL.name)]
                 ending = self._template.special.match(sample, len(before))
                 before += ending[0] if ending else sample[len(before)]
-                rest = self._anything()
+                rest = self._until_closed(sample[len(before) :], rules)
             yield f"{self._opening(named(before), rules)} {rest}"
 
     def _prefill(self, context: str) -> str:
@@ -137,8 +139,30 @@ class GrammarWriter:
                 terms += [json.dumps(word, ensure_ascii=False) for word in _JSON_WORD.split(piece) if word]
         return " ".join(terms)
 
-    def _anything(self) -> str:
-        ids = ",".join(str(number) for number in self._special.values() if number not in self._renderer.stop_ids)
+    def _arguments(self, parameters: Schema) -> str:
+        """Tools' schemas are written for a model to read, so what no grammar can enforce is passed over."""
+        # Where a schema lists its arguments itself, a model must not invent others.
+        is_closed = "properties" in parameters and not _COMBINATORS & parameters.keys()
+        defaults: Schema = {"type": "object", "additionalProperties": False} if is_closed else {"type": "object"}
+        exact = _json(defaults | parameters, lenient=True)
+        return _json({"type": "object"}) if self._fault(f"start: {exact}") else exact
+
+    def _until_closed(self, sample_rest: str, rules: list[str]) -> str:
+        """Any text, up to the marker that ends the sample's call."""
+        call = sample_rest.rstrip()
+        *earlier, closing = self._pieces(call)
+        space = self._literal(sample_rest[len(call) :])
+        if closing in self._special:
+            return f"{self._anything(but=closing)} {self._literal(closing)} {space}"
+        tag = _LAST_TAG.search(closing)
+        if tag and not earlier:  # A lazy rule cannot hold special tokens.
+            until_tag = _rule(rules, f"{_ANY_TEXT} {json.dumps(tag[0], ensure_ascii=False)}", "[lazy]")
+            return f"{until_tag} {space}"
+        return self._anything()
+
+    def _anything(self, but: str = "") -> str:
+        excluded = {*self._renderer.stop_ids, self._special.get(but)}
+        ids = ",".join(str(number) for number in self._special.values() if number not in excluded)
         return f"{_ANY_TEXT} (<[{ids}]> {_ANY_TEXT})*" if ids else _ANY_TEXT
 
 
@@ -152,11 +176,6 @@ def _rule(rules: list[str], body: str, options: str = "") -> str:
 
 def _json(schema: Schema, lenient: bool = False) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE | {'lenient': lenient}})}"
-
-
-def _json_arguments(parameters: Schema) -> str:
-    """Tools' schemas are written for a model to read, so a keyword that no grammar can enforce is passed over."""
-    return _json({"type": "object", "additionalProperties": False} | parameters, lenient=True)
 
 
 def _cause(fault: str) -> str:

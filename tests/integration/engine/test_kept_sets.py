@@ -12,12 +12,13 @@ import torch
 
 from rl.config.rollout import RolloutConfig
 from rl.core.errors import InfrastructureError
-from rl.core.forms import ReplyForm
+from rl.core.forms import ReplyForm, UnsupportedForm
 from rl.core.kept_sets import NUCLEUS_LIMIT
 from rl.core.sequences import Path
 from rl.engine.client import EngineClient
 from rl.engine.engine import Engine
 from rl.engine.failover import Route
+from rl.engine.grammars import Grammars
 from rl.engine.protocol import EngineSpec, Output, Request, Sampling
 from rl.engine.vllm_kept_sets import KeptSetReader
 from rl.learner.scorer import Scorer
@@ -25,7 +26,7 @@ from rl.models.files import ModelFiles
 from rl.models.rendering import Renderer
 from tests import DEVICE
 from tests.integration.engine import test_failover
-from tests.integration.engine.test_engine import BACKENDS, TOLERANCE, prompt
+from tests.integration.engine.test_engine import BACKENDS, TOLERANCE, needs_vllm, prompt
 from tests.support import models
 from tests.support.helpers import SECRET, in_process, publish
 from tests.unit.learner.test_kept_sets import as_lists
@@ -150,6 +151,41 @@ def test_a_grammar_goes_on_where_another_engine_left_it(engine, folder):
         return await EngineClient(Link(engine)).extend(Output(""), request)
 
     assert json.loads(renderer.reply_text(begun + asyncio.run(finish()).ids))["n"] == 300
+
+
+def test_a_grammar_that_passes_its_limits_fails_its_own_request_and_no_other(engine, folder):
+    grammars = Renderer(ModelFiles(str(folder))).grammars
+    sound, too_long = (
+        Sampling(60).constrained(grammars.grammar(ReplyForm(schema), None, ""))
+        for schema in (SCHEMA, {"type": "array", "items": {"type": "integer"}, "maxItems": 100_000})
+    )
+    with pytest.raises(UnsupportedForm):
+        generate(engine, [(CONTEXTS[1], too_long)])
+    assert generate(engine, [(CONTEXTS[1], sound)])[0].finish_reason == "stop"
+
+
+class Masks:
+    def __init__(self, spec):
+        from rl.engine.vllm_grammars import GrammarBackend
+
+        self._backend = GrammarBackend(Grammars(spec.model), SimpleNamespace())
+
+    def first(self, grammar):
+        self._backend.constrain(SimpleNamespace(), Request("a", [1], Sampling(9, grammar=grammar), 0))
+        masks = self._backend.allocate_token_bitmask(1)
+        self._backend.compile_grammar(None, "a").fill_bitmask(masks, 0)
+        return np.unpackbits(masks[0].numpy().view(np.uint8), bitorder="little")
+
+
+@pytest.mark.long
+@needs_vllm
+def test_vllms_mask_is_as_wide_as_the_logits_where_the_tokenizer_has_more_tokens(tmp_path):
+    """As Gemma 3 1B's has. On a GPU, vLLM copies the mask into a buffer of that width."""
+    files = ModelFiles(str(models.save(tmp_path, vocab_size=128)))
+    assert len(files.tokenizer()) > 128
+    with in_process(Masks, EngineSpec(files, "vllm", 128, DEVICE)) as masks:
+        mask = masks.first('start: "a"')
+    assert len(mask) == 128 and files.tokenizer().decode(np.flatnonzero(mask)) == "a"
 
 
 def test_a_request_that_streams_wakes_its_client_before_it_ends(engine):

@@ -180,7 +180,9 @@ def test_a_grammar_allows_what_the_template_writes_in_its_form_and_nothing_else(
             call = dataclasses.replace(call, id=xxhash.xxh64_hexdigest(context.encode())[:9])
             message = samples.reply(text, reasoning, [call])
         ((_, ids),) = trained_replies(renderer, {"messages": [samples.USER, message], "tools": tools})
-        return allows(renderer, renderer.grammars.grammar(form, tools, context), ids)
+        grammar = renderer.grammars.grammar(form, tools, context)
+        assert not (call and allows(renderer, grammar, ids[:-4])), "a call may end unfinished"
+        return allows(renderer, grammar, ids)
 
     schema = {"type": "object", "properties": {"name": {"type": "integer"}}}
     answer, call, either = ReplyForm(schema), ReplyForm(tools=("weather",)), ReplyForm(schema, ("weather",))
