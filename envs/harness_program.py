@@ -63,12 +63,12 @@ async def through_gateway(
         try:
             info = await play(gateway)
         except Exception as error:
-            is_policys_doing = gateway.refused or gateway.cut_off
+            is_policys_doing = gateway.refused or gateway.incomplete
             if not is_policys_doing or isinstance(error, rl.InfrastructureError | rl.LimitExceeded):
                 raise
             if gateway.refused == "context":
                 raise rl.ContextOverflow(str(error)) from error
-            info = {"completion": "", "ended": "calls" if gateway.refused else "tokens"}
+            info = {"completion": "", "ended": "calls" if gateway.refused else "tokens", "log": str(error)[-2000:]}
     if not gateway.calls and needs_calls:
         raise RuntimeError("the harness never called the gateway. Its client must use the address and key it is given")
     return {"ended": "answer", "calls": gateway.calls, "total_tokens": gateway.tokens} | info

@@ -12,6 +12,8 @@ from rl.rollout.gateway.refusal import invalid
 from rl.rollout.gateway.request import ModelRequest, ToolChoice, assistant_message, tool_schema
 from rl.rollout.gateway.wire import Json
 
+_BILLING = "x-anthropic-billing-header"
+
 
 class _Text(BaseModel):
     type: Literal["text"]
@@ -41,6 +43,13 @@ _Block = Annotated[_Text | _Thinking | _Call | _Result, Field(discriminator="typ
 
 def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _without_attribution(system: Any) -> Any:
+    """Claude Code begins with a block for billing. Its hash can change, and then no two calls share a prefix."""
+    if not isinstance(system, list):
+        return system
+    return [block for block in system if not (isinstance(block, dict) and str(block.get("text")).startswith(_BILLING))]
 
 
 class _Message(BaseModel):
@@ -97,7 +106,7 @@ class MessagesBody(wire.Body):
     """`POST /v1/messages`, and `POST /v1/messages/count_tokens`."""
 
     messages: list[_Message] = Field(min_length=1)
-    system: wire.Text = ""
+    system: Annotated[wire.Text, BeforeValidator(_without_attribution)] = ""
     tools: list[_Tool] | None = None
     tool_choice: _Choice | None = None
     output_config: _OutputOptions | None = None

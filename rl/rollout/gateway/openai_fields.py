@@ -23,7 +23,7 @@ class _Flat(BaseModel):
 
 def _is_function(kind: Any) -> Any:
     if kind != "function":
-        raise ValueError(f"the model can call only tools of type function, and not {str(kind)[:50]}. Remove that tool")
+        raise ValueError(f"tools of type {str(kind)[:50]} are not supported. Remove it, or offer it as a function")
     return kind
 
 
@@ -46,7 +46,7 @@ class _AllowedTools(_Flat):
     tools: list[Function]
 
 
-Choice = Literal["auto", "none", "required"] | _AllowedTools | Function | None
+Choice = Literal["auto", "none", "required", "any"] | _AllowedTools | Function | None
 
 
 def tool_choice(choice: Choice) -> ToolChoice:
@@ -54,7 +54,7 @@ def tool_choice(choice: Choice) -> ToolChoice:
         return ToolChoice("required", (choice.name,))
     if isinstance(choice, _AllowedTools):
         return ToolChoice(choice.mode if choice.tools else "none", tuple(tool.name for tool in choice.tools))
-    return ToolChoice(choice or "auto")
+    return ToolChoice("required" if choice == "any" else choice or "auto")  # Mistral's word for it.
 
 
 class Format(_Flat):

@@ -65,6 +65,11 @@ class ModelRequest:
             return ReplyForm(tools=callable_tools)
         return None if self.schema is None else ReplyForm(self.schema, callable_tools)
 
+    @property
+    def first_call_only(self) -> bool:
+        """In some formats a grammar cannot stop a forced call from being followed by another."""
+        return not self.parallel_calls or self.choice.mode == "required"
+
     def continuing(self, history: list[Message]) -> "ModelRequest":
         own = self.instructions
         return replace(self, messages=[*self.messages[:own], *history, *self.messages[own:]])
@@ -81,11 +86,11 @@ class Answer:
     stop_string: str | None = None
 
     @classmethod
-    def of(cls, reply: Reply, parallel_calls: bool = True, stop_string: str | None = None) -> "Answer":
+    def of(cls, reply: Reply, first_call_only: bool = False, stop_string: str | None = None) -> "Answer":
         calls = [_with_new_id(call, reply) for call in reply.tool_calls if not call.error]
         if not calls:
             return cls(reply, reply.reasoning, reply.completion, [], stop_string)
-        message, calls = reply.message, calls if parallel_calls else calls[:1]
+        message, calls = reply.message, calls[:1] if first_call_only else calls
         return cls(reply, message.get("reasoning_content", ""), message["content"], calls, stop_string)
 
     @property

@@ -43,11 +43,13 @@ class _Sent:
 
     def rest(self, answer: Answer) -> Iterator[Event]:
         sent = self._texts["content"]
-        if _beyond(sent, answer.content) is None and not answer.calls and sent in answer.reply.text:
-            # A late marker has made reasoning of what was sent as content. It cannot be taken back, so the rest
-            # follows as it was sampled, and a client that returns it continues the same tokens.
-            return self._add("content", answer.reply.text.partition(sent)[2])
-        return self._up_to(Settled(answer.reasoning, answer.content))
+        if _beyond(sent, answer.content) is not None:
+            return self._up_to(Settled(answer.reasoning, answer.content))
+        # A late marker has made reasoning of what was sent as content, and that cannot be taken back.
+        if answer.calls or sent not in answer.reply.text:
+            return self._add("content", answer.content and f"\n{answer.content}")
+        # The rest follows as it was sampled, so a client that returns it continues the same tokens.
+        return self._add("content", answer.reply.text.partition(sent)[2])
 
     def _add(self, part: Part, text: str | None) -> Iterator[Event]:
         if text:

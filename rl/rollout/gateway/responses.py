@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from rl.core.tool_calls import ToolCall
 from rl.core.types import Message
-from rl.rollout.gateway import openai_fields, wire
+from rl.rollout.gateway import openai_fields, responses_tools, wire
 from rl.rollout.gateway.refusal import invalid
 from rl.rollout.gateway.request import ModelRequest, assistant_message
 from rl.rollout.gateway.responses_writer import ResponseWriter
@@ -33,14 +33,20 @@ class _Reasoning(BaseModel):
 
 
 class _Call(BaseModel):
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: wire.Arguments = ""
+    input: str = ""
+
+    def plain(self) -> ToolCall:
+        arguments = {responses_tools.INPUT: self.input} if self.type == "custom_tool_call" else self.arguments or {}
+        return ToolCall(responses_tools.full_name(self.name, self.namespace), arguments, self.call_id)
 
 
 class _Result(BaseModel):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: wire.Text
 
@@ -67,7 +73,7 @@ class ResponsesBody(wire.Body):
     input: Annotated[list[_Item], BeforeValidator(_as_items)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: list[openai_fields.Function] | None = None
+    tools: list[responses_tools.Tool] | None = None
     tool_choice: openai_fields.Choice = None
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
@@ -77,6 +83,10 @@ class ResponsesBody(wire.Body):
     conversation: Any = None
     prompt: Any = None
     background: Any = None
+
+    @property
+    def _declared(self) -> dict[str, responses_tools.Declared]:
+        return responses_tools.declared(self.tools or [])
 
     def request(self) -> ModelRequest:
         for name, remedy in _UNSUPPORTED.items():
@@ -88,7 +98,7 @@ class ResponsesBody(wire.Body):
         answer_format = self.text.format if self.text else None
         return ModelRequest(
             messages=[*instructions, *_messages(self.input)],
-            tools=[function.tool for function in self.tools or ()],
+            tools=[tool.schema for tool in self._declared.values()],
             choice=openai_fields.tool_choice(self.tool_choice),
             parallel_calls=self.parallel_tool_calls is not False,
             schema=answer_format.json_schema if answer_format else None,
@@ -100,7 +110,7 @@ class ResponsesBody(wire.Body):
         )
 
     def writer(self, serial: str) -> wire.Writer:
-        return ResponseWriter(self.response_id(serial), serial, self.model, self.request())
+        return ResponseWriter(self.response_id(serial), serial, self.model, self.request(), self._declared)
 
     @staticmethod
     def response_id(serial: str) -> str:
@@ -124,7 +134,7 @@ def _reply(items: list[_Item]) -> Message:
     return assistant_message(
         wire.joined(item.content for item in items if isinstance(item, _Message)),
         wire.joined(item.content or item.summary for item in items if isinstance(item, _Reasoning)),
-        [ToolCall(item.name, item.arguments or {}, item.call_id) for item in items if isinstance(item, _Call)],
+        [item.plain() for item in items if isinstance(item, _Call)],
     )
 
 

@@ -10,6 +10,7 @@ from openai.types import responses as sdk
 from rl.core.tool_calls import ToolCall
 from rl.rollout.gateway.refusal import Refusal
 from rl.rollout.gateway.request import Answer, ModelRequest
+from rl.rollout.gateway.responses_tools import INPUT, Declared
 from rl.rollout.gateway.wire import Event, Json, Part, Writer
 
 _EVENTS: dict[str, Any] = {
@@ -23,6 +24,8 @@ _EVENTS: dict[str, Any] = {
     "output_text.done": sdk.ResponseTextDoneEvent,
     "function_call_arguments.delta": sdk.ResponseFunctionCallArgumentsDeltaEvent,
     "function_call_arguments.done": sdk.ResponseFunctionCallArgumentsDoneEvent,
+    "custom_tool_call_input.delta": sdk.ResponseCustomToolCallInputDeltaEvent,
+    "custom_tool_call_input.done": sdk.ResponseCustomToolCallInputDoneEvent,
     "content_part.done": sdk.ResponseContentPartDoneEvent,
     "output_item.done": sdk.ResponseOutputItemDoneEvent,
     "completed": sdk.ResponseCompletedEvent,
@@ -67,8 +70,8 @@ class _TextItem:
 class ResponseWriter(Writer):
     """Each item is opened, filled and closed before the next."""
 
-    def __init__(self, name: str, serial: str, model: str, request: ModelRequest) -> None:
-        self._serial = serial
+    def __init__(self, name: str, serial: str, model: str, request: ModelRequest, tools: dict[str, Declared]) -> None:
+        self._serial, self._tools = serial, tools
         self._fields: Json = {"id": name, "object": "response", "created_at": int(time.time()), "model": model}
         self._fields |= _echo(request) | {"status": "in_progress", "error": None, "incomplete_details": None}
         self._output: list[Json] = []
@@ -120,12 +123,18 @@ class ResponseWriter(Writer):
         self._open = None
 
     def _call(self, call: ToolCall) -> Iterator[Event]:
-        name, arguments = f"fc_{self._serial}_{len(self._output)}", call.to_json()["function"]["arguments"]
-        item = {"type": "function_call", "id": name, "call_id": call.id, "name": call.name}
-        yield self._item_event("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
-        yield self._item_event("function_call_arguments.delta", item_id=name, delta=arguments)
-        yield self._item_event("function_call_arguments.done", item_id=name, name=call.name, arguments=arguments)
-        yield from self._finish(item | {"arguments": arguments, "status": "completed"})
+        tool = self._tools.get(call.name) or Declared({}, call.name, None, False)  # The client refuses one made up.
+        if tool.is_custom:
+            kind, field, text = "custom_tool_call", "input", str(call.arguments.get(INPUT, ""))
+        else:
+            kind, field, text = "function_call", "arguments", call.to_json()["function"]["arguments"]
+        item = {"type": kind, "id": f"fc_{self._serial}_{len(self._output)}", "call_id": call.id, "name": tool.name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        yield self._item_event("output_item.added", item=item | {field: "", "status": "in_progress"})
+        yield self._item_event(f"{kind}_{field}.delta", item_id=item["id"], delta=text)
+        yield self._item_event(f"{kind}_{field}.done", item_id=item["id"], name=tool.name, **{field: text})
+        yield from self._finish(item | {field: text, "status": "completed"})
 
     def _finish(self, item: Json) -> Iterator[Event]:
         yield self._item_event("output_item.done", item=item)

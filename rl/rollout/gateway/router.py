@@ -49,7 +49,8 @@ class Connection:
         self.gateway.calls += request.replies
         return request
 
-    async def answer(self, request: ModelRequest, kept_as: str | None, listeners: list[Listener]) -> list[Answer]:
+    async def answer(self, request: ModelRequest, response_id: str | None, listeners: list[Listener]) -> list[Answer]:
+        """Only a request of the Responses API has a `response_id`."""
         try:
             answers = await sample(self.policy, request, listeners)
         except Refusal as refusal:
@@ -60,10 +61,10 @@ class Connection:
             self.failure = error
             raise
         self.gateway.refused = None
-        self.gateway.cut_off = any(answer.reply.truncated for answer in answers)
+        self.gateway.incomplete = response_id is not None and answers[0].reply.truncated
         self.gateway.tokens += sum(answer.reply.context_tokens + answer.reply.sampled_tokens for answer in answers)
-        if kept_as:
-            self.conversations[kept_as] = [*request.messages[request.instructions :], answers[0].message]
+        if response_id and request.store:
+            self.conversations[response_id] = [*request.messages[request.instructions :], answers[0].message]
         return answers
 
 
@@ -114,9 +115,9 @@ class GatewayRouter:
         serial = str(connection.gateway.calls + 1)
         writer = body.writer(serial)
         request = connection.admit(body.request())
-        kept_as = body.response_id(serial) if kind is ResponsesBody and request.store else None
+        response_id = body.response_id(serial) if kind is ResponsesBody else None
         responding = asyncio.create_task(
-            respond(http, request, writer, functools.partial(connection.answer, request, kept_as))
+            respond(http, request, writer, functools.partial(connection.answer, request, response_id))
         )
         connection.requests.add(responding)
         try:

@@ -28,7 +28,7 @@ async def sample(policy: Policy, request: ModelRequest, listeners: list[Listener
     async def answer(listener: Listener) -> Answer:
         own: dict[str, Any] = {"listener": listener} if can_listen else {}
         reply = await policy.chat(request.messages, tools=request.offered, **options, **own)
-        return Answer.of(reply, request.parallel_calls, listener.draft.stop_string if listener.draft else None)
+        return Answer.of(reply, request.first_call_only, listener.draft.stop_string if listener.draft else None)
 
     with _as_refusals():
         return await together(map(answer, listeners))

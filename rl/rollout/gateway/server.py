@@ -27,10 +27,10 @@ _MESSAGES = ("/v1/messages", "/v1/v1/messages")
 
 def model_routes(answer: Answering, count: Handler, models: Handler) -> list[web.RouteDef]:
     """The three APIs. `answer` is told how to read the body."""
-    bodies: dict[str, type[wire.Body]] = {"/v1/chat/completions": ChatBody, "/v1/responses": ResponsesBody}
-    bodies |= dict.fromkeys(_MESSAGES, MessagesBody)
     return [
-        *(web.post(path, functools.partial(answer, body)) for path, body in bodies.items()),
+        web.post("/v1/chat/completions", functools.partial(answer, ChatBody)),
+        web.post("/v1/responses", functools.partial(answer, ResponsesBody)),
+        *(web.post(path, functools.partial(answer, MessagesBody)) for path in _MESSAGES),
         *(web.post(f"{path}/count_tokens", count) for path in _MESSAGES),
         web.get("/v1/models", models),
     ]
@@ -42,9 +42,10 @@ def digest(key: str) -> bytes:
 
 
 def key_of(request: web.Request) -> bytes:
-    """Anthropic's clients have a header of their own."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    key = request.headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else "")
+    """Anthropic's clients have a header of their own. Where a request has both, its API's usual one counts."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    bearer, anthropics = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    key = (anthropics or bearer) if request.path.startswith(_MESSAGES) else (bearer or anthropics)
     return digest(key.strip())
 
 

@@ -27,8 +27,8 @@ class Gateway:
     """Of contexts and replies together."""
     refused: str | None = None
     """The limit that its last call ran into: `context` or `calls`."""
-    cut_off: bool = False
-    """Whether its last reply ran into the limit on tokens."""
+    incomplete: bool = False
+    """Whether its last reply was cut off, and of the Responses API. The Agents SDK raises an error at that."""
 
     @property
     def base_url(self) -> str:

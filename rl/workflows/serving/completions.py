@@ -81,7 +81,8 @@ class Completions:
             call = with_kept_sets(self.servers.by_step(policy.calls[0]), kept_sets_of(policy.calls[0]))
             if request.store:
                 name, unvouched = body.response_id(serial), bool(metadata) and not is_vouched
-                await self._keep(Stored(name, call.versions[0], call, metadata, unvouched, request.instructions))
+                shown = request.instructions, request.first_call_only
+                await self._keep(Stored(name, call.versions[0], call, metadata, unvouched, *shown))
             writer.fingerprint = f"step-{call.versions[-1]}"
             self.metrics.duration.observe(time.monotonic() - began)
             return answers
@@ -101,7 +102,8 @@ class Completions:
         previous = await self.store.find(request.previous)
         if not previous:
             raise server.unknown_previous(request.previous, "It may not have been stored, or have been erased.")
-        return request.continuing([*previous.call.messages[previous.instructions :], Answer.of(previous.call).message])
+        answer = Answer.of(previous.call, previous.first_call_only)
+        return request.continuing([*previous.call.messages[previous.instructions :], answer.message])
 
     def _sampling(self, request: ModelRequest, settings: _Settings) -> Sampling:
         """Only a reply that will never train may be sampled otherwise than the learner scores it."""

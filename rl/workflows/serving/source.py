@@ -48,6 +48,7 @@ class LiveSource(BatchBuilder):
         self._passed_over: dict[Draw, str] = {}
         self._stale = self._failed = 0
         self._warned = -float("inf")
+        self._told_of_metadata = False
 
     def queues(self) -> dict[str, int]:
         return {}
@@ -101,6 +102,9 @@ class LiveSource(BatchBuilder):
             group = await workers.graded(group)
         (rollout,) = group.rollouts
         if not rollout.failure:
+            if reply.unvouched and self._config.graders and not self._told_of_metadata:
+                self._told_of_metadata = True  # A grader that makes do without it would score wrongly in silence.
+                self._trainer.display.warn(f"The reply {reply.id} will train. {_UNVOUCHED}.")
             self._held[reply.id] = reply.version, group
             return
         reason = f"{rollout.failure}. {_UNVOUCHED}" if reply.unvouched else rollout.failure

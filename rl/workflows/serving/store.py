@@ -59,6 +59,8 @@ class Stored(NamedTuple):
     """Whether only a chat key stands behind `metadata`, so that graders must not see it."""
     instructions: int = 0
     """How many leading messages a response that continues this one leaves out."""
+    first_call_only: bool = False
+    """Whether the client was shown only the first of the reply's calls."""
 
 
 def _call_to_json(reply: Stored) -> str:

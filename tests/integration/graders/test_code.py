@@ -159,7 +159,7 @@ def test_queueing_is_not_the_candidates_time():
         ({**MBPP, "test_imports": ["import no_such_library"]}, "no_such_library"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs but 1 outputs"),
         ({"input_output": {**STDIO, "fn_name": "add"}}, "calls a function"),
-        ({**MBPP, "image": "python:3.12"}, "plugin that starts containers"),
+        ({**MBPP, "image": "./no-such-image"}, "does not exist"),
     ],
 )
 def test_a_bad_row_is_explained(score, row, message):

@@ -88,8 +88,7 @@ def test_a_search_survives_bad_candidates_hides_the_answers_and_resumes(harness,
 
 
 def test_a_candidate_cannot_pass_over_a_task_by_crashing(harness):
-    # Before its call: the tiny model's replies are cut off, and a crash after one counts as truncation.
-    source = SOLVER.replace("ask(prompt * 3)", "assert int(prompt.split()[-1].strip('?')) % 2; ask(prompt * 3)")
+    source = SOLVER + "\nassert int(prompt.split()[-1].strip('?')) % 2"
     write(harness / "propose.py", f"open('candidate/mine.py', 'w').write({source!r})")
     assert main([*TUNE, "tune.proposer.command=python propose.py", "tune.candidates=1", "tune.tasks=20"]) == 0
     row = read_rows(harness / "run/history/summary.jsonl")[1]

@@ -8,8 +8,10 @@ import anthropic
 import httpx
 import openai
 import pytest
+from llguidance import LLMatcher
 
 import rl
+from rl.core.forms import ReplyForm
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Output, Sampling
 from rl.rollout.policy import RecordingPolicy
@@ -219,12 +221,84 @@ def test_thinking_and_parallel_calls_come_only_where_they_are_wanted(renderer):
     assert len(one.json()["content"]) == 1
 
 
+def test_a_forced_call_is_the_only_one_returned(renderer):
+    script = Script(renderer, CALL + CALL.replace("add", "other"))
+    (item,) = script.post("responses", tools=FUNCTIONS, tool_choice="any").json()["output"]
+    assert item["name"] == "add"
+
+
+def test_namespaces_and_free_text_tools_go_there_and_back(renderer):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+    tools = [{"type": "namespace", "name": "sums", "description": "Of digits.", "tools": FUNCTIONS}, patch]
+    patching = '<tool_call>{"name": "patch", "arguments": {"input": "aa"}}</tool_call>'
+    script = Script(renderer, f"<think>\nHm.\n</think>\n\n{CALL.replace('add', 'sums__add')}{patching}", "Done.")
+
+    async def harness(gateway):
+        async with openai.AsyncOpenAI(base_url=gateway.base_url, api_key=gateway.api_key) as client:
+            events = await client.responses.create(input=[USER], tools=tools, stream=True)
+            thought, *calls = [event async for event in events][-1].response.output
+            results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "ok"} for call in calls]
+            await client.responses.create(input=[USER, thought, *calls, *results], tools=tools)
+            return calls
+
+    added, patched = script.serve(harness)
+    assert (added.namespace, added.name, patched.type, patched.input) == ("sums", "add", "custom_tool_call", "aa")
+    (path,) = Sequence.of_calls(script.policy.calls).paths
+    assert "Of digits." in renderer.decode(path.ids.tolist()) and "a+" in renderer.decode(path.ids.tolist())
+
+
+def test_claude_codes_billing_block_never_reaches_the_model(renderer):
+    script = Script(renderer, "a")
+    texts = "x-anthropic-billing-header: cch=1f3a9;", "Be brief."
+    script.post("messages", system=[{"type": "text", "text": text} for text in texts])
+    assert script.policy.calls[0].messages[0] == {"role": "system", "content": "Be brief."}
+
+
+def test_an_answer_between_a_late_marker_and_a_call_is_streamed(renderer):
+    events = events_of(Script(renderer, f"Hm.</think>So. {CALL}").post("responses", stream=True, tools=FUNCTIONS))
+    assert "".join(map(text_in, events)).endswith("So.")
+
+
+def test_a_proxys_own_key_does_not_hide_the_bearer(renderer):
+    async def harness(gateway):
+        async with httpx.AsyncClient(headers={"x-api-key": "x", "Authorization": f"Bearer {gateway.api_key}"}) as http:
+            return await http.get(f"{gateway.base_url}/models")
+
+    assert Script(renderer).serve(harness).status_code == 200
+
+
+NUMBERED = {"type": "object", "properties": {"a": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "is_exact"),
+    [
+        (NUMBERED, True),
+        ({"$ref": "#/$defs/Own", "$defs": {"Own": NUMBERED}}, True),
+        ({"anyOf": [NUMBERED]}, True),
+        ({"type": "object", "allOf": [NUMBERED]}, True),
+        ({"type": "object"}, False),
+        ({"properties": {"a": {"type": "integer"}, "b": {"type": "string", "pattern": "^(?!x)"}}}, False),
+    ],
+)
+def test_a_forced_call_follows_as_much_of_its_schema_as_a_grammar_can(renderer, parameters, is_exact):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": parameters}}]
+    grammar = renderer.grammars.grammar(ReplyForm(tools=("add",)), tools, renderer.text([USER], tools))
+
+    def is_allowed(arguments):
+        text = f'<think>\n\n</think>\n\n<tool_call>\n{{"name": "add", "arguments": {arguments}}}\n</tool_call>'
+        ids = renderer.tokenizer.encode(text, add_special_tokens=False)
+        return LLMatcher(renderer.grammars.vocabulary, grammar, log_level=0).try_consume_tokens(ids) == len(ids)
+
+    assert is_allowed('{"a": 1}') and is_allowed('{"a": "one"}') != is_exact
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [
         ("responses", {"previous_response_id": "resp_7"}, "there is no resp_7"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "not web_search"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "web_search are not"),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "type input_image"),
         ("responses", {"input": []}, "input: there is none"),

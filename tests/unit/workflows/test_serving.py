@@ -37,6 +37,15 @@ async def add(store, names, version=0):
         await store.add(Stored(name, version, call([1, 2], [3], [-0.5]), {"answer": f"secret-{name}"}))
 
 
+def test_a_reply_is_found_with_what_its_client_was_shown(tmp_path):
+    async def there_and_back(store):
+        await store.add(Stored("a", 0, call([1, 2], [3], [-0.5]), {}, instructions=1, first_call_only=True))
+        return await store.find("a")
+
+    found = with_store(tmp_path / "t.db", there_and_back)
+    assert (found.unvouched, found.instructions, found.first_call_only) == (False, 1, True)
+
+
 def test_feedback_is_kept_once_and_is_trained_only_once_its_step_is_over(tmp_path):
     async def before(store):
         await add(store, "abc")
