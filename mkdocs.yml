@@ -43,6 +43,7 @@ nav:
       - Plugins: plugins.md
       - Agents: agents.md
       - Harnesses: harnesses.md
+      - Harbor tasks: harbor.md
       - Sandbox: sandbox.md
       - Algorithms: algorithms.md
       - Staleness: staleness.md
