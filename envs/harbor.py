@@ -131,6 +131,8 @@ class Harbor(rl.AgentEnv):
 
     def _playable(self, folder: Path) -> HarborTask:
         found = read_task(folder)
+        for key, known in found.config.near_misses():
+            log.warning("%s: the key %s has no effect. Did you mean %s?", folder / "task.toml", key, known)
         self._has_network(found)
         found.variables("agent", self.pass_env)
         found.variables("verifier", self.pass_env)

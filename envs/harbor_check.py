@@ -60,12 +60,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m rl_envs.harbor_check", description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("train", metavar="FOLDER", nargs="?", type=Path, help="one task or many; else the shipped ones")
     parser.add_argument("--sandbox", default="bubblewrap", help="a name, or a mapping in YAML")
-    parser.add_argument("--exclude", action="append", default=[], metavar="PATTERN")
-    parser.add_argument("--keep-running", action="append", default=[], metavar="PATTERN")
-    parser.add_argument("--skip-unsupported", action="store_true")
-    parser.add_argument("--pass-env", action="append", default=[], metavar="NAME")
-    parser.add_argument("--reward-key", default="reward")
-    parser.add_argument("--timeout-multiplier", type=float, default=1.0)
+    for flag, metavar, meaning in (
+        ("--exclude", "PATTERN", "tasks to leave out"),
+        ("--keep-running", "PATTERN", "tasks whose processes last until the tests end"),
+        ("--pass-env", "NAME", "a variable that task.toml may read"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; may be repeated")
+    parser.add_argument("--skip-unsupported", action="store_true", help="leave out tasks that cannot be played here")
+    parser.add_argument("--reward-key", default="reward", help="the name in reward.json that counts")
+    parser.add_argument("--timeout-multiplier", type=float, default=1.0, help="scales each task's timeouts")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="tasks at once")
     options = vars(parser.parse_args(arguments))
     jobs = options.pop("jobs")

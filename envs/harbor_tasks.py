@@ -1,5 +1,6 @@
 """Reading Harbor's task folders."""
 
+import difflib
 import os
 import re
 import tomllib
@@ -33,8 +34,21 @@ class Unsupported(rl.UserError):
         super().__init__(f"{cause}\n{_SKIP}")
 
 
-class _Phase(pydantic.BaseModel):
-    """The table [agent], [verifier] or [solution]. As in Harbor, unknown keys are ignored."""
+class _Table(pydantic.BaseModel, extra="allow"):
+    """As in Harbor, unknown keys have no effect."""
+
+    def near_misses(self) -> Iterator[tuple[str, str]]:
+        """Each unknown key, also of inner tables, that is probably a misspelling, with the key that it resembles."""
+        known = type(self).model_fields
+        for key in self.model_extra or ():
+            yield from ((key, close) for close in difflib.get_close_matches(key, known, n=1, cutoff=0.85))
+        for value in (getattr(self, name) for name in known):
+            if isinstance(value, _Table):
+                yield from value.near_misses()
+
+
+class _Phase(_Table):
+    """The table [agent], [verifier] or [solution]."""
 
     timeout_sec: PositiveFloat | None = None
     user: str | int | None = None
@@ -45,7 +59,7 @@ class _Phase(pydantic.BaseModel):
     collect: list[Any] = []
 
 
-class _Environment(pydantic.BaseModel):
+class _Environment(_Table):
     """The table [environment]."""
 
     # Never a path, by which a task could have this machine's files copied into its sandbox.
@@ -77,7 +91,7 @@ class _Environment(pydantic.BaseModel):
         return table
 
 
-class _Config(pydantic.BaseModel):
+class _Config(_Table):
     """The parts of task.toml that decide how a task is played."""
 
     agent: _Phase = _Phase()

@@ -1,6 +1,7 @@
 """One attempt at a Harbor task: its workspace, and afterwards its tests."""
 
 import json
+import logging
 import math
 import shlex
 from collections.abc import AsyncIterator, Sequence
@@ -12,6 +13,8 @@ import rl
 
 from .harbor_tasks import HarborTask, Phase
 from .shell import Shell, exports
+
+log = logging.getLogger(__name__)
 
 _SCRIPT = "/tests/test.sh"
 _LOGS = "/logs/verifier"
@@ -122,6 +125,7 @@ class Trial:
         try:
             reward, rewards = _read_reward(text, as_json, self._rules.reward_key)
         except (ValueError, OverflowError, RecursionError) as error:
+            log.warning("%s: the tests left no reward. harbor_check tells whether they ever do", self._task.folder)
             return Outcome(test_output=output, problem=f"the tests left no reward: {error}"[:300])
         return Outcome(reward, rewards, test_output=output)
 
@@ -163,7 +167,7 @@ def _read_reward(text: bytes | None, as_json: bytes | None, key: str) -> tuple[f
     if as_json is None:
         if text is None:
             raise ValueError(f"{_LOGS} has neither reward.txt nor reward.json")
-        reward = _finite(float(text))
+        reward = _number_in(text)
         return reward, {"reward": reward}
     written = json.loads(as_json)
     if not isinstance(written, dict):
@@ -173,7 +177,15 @@ def _read_reward(text: bytes | None, as_json: bytes | None, key: str) -> tuple[f
         raise ValueError(f"reward.json has no {key!r}. Set reward_key to one of: {', '.join(rewards)}")
     reward = rewards[key] if key in rewards else next(iter(rewards.values()))
     # Harbor prefers reward.json. But tests that run the agent's code, and then write reward.txt, must not be overruled.
-    return reward if text is None else min(reward, _finite(float(text))), rewards
+    return reward if text is None else min(reward, _number_in(text)), rewards
+
+
+def _number_in(text: bytes) -> float:
+    try:
+        number = float(text)
+    except ValueError as error:
+        raise ValueError(f"reward.txt must hold a number, not {text.decode(errors='replace').strip()!r}") from error
+    return _finite(number)
 
 
 def _finite(value: Any) -> float:

@@ -66,12 +66,21 @@ async def through_gateway(
             is_policys_doing = gateway.refused or gateway.incomplete
             if not is_policys_doing or isinstance(error, rl.InfrastructureError | rl.LimitExceeded):
                 raise
+            _require_room(gateway)
             if gateway.refused == "context":
                 raise rl.ContextOverflow(str(error)) from error
             info = {"completion": "", "ended": "calls" if gateway.refused else "tokens", "log": str(error)[-2000:]}
+    if needs_calls:
+        _require_room(gateway)
     if not gateway.calls and needs_calls:
         raise RuntimeError("the harness never called the gateway. Its client must use the address and key it is given")
     return {"ended": "answer", "calls": gateway.calls, "total_tokens": gateway.tokens} | info
+
+
+def _require_room(gateway: rl.Gateway) -> None:
+    """If nothing was sampled, the policy had no say, and the episode is not a truncated one."""
+    if gateway.overflow and not gateway.tokens:
+        raise RuntimeError(f"the harness's first request is too long: {gateway.overflow}. Raise that, or shorten it")
 
 
 def _client_variables(address: str, gateway: rl.Gateway) -> Mapping[str, str]:

@@ -119,7 +119,7 @@ class CallJournal:
             return
         text = f"The journal holds {sum(counts):,} finished calls of {len(counts):,} groups, to be replayed."
         if self.history.next_batch:
-            text += f" The run trains on them again up to step {self.history.last_step}."
+            text += f" They also repeat the lost steps, up to step {self.history.last_step}."
         self._report("replay", text, calls=sum(counts), groups=len(counts))
 
     def first_steps(self, draw: Draw, policy_step: int) -> list[int]:
@@ -196,8 +196,8 @@ class CallJournal:
             return
         self._report(
             "replay",
-            f"Step {self.history.reached + 1} gets other episodes or scores than it had. "
-            "Calls that were sampled by its old weights, or by later ones, are sampled again.",
+            f"Step {self.history.reached + 1} cannot be repeated, because its episodes or scores now differ. "
+            "Calls that were made after it are sampled again.",
         )
         self.history.stop_retracing()
         known = self.history.versions()

@@ -55,7 +55,7 @@ class Connection:
             answers = await sample(self.policy, request, listeners)
         except Refusal as refusal:
             if refusal.code == "context_length_exceeded":
-                self.gateway.refused = "context"
+                self.gateway.refused, self.gateway.overflow = "context", str(refusal.__cause__)
             raise
         except (*INFRASTRUCTURE, EngineLost) as error:
             self.failure = error

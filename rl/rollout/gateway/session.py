@@ -27,6 +27,8 @@ class Gateway:
     """Of contexts and replies together."""
     refused: str | None = None
     """The limit that its last call ran into: `context` or `calls`."""
+    overflow: str = ""
+    """What the harness was told of its last call that was too long."""
     incomplete: bool = False
     """Whether its last reply was cut off, and of the Responses API. The Agents SDK raises an error at that."""
 

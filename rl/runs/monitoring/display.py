@@ -189,6 +189,12 @@ class Display:
                 "If they need more room, raise rollout.max_new_tokens or rollout.max_seq_len.",
                 "yellow",
             )
+        if row.get("fresh_starts") and not row["replayed_calls"]:
+            self.say(
+                "No journalled call could be replayed. Either they were too stale, or a context differed, "
+                "as when a tool's output has a time or a temporary path.",
+                "yellow",
+            )
         # The first step's figures include the start-up.
         if (
             "held_s" in row
@@ -207,4 +213,6 @@ class Display:
 _COUNTS = {
     "inflight_episodes": "updated in flight",
     "stale_replies": "too stale",
+    "replayed_calls": "calls replayed",
+    "fresh_starts": "began afresh",
 }

@@ -56,6 +56,15 @@ def played(folder, script, **options):
     return play(env, task, script)
 
 
+def test_a_misspelt_key_is_named_and_harbors_other_keys_are_not(tmp_path, caplog):
+    toml = 'version = "1"\n[agent]\ntimeout_secs = 3\n[enviroment]\n[environment]\nmemory = "2G"\nstorage = "1G"'
+    assert len(list(Harbor(train=make_task(tmp_path, toml)).tasks("train"))) == 1
+    assert [record.args[1:] for record in caplog.records] == [
+        ("enviroment", "environment"),
+        ("timeout_secs", "timeout_sec"),
+    ]
+
+
 @pytest.mark.parametrize("use", RUNTIMES)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_shipped_task_pays_its_solution_and_nothing_else(use, name):

@@ -27,3 +27,11 @@ def test_every_client_trains_on_what_was_sampled(project, where):
         first, second = episode["calls"]
         whole = first["context_ids"] + first["sampled_ids"]
         assert second["context_ids"][: len(whole)] == whole and second["messages"][-1]["content"].startswith("Sum: ")
+
+
+def test_a_harness_whose_first_request_is_too_long_stops_the_run_with_that_cause(project):
+    env = f"envs.toy={{use: harness, function: '{clients.__file__}:chat', train: train.jsonl, graders: {{c: math}}}}"
+    with pytest.raises(
+        rl.RunError, match=r"first request is too long: the context has \d+ tokens, .*max_seq_len is 64"
+    ):
+        rl.train("recipe.yaml", env, "runtime=local", "rollout.max_seq_len=64")

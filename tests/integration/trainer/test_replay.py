@@ -178,7 +178,7 @@ def test_calls_of_weights_that_are_not_reached_again_never_train(project, monkey
     grader = "envs.talk.graders.digits=moody.py:grade"
     _, last_version = crash(project, monkeypatch, grader)
     (project / "happy").touch()
-    assert "Step 1 gets other episodes or scores than it had" in train(project, grader)
+    assert "Step 1 cannot be repeated, because its episodes or scores now differ" in train(project, grader)
     assert trained(run, last_version) == trained(run, 0) and total(run, "replayed_calls") == trained(run, 0).total()
     assert trained(run, 0) and total(run, "fresh_starts") >= EPISODES_PER_STEP
     assert_within_bound(run, 1)
