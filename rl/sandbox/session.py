@@ -109,8 +109,8 @@ class Session:
             raise InfrastructureError(f"{failure}: {limit}") from limit
         if result.returncode not in (0, allowed):
             cause = result.stderr.decode(errors="replace").strip()[-300:]
-            limit = f". The sandbox's disk_mb is {self._disk_mb:g}" if "No space left on device" in cause else ""
-            raise InfrastructureError(f"{failure}: {cause or f'exit status {result.returncode}'}{limit}")
+            hint = f". The sandbox's disk_mb is {self._disk_mb:g}" if "No space left on device" in cause else ""
+            raise InfrastructureError(f"{failure}: {cause or f'exit status {result.returncode}'}{hint}")
         return result
 
 
