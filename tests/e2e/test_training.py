@@ -174,6 +174,7 @@ def test_ppo_with_lora_learns_while_engine_and_learner_take_turns(project):
     )
 
 
+@pytest.mark.long
 def test_two_ranks_broadcast_to_two_engines(project):
     overrides = ["rollout={transport: collective, engines: 2, max_staleness: 0}", "learner.ranks=2", "eval.tasks=0"]
     output, metrics = train(project, *overrides, "steps=12"), rows(project / "run", "metrics")

@@ -43,6 +43,7 @@ def batch_of(groups, *overrides, step=0, score=None):
         scheduler=SimpleNamespace(running=0, ready=0, max_staleness=0),
         steer=None,
         store=None,
+        journal=None,
     )
     recipe = load_recipe("recipe.yaml", overrides)
     source = RolloutSource(

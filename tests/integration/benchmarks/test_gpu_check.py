@@ -32,6 +32,7 @@ def test_it_passes_with_only_torch_transformers_and_peft(tmp_path):
     assert "There is no GPU" in done.stdout and "tokens/s  MFU" in done.stdout and "(estimate" in done.stdout
 
 
+@pytest.mark.long
 def test_it_adds_deepspeed_and_vllm_where_they_are_installed(tmp_path):
     from tests.integration.engine.test_engine import needs_vllm
 

@@ -30,7 +30,10 @@ def gaps(ranks, output):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gpt2"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3", "qwen3_moe", "gemma3", *(pytest.param(f, marks=pytest.mark.long) for f in ("llama", "qwen2", "gpt2"))],
+)
 def test_engine_and_learner_agree_after_an_update(ranks, tmp_path, family, backend):
     folder = models.save(tmp_path, family)
     ranks.start(folder, zero_stage=3)

@@ -62,8 +62,8 @@ def test_an_actor_that_keeps_dying_ends_the_run(project, monkeypatch):
     "change",
     [
         "envs.toy.graders={digits: null, renamed: 'my_graders.py:digits'}",
-        "envs.toy.graders.added={use: 'my_graders.py:digits', scale: 5}",
-        "envs.toy.graders.second=null",
+        pytest.param("envs.toy.graders.added={use: 'my_graders.py:digits', scale: 5}", marks=pytest.mark.long),
+        pytest.param("envs.toy.graders.second=null", marks=pytest.mark.long),
     ],
 )
 def test_a_run_resumes_after_a_grader_was_renamed_added_or_removed(project, monkeypatch, change):

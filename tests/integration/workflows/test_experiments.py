@@ -77,6 +77,7 @@ def test_a_branch_repeats_its_source_until_its_recipe_differs(project, capsys):
     assert main(["report", "same", "other"]) == 0, capsys.readouterr()
 
 
+@pytest.mark.long
 def test_a_run_that_began_from_a_step_outlives_its_source(project, tiny):
     train_here(*SOURCE, "learner.lora={rank: 2}", "eval.every=3", "checkpoint.evaluated=true")
     exported = rl.export("run@2", "two")
