@@ -19,6 +19,7 @@ def solve(prompt, base_url, api_key):
 """
 
 
+@pytest.mark.long
 def test_the_learner_trains_exactly_what_the_policy_sampled(project):
     pytest.importorskip("vllm")
     model = agents.teach(project / "model")

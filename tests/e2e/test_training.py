@@ -102,6 +102,7 @@ def test_an_asynchronous_run_outlives_a_stuck_engine_scales_stops_on_a_signal_an
     assert len(set(replies)) >= len(replies) - 1
 
 
+@pytest.mark.long
 def test_a_broken_vllm_is_an_error_and_not_a_fallback(project):
     write(project / "shadow/vllm/__init__.py", "raise ImportError('undefined symbol: kernel')")
     output = train(project, "rollout.backend=auto", status=1, env={**os.environ, "PYTHONPATH": str(project / "shadow")})

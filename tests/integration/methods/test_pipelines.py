@@ -18,6 +18,7 @@ def results(run):
     return {name: info.get("result") for name, info in infos.items()}
 
 
+@pytest.mark.long
 def test_a_reward_model_learns_from_pairs_and_ppo_raises_its_score(project):
     words = ["hello", "world", "think", "guess", "higher", "lower", "number"]
     pairs = [{"prompt": f"What is {n}?", "chosen": f"{n * 37} {n}", "rejected": words[n % 7]} for n in range(100, 260)]

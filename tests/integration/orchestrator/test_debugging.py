@@ -57,6 +57,7 @@ print("Ended with", [row["episodes"] for row in run.metrics], {e["kind"] for e i
 """
 
 
+@pytest.mark.long
 def test_breakpoints_stop_at_the_users_lines_and_no_deadline_passes_meanwhile(project):
     script, output = write(project / "debug.py", SCRIPT), project / "output.txt"
     with output.open("w") as file:

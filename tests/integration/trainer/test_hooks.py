@@ -240,6 +240,7 @@ def test_auto_staleness_rises_to_the_ceiling_only_while_the_policy_moves_little(
     assert metrics[12]["staleness_bound"] >= bound and max(row["staleness_max"] for row in metrics) <= 4
 
 
+@pytest.mark.long
 def test_a_plugin_that_was_rescaled_before_a_resume_costs_one_rollback(project):
     write(project / "own.py", SPIKING)
     settings = ("algorithm.loss=own.py:spiking", "eval.tasks=0", "learner.lr=1e-4")
@@ -258,6 +259,7 @@ def test_a_curriculum_that_fails_later_is_not_blamed_on_the_engine(project):
     assert "envs.toy.curriculum: pick failed: IndexError" in output and not events(project / "run", "restart")
 
 
+@pytest.mark.long
 def test_a_pipeline_repeats_a_stage_only_if_the_callback_that_was_removed_had_ended_it(project):
     write(project / "stop.py", "import rl\nclass Now(rl.Callback):\n    def step(self, row): raise rl.StopTraining")
     stages, first = ("stages={a: {use: rl}, b: {use: rl}}", "steps=2", "eval.tasks=0"), project / "run/stages/a"

@@ -68,6 +68,7 @@ def test_a_wrong_sweep_is_refused_before_anything_is_written(project, capsys, ar
     assert words in capsys.readouterr().err and not (project / "run").exists()
 
 
+@pytest.mark.long
 def test_a_sweep_survives_a_failure_and_ctrl_c_and_ends_in_one_table(project, capsys):
     helpers.write(
         project / "moody.py",
