@@ -1,6 +1,7 @@
 """Playing a group of episodes in an environment."""
 
 import asyncio
+import functools
 import json
 import logging
 from collections import Counter
@@ -94,14 +95,14 @@ class _WithoutSecrets:
     """Hides keys from the policy, as where a tool quotes one. Its context's tokens would otherwise store them."""
 
     def __init__(self, policy: Policy, secrets: list[str]) -> None:
-        self._policy, self._secrets = policy, secrets
+        @functools.wraps(policy.chat)  # The gateway reads from the signature what a policy can do.
+        async def chat(messages: list[Message], *, tools: list[dict[str, Any]] | None = None, **how: Any) -> Reply:
+            return await policy.chat(scrub_data(messages, secrets), tools=scrub_data(tools, secrets), **how)
+
+        self._policy, self.chat = policy, chat
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._policy, name)
-
-    async def chat(self, messages: list[Message], *, tools: list[dict[str, Any]] | None = None, **how: Any) -> Reply:
-        messages, tools = scrub_data(messages, self._secrets), scrub_data(tools, self._secrets)
-        return await self._policy.chat(messages, tools=tools, **how)
 
 
 async def play(env: Env, task: Task, policy: Recording, timeout_s: float) -> Rollout:

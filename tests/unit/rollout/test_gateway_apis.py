@@ -15,6 +15,8 @@ from rl.core.forms import ReplyForm
 from rl.core.sequences import Sequence
 from rl.engine.protocol import Output, Sampling
 from rl.rollout.policy import RecordingPolicy
+from rl.rollout.runner import play
+from rl.testing import ScriptedPolicy
 from tests.support import clients, templates
 from tests.unit.rollout.test_rollout import USER, letter_by_letter
 
@@ -265,6 +267,21 @@ def test_a_proxys_own_key_does_not_hide_the_bearer(renderer):
             return await http.get(f"{gateway.base_url}/models")
 
     assert Script(renderer).serve(harness).status_code == 200
+
+
+def test_a_policy_that_cannot_stream_is_served_where_keys_are_hidden_from_it(monkeypatch):
+    key = "sk-proj-4f9a2c7e1b8d3a6f5c0e9b7d2a4c"
+    monkeypatch.setattr("rl.core.secrets._known", {key: True})
+
+    class Asking(rl.Env):
+        async def run(self, task, policy):
+            async with rl.gateway(policy) as gateway, httpx.AsyncClient() as http:
+                headers = {"x-api-key": gateway.api_key}
+                await http.post(f"{gateway.base_url}/responses", json={"input": f"Use {key}"}, headers=headers)
+
+    rollout = asyncio.run(play(Asking(), rl.Task("t", [USER]), ScriptedPolicy(["No."]), 60))
+    (call,) = rollout.episode.calls
+    assert call.text == "No." and key not in call.messages[0]["content"]
 
 
 NUMBERED = {"type": "object", "properties": {"a": {"type": "integer"}}}
