@@ -14,7 +14,7 @@ import pytest
 import rl
 from rl.sandbox.images import unpacked
 from tests.integration.sandbox.test_runtimes import bash
-from tests.integration.sandbox.test_sandbox import caller, eventually, marked
+from tests.integration.sandbox.test_sandbox import assert_it_dies_with_its_caller
 from tests.support.helpers import write
 
 
@@ -111,15 +111,4 @@ def test_the_supervisor_connects_back_and_ends_with_its_caller(tmp_path, monkeyp
     with rl.Sandbox.load("podman").open("any") as (workspace,):
         assert bash(workspace, "echo $WORD $PWD $PPID") == "hello /app 1\n"
     mark = str(uuid.uuid4())
-    holding = f"""
-        with rl.Sandbox.load("podman").open("any") as (workspace,):
-            workspace.run(["setsid", "-f", "bash", "-c", "exec -a {mark} sleep 600"], timeout_s=30)
-            print(flush=True)
-            time.sleep(600)
-        """
-    with caller(holding) as process:
-        try:
-            eventually(lambda: marked(mark))
-        finally:
-            process.kill()
-    eventually(lambda: not marked(mark))
+    assert_it_dies_with_its_caller("podman", "any", ["setsid", "-f", "bash", "-c", f"exec -a {mark} sleep 600"], mark)

@@ -10,7 +10,7 @@ import pytest
 
 import rl
 from rl.sandbox.host_programs import TOOLKIT_PYTHON
-from tests.integration.sandbox.test_sandbox import caller, eventually, marked
+from tests.integration.sandbox.test_sandbox import assert_it_dies_with_its_caller, eventually, marked
 from tests.support.helpers import write
 from tests.support.images import RUNTIMES, docker_archive, layer, require_runtime, shell_layer
 
@@ -124,18 +124,8 @@ def test_nothing_is_left_when_the_caller_is_killed(use):
         return set() if use == "bubblewrap" else set(subprocess.check_output(listing, timeout=60).split())
 
     mark, before = str(uuid.uuid4()), containers()
-    holding = f"""
-        with rl.Sandbox.load({use!r}).open("host-tools") as (workspace,):
-            workspace.run(["setsid", "-f", "bash", "-c", "exec -a {mark} sleep 600"], timeout_s=30)
-            print(flush=True)
-            time.sleep(600)
-        """
-    with caller(holding) as process:
-        try:
-            eventually(lambda: marked(mark))
-        finally:
-            process.kill()
-    eventually(lambda: not marked(mark) and containers() <= before)
+    assert_it_dies_with_its_caller(use, "host-tools", ["setsid", "-f", "bash", "-c", f"exec -a {mark} sleep 600"], mark)
+    eventually(lambda: containers() <= before)
 
 
 def test_files_and_the_relay_need_no_program_of_the_image(use):

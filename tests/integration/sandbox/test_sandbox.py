@@ -37,6 +37,22 @@ def caller(code):
     return process
 
 
+def assert_it_dies_with_its_caller(use, image, command, mark):
+    """`command` leaves a process named `mark` running, and the process that has the workspace is then killed."""
+    holding = f"""
+        with rl.Sandbox.load({use!r}).open({image!r}) as (workspace,):
+            workspace.run({command}, timeout_s=30)
+            print(flush=True)
+            time.sleep(600)
+        """
+    with caller(holding) as process:
+        try:
+            eventually(lambda: marked(mark))
+        finally:
+            process.kill()
+    eventually(lambda: not marked(mark))
+
+
 @pytest.mark.parametrize("use", ["bubblewrap", "unisolated"])
 def test_commands_share_a_folder_that_no_other_workspace_has(use):
     with rl.Sandbox.load(use).open(count=2) as (first, second):
@@ -138,18 +154,7 @@ def test_nothing_survives_the_call_or_its_caller(use, detach):
         if use == "bubblewrap":
             eventually(lambda: marked(mark))
     eventually(lambda: not marked(mark))
-    holding = f"""
-        with rl.Sandbox.load({use!r}).open() as (workspace,):
-            workspace.run({command}, timeout_s=30)
-            print(flush=True)
-            time.sleep(600)
-        """
-    with caller(holding) as process:
-        try:
-            eventually(lambda: marked(mark))
-        finally:
-            process.kill()
-    eventually(lambda: not marked(mark))
+    assert_it_dies_with_its_caller(use, None, command, mark)
 
 
 def test_the_cap_holds_across_processes_and_a_dead_holder_frees_its_turn():
