@@ -35,7 +35,7 @@ FORMAT = 1
 SWEEP = "sweep.json"
 """Marks a folder that holds a sweep's runs, and is no run itself."""
 _LOGS = ("metrics", "evals", "ledger", "timeline")
-_EPISODES = ("episodes", "eval_episodes")
+_EPISODES = ("episodes", "eval_episodes", "token_metrics")
 _RESERVE_BYTES = 1 << 16
 _WITHOUT_POLICY = ("reward_model", "rejection_sampling", "constitution")  # For a `run.json` that lacks `gives`.
 
@@ -247,6 +247,10 @@ class RunFolder:
 
     def episode_steps(self, kind: str) -> dict[int, Path]:
         return by_step(self.path / kind, ".jsonl.gz")
+
+    def episode_step_numbers(self, kind: str) -> list[int]:
+        """The steps that have a file of this kind, in order. Unlike `episode_steps`, it fetches none from a bucket."""
+        return sorted(by_step(self.path / kind, ".jsonl.gz"))
 
     def episodes_path(self, step: int, kind: str = "episodes") -> Path:
         return self.path / kind / f"step-{step:06d}.jsonl.gz"

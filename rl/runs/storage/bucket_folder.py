@@ -11,7 +11,7 @@ from rl.runs.storage.bucket_checkpoints import BucketCheckpoints
 from rl.runs.storage.bucket_copy import BucketCopy
 from rl.runs.storage.bucket_mirror import UNSENT_VERSIONS, Mirror
 
-_OF_A_STEP = re.compile(r"(episodes|eval_episodes|evaluated)/step-(\d+)[^/]*")
+_OF_A_STEP = re.compile(r"(episodes|eval_episodes|token_metrics|evaluated)/step-(\d+)[^/]*")
 
 
 class BucketRunFolder(RunFolder):
@@ -56,6 +56,10 @@ class BucketRunFolder(RunFolder):
     def episode_steps(self, kind: str) -> dict[int, Path]:
         self.fetch(self.path / kind)
         return super().episode_steps(kind)
+
+    def episode_step_numbers(self, kind: str) -> list[int]:
+        stored = {number for path, number in self._stored_steps().items() if path.parent.name == kind}
+        return sorted(stored.union(super().episode_step_numbers(kind)))  # A working copy may have newer ones.
 
     def episodes_path(self, step: int, kind: str = "episodes") -> Path:
         for path, number in self._stored_steps().items():

@@ -31,7 +31,9 @@ UNSENT_VERSIONS = 1000
 
 _PAUSE_FOR_EACH_S = 4  # A log is uploaded whole, so rounds grow longer. They take a fifth of the time at most.
 _LONGEST_PAUSE_S = 300.0
-_FETCHED_ON_DEMAND = re.compile(r"(stages/[^/]+/)?(episodes|eval_episodes|checkpoints|discarded|tensorboard)/|\.")
+_FETCHED_ON_DEMAND = re.compile(
+    r"(stages/[^/]+/)?(episodes|eval_episodes|token_metrics|checkpoints|discarded|tensorboard)/|\."
+)
 _MADE_HERE = ".working-copy"
 
 

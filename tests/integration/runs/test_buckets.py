@@ -228,6 +228,7 @@ def test_a_reader_follows_the_run_and_fetches_only_what_it_asks_for(url, relay):
         save(run, 2)
         run.update_info(status="stopped")
     assert len(reader.metrics) == 2 and reader.status == "stopped"
+    assert open_run(url).episode_step_numbers("episodes") == [1, 2]
     assert [episode["task"] for episode in reader.episodes(2)] == [2]
     fetched = {str(path.relative_to(reader.path)) for path in reader.path.rglob("*.*")}
     assert fetched == {"run.json", "metrics.jsonl", "episodes/step-000002.jsonl.gz"}
