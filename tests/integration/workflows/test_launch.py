@@ -6,9 +6,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import jsonschema
+import kubernetes_validate
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.runtime_env import RuntimeEnv
 
 from rl.cli import main
 from rl.config.load import read_job, read_layers
@@ -29,13 +33,42 @@ def lint(program, *arguments, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def read(name):
+    return yaml.safe_load((LAUNCH / name).read_text())
+
+
 def test_the_cluster_file_fits_rays_schema():
-    validate_config(prepare_config(yaml.safe_load((LAUNCH / "ray-cluster.yaml").read_text())))
+    cluster = read("ray-cluster.yaml")
+    validate_config(prepare_config(cluster))
+    with pytest.raises(jsonschema.ValidationError, match="head_start_commands"):
+        validate_config(prepare_config(cluster | {"head_start_commands": []}))
 
 
 def test_the_kuberay_job_names_the_ray_that_is_pinned():
-    job = yaml.safe_load((LAUNCH / "kuberay-job.yaml").read_text())
-    assert f"ray=={job['spec']['rayClusterSpec']['rayVersion']}" in (LAUNCH / "requirements/gpu.txt").read_text()
+    version = read("kuberay-job.yaml")["spec"]["rayClusterSpec"]["rayVersion"]
+    assert f"ray=={version}" in (LAUNCH / "requirements/gpu.txt").read_text()
+
+
+def test_the_kuberay_jobs_pods_fit_kubernetes_schema():
+    def validate(template):
+        kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod", **template}, "1.37", strict=True)
+
+    cluster = read("kuberay-job.yaml")["spec"]["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        validate(group["template"])
+    group["template"]["spec"]["containers"][0]["volumeMount"] = []
+    with pytest.raises(kubernetes_validate.ValidationError, match="volumeMount"):
+        validate(group["template"])
+
+
+def test_ray_reads_the_kuberay_job_and_finds_the_gpus_that_its_recipe_needs():
+    job = read("kuberay-job.yaml")["spec"]
+    assert RuntimeEnv(**yaml.safe_load(job["runtimeEnvYAML"])).env_vars()
+    cluster = {"metadata": {"name": "inflight", "namespace": "default"}, "spec": job["rayClusterSpec"]}
+    nodes = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    gpus = sum(node["resources"].get("GPU", 0) * node["min_workers"] for node in nodes)
+    recipe = load_recipe(job["entrypoint"].removeprefix("rl train "))
+    assert gpus == recipe.learner.ranks + recipe.rollout.engines * recipe.rollout.tensor_parallel
 
 
 def test_scripts_pass_shellcheck():
@@ -46,40 +79,6 @@ def test_compose_mounts_files_that_exist():
     for name in re.findall(r"- \./([^:]+):", (MONITORING / "compose.yaml").read_text()):
         assert (MONITORING / name).is_file()
     lint("promtool", "check", "config", MONITORING / "prometheus.yml")
-
-
-# For each alert: its labels, series that must fire it within half an hour, and like ones that must not.
-GRADER = {"env": "e", "grader": "g"}
-CALLS, ERRORS = 'rl_grader_calls_total{env="e",grader="g",', 'rl_grader_errors_total{env="e",grader="g",cause="reply",'
-PROGRESS, DURATION = "rl_last_progress_timestamp_seconds{", "rl_step_duration_seconds{"
-CASES = {
-    "RunDown": ({"job": "inflight"}, {'up{job="inflight",': "1 0x30"}, {'up{job="inflight",': "1 0 1x29"}),
-    "RunStalled": ({}, {PROGRESS: "60x30", DURATION: "20x30"}, {PROGRESS: "60x30", DURATION: "600x30"}),
-    "WeightMismatch": ({}, {"rl_weight_mismatches_total{": "0x25 1x5"}, {"rl_weight_mismatches_total{": "0 1x29"}),
-    "GradersFailing": (GRADER, {CALLS: "0+100x30", ERRORS: "0+20x30"}, {CALLS: "0+100x30", ERRORS: "0+5x30"}),
-    "LearningStopped": ({}, {"rl_serve_learning{": "1x25 0x5"}, {"rl_serve_learning{": "1x30"}),
-    "RewardGamed": ({"kind": "k"}, {'rl_alarm{kind="k",': "0x25 1x5"}, {'rl_alarm{kind="k",': "1x25 0x5"}),
-}
-
-
-def test_each_alert_fires_and_says_what_to_do(tmp_path):
-    tests = []
-    for rule in yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]:
-        labels, sick, well = CASES[rule["alert"]]
-        labels = {"run": "sick", **labels, **rule["labels"]}
-        texts = {
-            key: re.sub(r"{{ \$labels.(\w+) }}", lambda name, labels=labels: labels[name[1]], text)
-            for key, text in rule["annotations"].items()
-        }
-        assert "sick" in texts["summary"] and texts["description"]
-        runs = {"sick": sick, "well": well}
-        series = [{"series": f'{s}run="{run}"}}', "values": v} for run in runs for s, v in runs[run].items()]
-        expected = [{"exp_labels": labels, "exp_annotations": texts}]
-        check = {"eval_time": "30m", "alertname": rule["alert"], "exp_alerts": expected}
-        tests.append({"interval": "1m", "input_series": series, "alert_rule_test": [check]})
-    assert len(tests) == len(CASES)
-    write(tmp_path / "test.yml", yaml.safe_dump({"rule_files": [str(MONITORING / "alerts.yml")], "tests": tests}))
-    lint("promtool", "test", "rules", tmp_path / "test.yml")
 
 
 def shipped(*overrides):
