@@ -69,7 +69,7 @@ class InstantLearner(_Instant):
         if method == "export":
             Path(arguments[0]).mkdir()
         answers = {"sees": True, "build": [], "has_saved": True, "publish": (None, None)}
-        return (answers | {"update": ({"tokens": 1}, 0.0)}).get(method)
+        return (answers | {"update": ({"tokens": 1}, 0.0), "update_and_record": ({"tokens": 1}, 0.0, {})}).get(method)
 
     def call_on_share(self, method: str, *share: Any) -> Any:
         """Its episodes have been fetched by now, since they are arguments."""

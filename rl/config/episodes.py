@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from rl.config.section import Section
 
@@ -20,3 +20,7 @@ class EpisodesConfig(Section):
     """
     max_groups: PositiveInt | None = None
     """The most groups that are written for a step. Those in which something failed come first."""
+    token_metrics: NonNegativeInt = 65536
+    """For how many trained tokens of a step the advantage, the entropy and the learner's log-probability are written
+    to `token_metrics/`. Episodes are taken whole, until this many are reached. 0 writes none.
+    """

@@ -10,6 +10,9 @@ from rl.core.groups import Reference, TokenSpan, unpack
 from rl.core.sequences import Sequence
 from rl.core.types import Rollout
 
+EpisodeKey = tuple[int, int]
+"""The key of a group's reference, and an episode's index in that group."""
+
 
 class Moments(NamedTuple):
     """All that the driver knows about a field that has a value for each token."""
@@ -50,6 +53,11 @@ class StoredSequence:
 
     def __len__(self) -> int:
         return self.targets
+
+    @property
+    def episode(self) -> EpisodeKey:
+        """The same for its copies in each of a step's updates."""
+        return self.group.key, self.index
 
     def weighted(self, weight: float) -> "StoredSequence":
         return replace(self, weight=weight)

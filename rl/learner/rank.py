@@ -31,6 +31,7 @@ from rl.learner.parallel.saved_views import free_experts_between_passes
 from rl.learner.parallel.sequence import SequenceGroup
 from rl.learner.routing import without_routes
 from rl.learner.scorer import Critic, Scorer
+from rl.learner.token_recorder import TokenMetrics, TokenRecorder
 from rl.models.files import ModelFiles
 from rl.models.loading import DecoderLoader
 from rl.weights import adapters
@@ -189,22 +190,38 @@ class LearnerRank:
         with zero.partitioned_loading(self._spec.config, self._spec.dtype):
             return loader.load(self._spec.dtype, with_head)
 
-    def accumulate(self, sequences: list[Sequence], objective: step.Objective) -> dict[str, float]:
-        sums = step.accumulate(self.sharded.forward, sequences, objective, self.sharded.backward, self._division)
+    def accumulate(
+        self, sequences: list[Sequence], objective: step.Objective, recorder: TokenRecorder | None = None
+    ) -> dict[str, float]:
+        forward, backward = self.sharded.forward, self.sharded.backward
+        sums = step.accumulate(forward, sequences, objective, backward, self._division, recorder)
         replica = self._group.process_group if self._group.size > 1 else None
         return sums | self.scorer.policy.replay.take_counts(torch.device(self._spec.device), replica)
 
     def update(
-        self, sequences: list[Sequence], objective: step.Objective, rates: Mapping[str, float]
+        self,
+        sequences: list[Sequence],
+        objective: step.Objective,
+        rates: Mapping[str, float],
+        recorder: TokenRecorder | None = None,
     ) -> tuple[dict[str, float], float]:
         """One optimizer update. Returns this rank's sums, and the norm of the whole gradient."""
         # So the count is the random state, and the ranks of a replica compute the same loss.
         torch.manual_seed(derive_seed(self._spec.seed, self._updates, self._replica))
-        sums = self.accumulate(sequences, objective)
+        sums = self.accumulate(sequences, objective, recorder)
         if math.isfinite(norm := self.sharded.step(rates)):
             self._updates, self._part = self._updates + 1, None
         # The ranks of a replica have the same sums, which must count once.
         return (sums if self._group.index == 0 else {}), norm
+
+    def update_and_record(
+        self, sequences: list[Sequence], objective: step.Objective, rates: Mapping[str, float], places: list[int]
+    ) -> tuple[dict[str, float], float, dict[int, TokenMetrics]]:
+        """Like `update`. It also returns the token metrics of the sequences at these places, by place."""
+        reports = self._group.index == 0  # The ranks of a replica have the same outputs.
+        recorder = TokenRecorder({place: sequences[place] for place in places if reports})
+        sums, norm = self.update(sequences, objective, rates, recorder)
+        return sums, norm, recorder.read()
 
     def repeat(self, sequences: list[Sequence]) -> np.ndarray:
         """The log-probabilities of one micro-batch, the same on every rank, to compare devices by."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rl.core.sequences import Path, Sequence
 from rl.learner.packing import pack
+from rl.learner.token_recorder import TokenRecorder
 from rl.learner.transfer import to_device
 from rl.learner.tree import Tree, build_tree, count_nodes
 
@@ -88,11 +89,13 @@ def accumulate(
     objective: Objective,
     backward: Callable[[Tensor, bool], None],
     division: Division,
+    recorder: TokenRecorder | None = None,
 ) -> dict[str, float]:
     """Runs this rank's micro-batches, calling `backward(loss, is_last)`. Returns sums to be added over ranks.
 
     Nothing is read back from the device before the end, so a GPU always has work queued.
     """
+    recorder = recorder or TokenRecorder({})
     counts: Counter[str] = Counter()
     totals: list[dict[str, Tensor]] = []
     is_share = isinstance(sequences, Share)
@@ -102,13 +105,14 @@ def accumulate(
     # Each pass is a collective, so a replica without large sequences must follow those that have some.
     has_large = any(division.gather(bool(large))) if is_share else bool(large)
     if has_large:
-        pieces, large_totals = _linearise(forward, large, objective, division)
+        pieces, large_totals = _linearise(forward, large, objective, division, recorder)
         totals += [large_totals] if is_share or division.rank == 0 else []
         work += [([pieces[i] for i in batch], _Linear()) for batch in division.mine(pieces)]
     trees = _trees_ahead([batch for batch, _ in work], division.share_prefixes)
     for index, ((batch, loss_of), tree) in enumerate(zip(work, trees, strict=True)):
         outputs = forward(tree, objective.temperature, objective.needs_entropy)
         if batch:
+            recorder.note(batch, outputs)
             tokens = padded(batch, outputs)
             loss, statistics = loss_of(tokens)
             counts["nodes"] += len(tree)
@@ -187,7 +191,7 @@ def _totals(loss: Tensor, statistics: Mapping[str, Tensor], tokens: Mapping[str,
 
 
 def _linearise(
-    forward: Forward, sequences: list[Sequence], objective: Objective, division: Division
+    forward: Forward, sequences: list[Sequence], objective: Objective, division: Division, recorder: TokenRecorder
 ) -> tuple[list[Sequence], dict[str, Tensor]]:
     """Splits sequences into their paths, although the loss must see them whole.
 
@@ -198,6 +202,7 @@ def _linearise(
     if not sequences:
         return sequences, {}
     outputs = {name: torch.from_numpy(values).requires_grad_() for name, values in _joined(scored).items()}
+    recorder.note(sequences, outputs)
     tokens = padded(sequences, outputs)
     loss, statistics = objective(tokens)
     slopes = torch.autograd.grad(loss, list(outputs.values()), allow_unused=True, materialize_grads=True)

@@ -17,16 +17,19 @@ from rl.core.errors import FULL_DISK, DiskFull, RunError, UserError
 from rl.core.groups import Reference
 from rl.core.sequences import Path as TokenPath
 from rl.core.sequences import Sequence
-from rl.core.stored_sequences import StoredSequence, attach_fields, divide, handles_of
+from rl.core.stored_sequences import EpisodeKey, StoredSequence, attach_fields, divide, handles_of
 from rl.learner.rank import LearnerSpec
 from rl.learner.share import Derive, Figures
 from rl.learner.step import Objective, Outputs
+from rl.learner.token_recorder import TokenMetrics
 from rl.orchestrator.runtime.actor import START_TIMEOUT_S, Actor, ActorLost, ActorSilent
 from rl.orchestrator.supervisor import HEARTBEAT_S, Supervisor
 from rl.weights.manifest import WeightManifest
 
 Update = list[Sequence] | list[StoredSequence]
 """The sequences of one optimizer update. Every rank gets whole ones, but loads only its own share of stored ones."""
+Recording = dict[EpisodeKey, TokenMetrics | None]
+"""The episodes whose token metrics are wanted. The first update that trains one fills in its value."""
 
 _ASK_AGAIN_S = 0.1
 
@@ -136,9 +139,11 @@ class LearnerPool:
 
     async def _on_shares(self, method: str, shares: list[list[StoredSequence]], *arguments: Any) -> list[Any]:
         return await self._together(
-            rank.call("call_on_share", method, arguments, *_fetching(share), timeout_s=self._spec.config.timeout_s)
-            for rank, share in zip(self.ranks, shares, strict=True)
+            self._on_share(rank, method, share, *arguments) for rank, share in zip(self.ranks, shares, strict=True)
         )
+
+    def _on_share(self, rank: Actor, method: str, share: list[StoredSequence], *arguments: Any) -> Awaitable[Any]:
+        return rank.call("call_on_share", method, arguments, *_fetching(share), timeout_s=self._spec.config.timeout_s)
 
     async def derive_fields(
         self, sequences: list[StoredSequence], derives: list[Derive], temperature: float, reference: bool = False
@@ -173,17 +178,32 @@ class LearnerPool:
     async def release_memory(self) -> None:
         await self._all("release_memory")
 
-    async def update(self, sequences: Update, objective: Objective, rates: dict[str, float]) -> dict[str, float]:
+    async def update(
+        self, sequences: Update, objective: Objective, rates: dict[str, float], recording: Recording | None = None
+    ) -> dict[str, float]:
         """One optimizer update. Returns `grad_norm`, and the step's sums over all ranks."""
         if _are_stored(sequences):
-            shares = [sequences[share] for share in self._shares(sequences)]
-            results = await self._on_shares("update", shares, objective, rates)
+            results = await self._update_stored(sequences, objective, rates, recording or {})
         else:
             results = await self._all("update", self._runtime.put(sequences), objective, rates)
         sums: Counter[str] = Counter()
         for rank_sums, _ in results:
             sums.update(rank_sums)
         return {**sums, "grad_norm": results[0][1]}
+
+    async def _update_stored(
+        self, sequences: list[StoredSequence], objective: Objective, rates: dict[str, float], recording: Recording
+    ) -> list[tuple[dict[str, float], float]]:
+        missing = {episode for episode, metrics in recording.items() if metrics is None}
+
+        async def update_share(rank: Actor, share: list[StoredSequence]) -> tuple[dict[str, float], float]:
+            places = [place for place, sequence in enumerate(share) if sequence.episode in missing]
+            sums, norm, recorded = await self._on_share(rank, "update_and_record", share, objective, rates, places)
+            recording.update({share[place].episode: metrics for place, metrics in recorded.items()})
+            return sums, norm
+
+        shares = [sequences[share] for share in self._shares(sequences)]
+        return await self._together(itertools.starmap(update_share, zip(self.ranks, shares, strict=True)))
 
     async def publish(self, version: int) -> WeightManifest:
         results = await self._all("publish")

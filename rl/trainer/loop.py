@@ -267,11 +267,11 @@ class Loop:
                 self._between_steps = False
                 torch.default_generator.manual_seed(derive_seed(self.config.seed, self.step))  # For plugins that draw.
                 batch = await self.source.take(self.step)
-                await writing.enter_async_context(self.episode_files.beside_training(self.step + 1, batch))
+                recording = await writing.enter_async_context(self.episode_files.beside_training(self.step + 1, batch))
                 updates = [update for update in batch.updates if update]
                 if updates:
                     await self.guards.compare_devices(self.step, self.learner, updates[0])
-                results = [await self.learner.update(update, batch.objective, rates) for update in updates]
+                results = [await self.learner.update(update, batch.objective, rates, recording) for update in updates]
             trained = time.monotonic()
             self._timeline.add("training", f"step {self.step + 1}", waited, trained)
             results = [result for result in results if math.isfinite(result["grad_norm"])]

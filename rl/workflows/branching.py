@@ -137,7 +137,7 @@ def _begin_next_epoch(source_state: dict[str, Any], prepared: Prepared) -> None:
 
 
 def _copy_history(source: RunFolder, run: RunFolder, step: int) -> None:
-    """Training episodes stay with the source, since they can be large and nothing that follows reads them."""
+    """Training episodes and their token metrics stay with the source: they can be large, and training reads none."""
     for log in ("metrics", "evals", "ledger", "timeline", "versions"):
         rows = read_lines(source.fetch(source.path / f"{log}.jsonl"))
         write_atomically(run.path / f"{log}.jsonl", to_lines(row for row in rows if row["step"] <= step))

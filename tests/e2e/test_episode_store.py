@@ -23,7 +23,7 @@ from rl.orchestrator.runtime.protocol import connect, new_runtime
 from rl.orchestrator.supervisor import Supervisor
 from rl.runs.storage.episodes import read_episodes
 from rl.runs.storage.records import episode_record
-from tests.support.runs import ROOT, Started, ray_head, ray_node, rows, train, train_here
+from tests.support.runs import ROOT, Started, ray_head, ray_node, rows, token_metrics_of, train, train_here
 
 IDS = list(range(100_000))  # Too many to come with a reply.
 
@@ -82,6 +82,12 @@ def test_ranks_that_load_their_own_shares_train_as_one_rank_does(project, parall
         for key in ("reward", "trained_tokens", "loss", "grad_norm", "value_loss", "kl"):
             assert two[key] == pytest.approx(one[key], rel=0.01, abs=1e-5), key
         assert one["grad_norm"] > 0
+    lines = list(zip(token_metrics_of(project / "one", 1), token_metrics_of(project / "run", 1), strict=True))
+    assert len(lines) == 9
+    for one, two in lines:
+        assert (two["task"], two["episode"]) == (one["task"], one["episode"])
+        for key in ("advantages", "entropy", "logprobs"):
+            assert two[key] == pytest.approx(one[key], abs=2e-3), key
 
 
 if __name__ == "__main__":

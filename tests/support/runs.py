@@ -109,6 +109,10 @@ def episodes_of(run, step):
     return list(read_lines(run / "episodes" / f"step-{step:06d}.jsonl.gz"))
 
 
+def token_metrics_of(run, step):
+    return list(read_lines(run / "token_metrics" / f"step-{step:06d}.jsonl.gz"))
+
+
 def assert_accounted(run, steps, tasks=20):
     """Each step is there once. So is each draw, and none was skipped. Each evaluation is of its step's version."""
     assert [row["step"] for row in rows(run, "metrics")] == list(range(1, steps + 1))

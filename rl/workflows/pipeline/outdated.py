@@ -12,7 +12,7 @@ from rl.workflows.resuming import recipe_changes
 _PLACED = ("cpus", "threads", "resources", "tensor_parallel")
 _OPERATIONAL = (
     *("runtime", "strict", "device", "share_gpu", "job", "metrics", "supervision", "guard", "grading", "serve", "tune"),
-    *("checkpoint.every", "checkpoint.keep", "stages.*.gate", "envs.*.replayable"),
+    *("checkpoint.every", "checkpoint.keep", "episodes.token_metrics", "stages.*.gate", "envs.*.replayable"),
     *(f"rollout.{key}" for key in (*_PLACED, "backend", "engines", "env_workers", "transport", "deltas", "vllm")),
     *(f"learner.{key}" for key in (*_PLACED, "ranks", "zero_stage", "offload", "deepspeed", "compile", "timeout_s")),
     *("learner.sequence_parallel", "learner.expert_parallel"),

@@ -18,6 +18,7 @@ from rl.learner.compiler import for_any_size
 from rl.learner.fast_paths import FastPaths
 from rl.learner.kernels import Blocks, Flash, Flex
 from rl.learner.scorer import Scorer
+from rl.learner.token_recorder import TokenRecorder
 from rl.learner.tree import build_tree
 from rl.learner.zero import deepspeed_config
 from tests.support import models
@@ -163,7 +164,8 @@ def test_a_micro_batch_reads_nothing_back_from_the_device_and_leaves_no_tensor_o
 
     with pytest.raises(Stop):
         division = step.Division(150, scorer.policy.shares_prefixes)
-        step.accumulate(scorer, sequences, PolicyObjective(CLIPPED, entropy=0.1), backward, division)
+        recorder = TokenRecorder(dict(enumerate(sequences)))
+        step.accumulate(scorer, sequences, PolicyObjective(CLIPPED, entropy=0.1), backward, division, recorder)
     assert len(passes) > 1 and set(passes) == {"meta"}
 
 

@@ -68,8 +68,14 @@ def test_values_and_entropy_get_their_gradient_and_sums_count_once(one, two, tin
     one.start(tiny, **settings)
     two.start(tiny, sequence_parallel=2, **settings)
     rates = {"policy": 0.0, "critic": 0.01}  # A new critic's head is zero, and would pass no gradient on.
-    alone, _ = one.update(sequences, objective, rates)
-    shared = two.each(lambda rank, _: rank.update(sequences, objective, rates)[0])
+    places = [0, 3, 6]
+    alone, _, recorded = one.update_and_record(sequences, objective, rates, places)
+    results = two.each(lambda rank, _: rank.update_and_record(sequences, objective, rates, places))
+    shared, _, (first_ranks, second_ranks) = zip(*results, strict=True)
+    assert sorted(first_ranks) == places and not second_ranks
+    for place in places:
+        for name, values in recorded[place].items():
+            assert first_ranks[place][name] == pytest.approx(values, abs=1e-4)
     for name in ("loss", "tokens", "nodes"):
         assert sum(sums.get(name, 0) for sums in shared) == pytest.approx(alone[name], rel=1e-4)
     expected, _ = one.gradients(sequences, objective)

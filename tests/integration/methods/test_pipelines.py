@@ -10,7 +10,7 @@ import transformers
 from rl.cli import main
 from tests.support import models
 from tests.support.helpers import read_rows, write_rows
-from tests.support.runs import rows, start_training, train_here
+from tests.support.runs import rows, start_training, token_metrics_of, train_here
 
 
 def results(run):
@@ -84,4 +84,7 @@ def test_distillation_lowers_the_held_out_divergence(project):
     train_here("stages.learn={use: distill, teacher: teacher}", "envs.toy.graders=null", "steps=30", "learner.lr=1e-3")
     before, after = rows(project / "run", "evals")
     assert after["kl"] < 0.8 * before["kl"]
-    assert rows(project / "run", "metrics")[0]["teacher_kl"] == pytest.approx(before["kl"], rel=0.3)
+    first_kl = rows(project / "run", "metrics")[0]["teacher_kl"]
+    assert first_kl == pytest.approx(before["kl"], rel=0.3)
+    leads = [lead for line in token_metrics_of(project / "run", 1) for lead in line["advantages"]]
+    assert fmean(leads) == pytest.approx(-first_kl, abs=1e-3)

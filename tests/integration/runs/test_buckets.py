@@ -105,6 +105,8 @@ def test_a_resume_removes_cut_uploads_rewinds_the_bucket_and_ignores_a_stale_cop
     with writing(url) as run:
         save(run, 1)
         take_step(run, 2)
+        for step in (1, 2):
+            run.write_episodes(step, [], "token_metrics")
         begin_saving(run, 2)
         with staged(run.begin_model(run.model), 1) as folder:
             for name in ("config.json", "model.safetensors"):
@@ -122,7 +124,9 @@ def test_a_resume_removes_cut_uploads_rewinds_the_bucket_and_ignores_a_stale_cop
     assert not [r for r in relay.requests if r.startswith("GET") and r.endswith(("000001.jsonl.gz", ".safetensors"))]
     assert not [name for name in stored(url) if name.startswith(("model/", "checkpoints/step-000002"))]
     assert rl.load_run(url).metrics == [{"step": 1}] and stored(url, "episodes") == ["step-000001.jsonl.gz"]
-    assert stored(url, "discarded") == ["001/episodes/step-000002.jsonl.gz", "001/metrics.jsonl"]
+    assert open_run(url).episode_step_numbers("token_metrics") == [1]
+    undone = ["episodes/step-000002.jsonl.gz", "metrics.jsonl", "token_metrics/step-000002.jsonl.gz"]
+    assert stored(url, "discarded/001") == undone
 
 
 def test_the_samples_of_a_copied_run_are_kept_and_those_of_a_cut_upload_are_not(url):

@@ -17,6 +17,7 @@ from rl.learner.kernels import Flex
 from rl.learner.packing import pack
 from rl.learner.scorer import Scorer
 from rl.learner.step import Division, accumulate
+from rl.learner.token_recorder import TokenRecorder
 from rl.learner.tree import build_tree, count_nodes
 from tests import DEVICE
 from tests.support import models
@@ -41,9 +42,9 @@ def scorer_of(family):
     return scorer
 
 
-def gradients(scorer, sequences, budget=10_000, temperature=1.0):
+def gradients(scorer, sequences, budget=10_000, temperature=1.0, recorder=None):
     objective, division = PolicyObjective(CLIPPED, temperature), Division(budget, scorer.policy.shares_prefixes)
-    sums = accumulate(scorer, sequences, objective, lambda loss, _: loss.backward(), division)
+    sums = accumulate(scorer, sequences, objective, lambda loss, _: loss.backward(), division, recorder)
     return take_gradients(scorer.policy.model), sums
 
 
@@ -90,6 +91,28 @@ def test_neither_splitting_nor_skipping_tied_groups_changes_the_gradient():
     for budget in (10_000, 100, 1):
         assert_same_gradients(gradients(scorer, sequences, budget)[0], expected)
         assert_same_gradients(gradients(scorer, kept, budget)[0], expected)
+
+
+@pytest.mark.parametrize("budget", [10_000, 60, 1])
+def test_recording_gives_each_tokens_own_figures_and_changes_neither_the_passes_nor_the_gradient(budget):
+    """The last budget also splits the episodes that have two paths."""
+    plain, episodes, scorer = models.build().to(DEVICE), random_episodes(3, groups=2), scorer_of("llama")
+    sequences = weigh(sequences_of(plain, episodes, np.linspace(-1, 1, len(episodes)), temperature=0.7))
+    wanted, passes = [1, 2, 3, 7], []
+    recorder = TokenRecorder({index: sequences[index] for index in wanted})
+    scorer.register_forward_hook(lambda *_: passes.append(None))
+    expected, _ = gradients(scorer, sequences, budget, 0.7)
+    plain_passes = len(passes)
+    actual, _ = gradients(scorer, sequences, budget, 0.7, recorder)
+    assert_same_gradients(actual, expected, 1e-6)
+    assert len(passes) == 2 * plain_passes
+
+    recorded = recorder.read()
+    assert sorted(recorded) == wanted
+    for index, metrics in recorded.items():
+        assert metrics["advantages"].tolist() == sequences[index].fields["advantages"].tolist()
+        assert metrics["logprobs"] == pytest.approx(plain_logprobs(plain, episodes[index], 0.7).tolist(), abs=1e-4)
+        assert metrics["entropy"] == pytest.approx(scorer(sequences[index].paths, 0.7)["entropy"].tolist(), abs=1e-4)
 
 
 def test_a_sampled_eos_that_is_also_the_pad_token_gets_gradient():
