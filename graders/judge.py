@@ -90,10 +90,15 @@ class Judge:
             case "info", _, key:
                 if key and episode.info and key not in episode.info:
                     raise rl.UserError(f"it reads info.{key}, but this episode has: {', '.join(episode.info)}")
-                return _text(episode.info.get(key) if key else episode.info)
+                return _text(episode.info.get(key) if key else _without_transcripts(episode.info))
             case "data", _, column:
                 return _text(episode.task.data[column] if column else episode.task.data)
         return episode.reasoning if part == "reasoning" else episode.completion
+
+
+def _without_transcripts(info: dict[str, Any]) -> dict[str, Any]:
+    """Those of an `AgentEnv`'s sub-agents would crowd out the rest, so only `info.delegations` shows them."""
+    return {key: value for key, value in info.items() if key != "delegations"} if "subagents" in info else info
 
 
 def _text(value: Any) -> str:

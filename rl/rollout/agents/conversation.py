@@ -49,6 +49,8 @@ class Conversation:
         is_over: Callable[[], bool],
     ) -> None:
         self.messages, self._opening = messages, list(messages)
+        self.history = list(messages)
+        """Every message as it first was, including those that were later pruned or cleared by a summary."""
         self.answer = ""
         self.ended = ""
         self.counts = Counter(dict.fromkeys(("turns", "tool_calls", "tool_errors", "summaries", "tokens"), 0))
@@ -70,6 +72,12 @@ class Conversation:
     def chunks(self) -> list[Chunk]:
         """The passages that are in the context now."""
         return [chunk for chunks in self._retrieved.values() for chunk in chunks]
+
+    @property
+    def last_call(self) -> int:
+        """The index of its latest reply among the episode's calls. The environment may have made others before."""
+        calls = getattr(self._policy, "calls", None)
+        return (len(calls) if calls else self.counts["turns"] + self.counts["summaries"]) - 1
 
     async def prune_chunks(self, ids: list[str]) -> str:
         """Removes passages that you no longer need from your context."""
@@ -101,7 +109,7 @@ class Conversation:
                 return "tokens"
             reply = await self._say(self.messages)
             self.counts["turns"] += 1
-            self.messages.append(reply.message)
+            self._add(reply.message)
             if not (calls := reply.tool_calls):
                 self.answer = "" if reply.truncated else reply.completion
                 return "tokens" if reply.truncated else "answer"
@@ -111,6 +119,10 @@ class Conversation:
                 return "tool"
             size = reply.context_tokens + reply.sampled_tokens + (self._characters - before) // _CHARACTERS_PER_TOKEN
         return "turns"
+
+    def _add(self, message: Message) -> None:
+        self.messages.append(message)
+        self.history.append(message)
 
     @property
     def _characters(self) -> int:
@@ -146,6 +158,7 @@ class Conversation:
         joined = asked["role"] == "user" and isinstance(asked["content"], str)
         last = [asked | {"content": f"{asked['content']}\n\n{resume}"}] if joined else [asked, _user(resume)]
         self.messages[:], self._retrieved = [*earlier, *last], {}
+        self.history += [_user(_SUMMARISE), reply.message, last[-1]]
         self.counts["summaries"] += 1
 
     async def _observe(self, calls: list[ToolCall]) -> None:
@@ -164,10 +177,10 @@ class Conversation:
                 self._retrieved[len(self.messages)], text = chunks, _listed(chunks)
             else:
                 text = as_text(result, self._limits.max_output_chars)
-            self.messages.append({"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text})
+            self._add({"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text})
             self.counts["tool_errors"] += not worked
         if faults := [f"Error: a tool call could not be read: {call.error}" for call in calls if call.error]:
-            self.messages.append(_user(as_text("\n".join(faults), self._limits.max_output_chars)))
+            self._add(_user(as_text("\n".join(faults), self._limits.max_output_chars)))
         self.counts.update(tool_calls=len(calls), tool_errors=len(faults))
 
     async def _answer(self, call: ToolCall, place: int) -> tuple[bool, Any]:

@@ -78,8 +78,10 @@ class AgentEnv(Limits, Env):
                 conversation.offer(Tool.of(team.delegate), has_own_limits=True)
             await conversation.run()
             scene.answer, scene.chunks = conversation.answer, conversation.chunks
-        measures = team.measures(scene.needed_results) if self.subagent else {}
-        return {"completion": scene.answer, "ended": conversation.ended, **conversation.counts, **measures} | scene.info
+        info = {"completion": scene.answer, "ended": conversation.ended, **conversation.counts}
+        if self.subagent:
+            info |= team.measures(scene.needed_results) | {"delegations": team.delegations()}
+        return info | scene.info
 
     async def _arrange(self, task: Task) -> tuple[Scene, AsyncExitStack]:
         messages = [dict(message) for message in task.messages]

@@ -1,5 +1,6 @@
-"""Sub-agents that an orchestrator starts through a tool, and the measures of how well it divided the work."""
+"""Sub-agents that an orchestrator starts through a tool, their transcripts, and how well it divided the work."""
 
+import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,9 +10,13 @@ from rl.rollout.agents.conversation import Conversation
 
 
 class _Member(NamedTuple):
-    """A sub-agent, and the words of its task without case or punctuation."""
+    """A sub-agent, and what it was asked."""
 
+    task: str
     words: tuple[str, ...]
+    """Those of its task, without case or punctuation."""
+    call: int
+    """Among the episode's calls, the reply that started it."""
     conversation: Conversation
 
 
@@ -30,11 +35,26 @@ class Team:
         if sum(map(len, self._by_turn.values())) >= self._size:
             raise ValueError(f"all {self._size} assistants have been used.")
         assistant = self._recruit(task)
-        self._by_turn[self._leader.counts["turns"]].append(_Member(words, assistant))
-        await assistant.run()
+        self._by_turn[self._leader.counts["turns"]].append(_Member(task, words, self._leader.last_call, assistant))
+        try:
+            await assistant.run()
+        except asyncio.CancelledError:  # Only the leader's time limit cancels it and still leaves an episode.
+            assistant.ended = "time"
+            raise
+        except Exception:
+            assistant.ended = "error"
+            raise
         if not assistant.answer.strip():
             raise ValueError(f"the assistant ended without a report (cause: {assistant.ended}).")
         return assistant.answer
+
+    def delegations(self) -> list[dict[str, Any]]:
+        """Each sub-agent's transcript, in starting order. This is a stored format."""
+        return [
+            {"call": call, "task": task, "messages": assistant.history, "ended": assistant.ended}
+            for members in self._by_turn.values()
+            for task, _, call, assistant in members
+        ]
 
     def measures(self, needed: set[str]) -> dict[str, Any]:
         """`needed` are the tool results that the task calls for, where the environment knows them."""
@@ -61,7 +81,7 @@ class Team:
         seen, finished_tasks = set(self._leader.worked), set()
         for members in self._by_turn.values():
             findings = []
-            for words, assistant in members:
+            for _, words, _, assistant in members:
                 new = {result for _, result in assistant.worked - seen if not needed or result in needed}
                 seen |= assistant.worked
                 # A tool whose result varies, such as a clock, makes even a repeated task look like new work.
