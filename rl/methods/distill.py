@@ -114,7 +114,7 @@ class Distillation(Method[DistillConfig]):
         async with learners_turn(actors.learner, actors.engines):
             means = await _add_teachers_lead(sequences, actors.learner, sampling.temperature)
 
-        low, high = student_interval(means)
+        low, high = student_interval(means, highest=0.0)  # A sample's estimate can be negative, but no KL is.
         row = {"env": self.name, "score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high}
         return Evaluation([row | {"samples": 1, "failed": len(groups) - len(means), "kl": -fmean(means)}], [])
 

@@ -38,5 +38,5 @@ class Supervised(RowMethod[SftConfig]):
     def summarise(self, train: list[Example], held_out: list[Example], outputs: list[Outputs]) -> Row:
         """Higher scores are better everywhere, so the score is the log-probability of a token, and not the loss."""
         means = [float(scored["logprobs"].mean()) for scored in outputs]
-        low, high = student_interval(means)
+        low, high = student_interval(means, highest=0.0)
         return {"score": fmean(means), "n": len(means), "ci_low": low, "ci_high": high, "loss": -fmean(means)}

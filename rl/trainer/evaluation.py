@@ -129,7 +129,7 @@ def _summarise(
         **failure_counts(rollouts),
         **behaviour(rollouts),
         "mean_tokens": fmean(lengths),
-        "mean_tokens_ci": student_interval(lengths) if len(lengths) > 1 else None,
+        "mean_tokens_ci": student_interval(lengths, lowest=0.0) if len(lengths) > 1 else None,
         "truncated": fmean(rollout.truncated for rollout in rollouts),
         **score_means(rollouts),
     }

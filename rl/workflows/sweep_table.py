@@ -12,7 +12,7 @@ from typing import Any
 from rl.core.buckets import Url, is_url, patiently
 from rl.core.disk import write_atomically
 from rl.core.transfers import write_object
-from rl.runs.analysis.statistics import student_interval
+from rl.runs.analysis.statistics import student_interval, within_range
 from rl.runs.folder import SWEEP, RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.files import to_json
@@ -50,9 +50,18 @@ def summary(setting: dict[str, str], runs: list[Row]) -> Row:
     for name in dict.fromkeys(name for run in finished for name in run["scores"]):
         own = [run["scores"][name] for run in finished if name in run["scores"]]
         means = [score["mean"] for score in own]
-        ends = student_interval(means) if len(means) > 1 else (None, None)
+        ends = _interval_over_seeds(name, own) if len(means) > 1 else (None, None)
         scores[name] = (own[0] if len(runs) == 1 else _score(fmean(means), *ends)) | {"seeds": len(means)}
     return {"setting": setting, "scores": scores, "runs": runs}
+
+
+def _interval_over_seeds(name: str, scores: list[Row]) -> tuple[float, float]:
+    means = [score["mean"] for score in scores]
+    if name == "training loss":  # Small losses do not show that none can pass 1.
+        return student_interval(means, lowest=0.0 if min(means) >= 0 else -math.inf)
+    # A few means say little about the range of the scores. Each run's own interval is from all its tasks.
+    ends = [score[end] for score in scores for end in ("ci_low", "ci_high") if score[end] is not None]
+    return within_range(*student_interval(means), [*means, *ends])
 
 
 def show_table(rows: list[Row], display: Display) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from rl.runs.analysis.statistics import Difference, paired, weighted
+from rl.runs.analysis.statistics import Difference, largest_difference, margin, paired, weighted
 
 _Z = 1.96
 
@@ -26,8 +26,10 @@ class Candidate:
         if found := paired(self.tasks.get(env, {}), other.tasks.get(env, {})):
             return found
         ours, theirs = self.rows[env], other.rows[env]
-        widths = (math.inf if row["ci_low"] is None else row["ci_high"] - row["ci_low"] for row in (ours, theirs))
-        return Difference(ours["score"] - theirs["score"], math.hypot(*widths) / 2 / _Z, min(ours["n"], theirs["n"]))
+        error = math.hypot(margin(ours), margin(theirs)) / _Z
+        figures = [row[key] for row in (ours, theirs) for key in ("score", "ci_low", "ci_high")]
+        limit = largest_difference(figure for figure in figures if figure is not None)
+        return Difference(ours["score"] - theirs["score"], error, min(ours["n"], theirs["n"]), limit)
 
     @property
     def overall(self) -> float:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rl.config.env import EnvConfig
 from rl.core.groups import reply_digest
+from rl.runs.analysis.statistics import margin
 from rl.runs.analysis.trends import History, rise, steady_rewards
 
 Record = dict[str, Any]
@@ -66,7 +67,7 @@ class Monitors:
         trained = [row["env"]] if row["env"] in now else list(now)
         rose = [env for env in trained if rise(then.get(env) or self._envs[env].first, now[env]) > _SURE]
         found = []
-        if rose and best["score"] - row["score"] > math.hypot(_margin(best), _margin(row)):
+        if rose and best["score"] - row["score"] > math.hypot(margin(best), margin(row)):
             text = (
                 f"The held-out score of {row['env']} fell from {best['score']:.3g} at step {best['step']} to "
                 f"{row['score']:.3g}, while the training reward of {rose[0]} rose"
@@ -165,11 +166,6 @@ def _graded(episodes: list[Record], env: str) -> list[Record]:
 
 def _rewarded_against(grader: str) -> Callable[[Record], Any]:
     return lambda episode: (-(episode["scores"][grader]["value"] or 0), episode["reward"])
-
-
-def _margin(row: Record) -> float:
-    known = row["ci_low"] is not None and math.isfinite(row["ci_low"])
-    return (row["ci_high"] - row["ci_low"]) / 2 if known else math.inf
 
 
 def _reply(episode: Record) -> int:

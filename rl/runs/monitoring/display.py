@@ -85,7 +85,7 @@ def score_text(row: dict[str, Any]) -> str:
     if "loss" in row:
         return f"log-probability {row['score']:.3f} a token ({spread}{row['n']} rows)"
     if "kl" in row:
-        ends = f"95% interval {-row['ci_high']:.2f} to {-row['ci_low']:.2f}, " if bounded else ""
+        ends = f"95% interval {0 - row['ci_high']:.2f} to {0 - row['ci_low']:.2f}, " if bounded else ""
         return f"KL to the teacher {row['kl']:.3f} a token ({ends}{row['n']} tasks)"
     if rival := row.get("baseline"):
         beside = f"{rival['name']} {rival['score']:.3f} ({rival['ci_low']:.2f} to {rival['ci_high']:.2f})"

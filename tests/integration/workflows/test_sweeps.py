@@ -111,7 +111,7 @@ def test_a_sweep_survives_a_failure_and_ctrl_c_and_ends_in_one_table(project, ca
         assert {str(run.recipe["algorithm"]["loss"]["scale"]) for run in runs} == {line["algorithm.loss.scale"]}
         scores = [run.evals[-1]["score"] for run in runs]
         assert float(line["toy"]) == row["scores"]["toy"]["mean"] == fmean(scores)
-        assert (float(line["toy ci_low"]), float(line["toy ci_high"])) == student_interval(scores)
+        assert (float(line["toy ci_low"]), float(line["toy ci_high"])) == student_interval(scores, 0, 1)
 
     with pytest.raises(UserError, match=r"began under another recipe:\n  learner\.lr"):
         rl.sweep("recipe.yaml", *fixed, "learner.lr=1", vary={"algorithm.loss.scale": [1, 2]})
