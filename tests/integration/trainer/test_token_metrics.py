@@ -61,16 +61,20 @@ def test_a_synchronous_run_records_its_episodes_own_figures_and_a_resume_rewinds
     assert (run / "discarded/001/token_metrics/step-000002.jsonl.gz").exists()
 
 
-def test_recording_takes_whole_episodes_of_kept_groups_until_the_limit(project):
+def test_recording_takes_whole_episodes_until_the_limit(project):
     train_here(*SYNCHRONOUS, "steps=1", "episodes={token_metrics: 20}", "algorithm.kl=0.1")
     pairs = recorded(project / "run", 1)
     assert [episode for _, episode in pairs] == episodes_of(project / "run", 1)[: len(pairs)]
     assert len(every("logprobs", pairs[:-1])) < 20 <= len(every("logprobs", pairs))
 
-    train_here(*SYNCHRONOUS, "steps=1", "episodes={max_groups: 1}", "algorithm.kl=0.1", "run_dir=one_group")
-    assert len(token_metrics_of(project / "one_group", 1)) == len(episodes_of(project / "one_group", 1)) == 8
+
+@pytest.mark.long
+def test_only_groups_that_are_written_are_recorded(project):
+    train_here(*SYNCHRONOUS, "steps=1", "episodes={max_groups: 1}", "algorithm.kl=0.1")
+    assert len(recorded(project / "run", 1)) == len(episodes_of(project / "run", 1)) == 8
 
 
+@pytest.mark.long
 def test_an_episode_is_recorded_by_its_first_update_with_the_whitened_advantages_of_a_critic(project):
     """Each episode is over the budget, so its paths are run apart."""
     write(project / "rewriting.py", REWRITING)

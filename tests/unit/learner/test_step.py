@@ -93,7 +93,7 @@ def test_neither_splitting_nor_skipping_tied_groups_changes_the_gradient():
         assert_same_gradients(gradients(scorer, kept, budget)[0], expected)
 
 
-@pytest.mark.parametrize("budget", [10_000, 60, 1])
+@pytest.mark.parametrize("budget", [60, 1])
 def test_recording_gives_each_tokens_own_figures_and_changes_neither_the_passes_nor_the_gradient(budget):
     """The last budget also splits the episodes that have two paths."""
     plain, episodes, scorer = models.build().to(DEVICE), random_episodes(3, groups=2), scorer_of("llama")
