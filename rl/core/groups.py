@@ -167,15 +167,19 @@ def _summary(rollout: Rollout, views: list[CallView], saved: int) -> RolloutSumm
 
 
 def ending_of(rollout: Rollout) -> str:
-    """Why it ended, as one of `ENDINGS`."""
-    if rollout.error:
+    return ending(rollout.error, rollout.episode.out_of_context, rollout.truncated, rollout.episode.info)
+
+
+def ending(error: str | None, out_of_context: bool, truncated: bool, info: dict[str, Any]) -> str:
+    """Why an episode ended, as one of `ENDINGS`."""
+    if error:
         return "error"
-    if rollout.episode.out_of_context:
+    if out_of_context:
         return "context"
-    ended = rollout.episode.info.get("ended")  # An `AgentEnv` says which of its limits it met.
+    ended = info.get("ended")  # An `AgentEnv` says which of its limits it met.
     if isinstance(ended, str) and ended in ENDINGS:
         return ended
-    return "length" if rollout.truncated or ended == "tokens" else "stop"
+    return "length" if truncated or ended == "tokens" else "stop"
 
 
 def reply_digest(texts: list[str]) -> int:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from rl.config.recipe import Recipe
 from rl.core.secrets import HIDDEN
 
 # Changing these would apply a checkpoint to another model, or draw tasks twice.
@@ -42,6 +43,16 @@ def with_defaults(stored: dict[str, Any], section: type[BaseModel]) -> dict[str,
             filled[key] = {name: with_defaults(entry, each) for name, entry in stored[key].items()}
         elif key not in stored and not field.is_required():
             filled[key] = to_jsonable_python(field.default)
+    return filled
+
+
+def with_keys_of(stored: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe, made fit to compare with another that a later release may have written."""
+    filled = with_defaults(stored, Recipe)
+    # A stage is stored with all its method's options, so one that it lacks is newer. Those are off by default.
+    for name, stage in filled.get("stages", {}).items():
+        options = other.get("stages", {}).get(name, {})
+        filled["stages"] = filled["stages"] | {name: {key: off for key, off in options.items() if not off} | stage}
     return filled
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from rl.runs.analysis.diagnosis import diagnose
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, duration, failure_texts, score_text, short
 from rl.runs.storage.episodes import read_episodes
@@ -37,7 +38,17 @@ def show_result(run: RunFolder, display: Display) -> None:
     if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in _ORDINARY_EVENTS):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
+    show_diagnosis(run, display)
     display.say(f"Data: {run.address(run.data)}" if rows else f"Model: {run.address(run.model)}", "green")
+
+
+def show_diagnosis(run: RunFolder, display: Display) -> None:
+    logs = (run.rows(log) for log in ("metrics", "evals", "events"))
+    for finding in diagnose(run.recipe(), run.info(), *logs):
+        style = "yellow" if finding.is_problem else None
+        display.say(finding.text, style)
+        if finding.remedy:
+            display.say(f"  {finding.remedy}", style)
 
 
 def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ import xxhash
 from rl.config.recipe import Recipe
 from rl.core.errors import UserError
 from rl.core.secrets import without_secrets
-from rl.runs.changes import Change, changes, with_defaults
+from rl.runs.changes import Change, changes, with_keys_of
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.checkpoints import Checkpoint
@@ -44,13 +44,7 @@ def plugin_digests(recipe: Recipe) -> dict[str, str]:
 def recipe_changes(run: RunFolder, resolved: dict[str, Any]) -> list[Change]:
     if not run.recipe():
         return []
-    stored = with_defaults(run.recipe(), Recipe)
-    # A stage is stored with all its method's options, so one that it lacks is newer. Those are off by default.
-    for name, stage in stored.get("stages", {}).items():
-        stage |= {
-            key: value for key, value in resolved["stages"].get(name, {}).items() if key not in stage and not value
-        }
-    return changes(stored, resolved)
+    return changes(with_keys_of(run.recipe(), resolved), resolved)
 
 
 def is_finished(run: RunFolder, resolved: dict[str, Any], display: Display) -> bool:

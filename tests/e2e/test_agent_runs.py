@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import agents
 from tests.support.helpers import ROOT, write
-from tests.support.runs import episodes_of, rows, train
+from tests.support.runs import episodes_of, rows, token_metrics_of, train
 
 HARNESS = """
 from openai import OpenAI
@@ -53,5 +53,12 @@ def test_the_learner_trains_exactly_what_the_policy_sampled(project):
         whole = [e for e in episodes if e["info"].get("summaries") and e["info"]["subagents"] == 2]
         assert any("Removed 1." in str(e) and "<think>" in e["calls"][0]["text"] for e in whole)
         assert all(len(e["calls"]) == e["info"]["turns"] + e["info"]["summaries"] for e in whole)
+        for episode in whole:
+            starts = [episode["calls"][own["call"]]["text"] for own in episode["info"]["delegations"]]
+            assert len(starts) == 2 and all("delegate(" in text for text in starts)
+        lines = token_metrics_of(project / "run", row["step"])
+        for line, episode in zip(lines, episodes, strict=True):
+            sampled = [value for call in episode["calls"] for value in call["logprobs"]]
+            assert line["logprobs"] == pytest.approx(sampled, abs=1e-3)
         outside = [e for e in episodes if e["env"] == "outside"]
         assert {len(e["calls"]) for e in outside} == {2}

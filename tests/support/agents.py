@@ -52,9 +52,9 @@ class Everything(rl.AgentEnv):
         yield
 
 
-def teach(folder):
-    """Fits a model to one scripted episode. Its last word stays a toss-up, so that groups have signal."""
-    renderer, calls = Renderer(ModelFiles(str(models.save(folder, template=TEMPLATE)))), []
+def play_scripted(folder):
+    """Saves a model, and plays `LEADER` with two endings. Gives the episodes, and every call's context and reply."""
+    renderer, calls, episodes = Renderer(ModelFiles(str(models.save(folder, template=TEMPLATE)))), [], []
 
     def policy(*texts):
         replies = iter(texts)
@@ -70,9 +70,18 @@ def teach(folder):
     try:
         for last in ("1", "no"):
             frozen._declared = {"helper": policy("guess", "guess")}
-            assert asyncio.run(Everything().run(rl.Task("0", "What"), policy(*LEADER, last)))["summaries"] == 1
+            task, leader = rl.Task("0", "What"), policy(*LEADER, last)
+            info = asyncio.run(Everything().run(task, leader))
+            assert info["summaries"] == 1
+            episodes.append(rl.Episode(task, leader.calls, info))
     finally:
         frozen._declared = before
+    return episodes, calls
+
+
+def teach(folder):
+    """Fits a model to one scripted episode. Its last word stays a toss-up, so that groups have signal."""
+    _, calls = play_scripted(folder)
     calls = list({(tuple(context), tuple(ids)): None for context, ids in calls})
     model = models.load(folder)
     optimizer = torch.optim.Adam(model.parameters(), 4e-3)

@@ -7,11 +7,19 @@ WINDOW = 10
 _MUCH = 0.3
 
 
+def shares_processors(info: dict[str, Any]) -> bool:
+    """Whether the engines and the learner of the run with this `run.json` compete for the same ones."""
+    return bool(info.get("shares_gpus")) or info.get("device") == "cpu"
+
+
+def share(rows: Sequence[dict[str, Any]], key: str) -> float:
+    """Of these steps' time. Earlier releases could count more idle time than a step had."""
+    return min(1.0, sum(row[key] for row in rows) / sum(row["step_s"] for row in rows))
+
+
 def advice(rows: Sequence[dict[str, Any]], shared: bool) -> tuple[str, str]:
     """A verdict on these lines of metrics, and its explanation. `shared` is whether both use the same processors."""
-    total = sum(row["step_s"] for row in rows)
-    keys = ("wait_s", "held_s", "engine_idle_s")
-    waiting, held, idle = (sum(row[key] for row in rows) / total for key in keys)
+    waiting, held, idle = (share(rows, key) for key in ("wait_s", "held_s", "engine_idle_s"))
     if held > _MUCH:
         verdict, change = "stale", "Slow episodes hold back batches that are ready: raise rollout.max_staleness."
     elif waiting > _MUCH and idle > _MUCH and max(row["groups_ready"] + row["groups_running"] for row in rows) == 0:

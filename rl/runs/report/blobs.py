@@ -6,8 +6,16 @@ import zlib
 from typing import Any
 
 
+def to_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def compress(value: Any) -> bytes:
+    return zlib.compress(to_json(value).encode(), level=3)
+
+
 def pack(value: Any) -> str:
-    return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":"), allow_nan=False).encode())).decode()
+    return base64.b64encode(compress(value)).decode()
 
 
 class Blobs(list[str]):

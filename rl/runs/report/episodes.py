@@ -1,141 +1,140 @@
-"""A run's episodes for the browser: a small index, and their text in a blob for each step."""
+"""One run's episodes, read a step or a group at a time."""
 
-import functools
-import itertools
 import json
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from rl.core.errors import UserError
-from rl.models.files import ModelFiles
+from rl.data.columns import COLUMNS
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.callback import numbers
-from rl.runs.report.blobs import Blobs, pack
-from rl.runs.storage.episodes import read_episodes
-from rl.runs.storage.records import reply_of
+from rl.runs.report.index import group_at, index_entry, may_hold, rounded, skim_groups
+from rl.runs.report.tokens import Speller
+from rl.runs.report.transcript import delegations_of, message_turn, texts_in, turns_of
+from rl.runs.storage.calls import expand_calls
+from rl.runs.storage.files import read_lines
 
 Record = dict[str, Any]
 
-FLAGS = ("cut off", "dropped", "grader error", "environment error", "updated in flight", "tied group")
-_FAULTS = 0b1110
+SPLITS = {"train": "episodes", "eval": "eval_episodes"}
 _DETAIL_CHARACTERS = 20_000
 
 
 class Episodes:
-    """Chooses the episodes of one run that go into the page."""
+    """`run` may be replaced by a later view of the same folder."""
 
-    def __init__(self, run: RunFolder, blobs: Blobs, warn: Callable[[str], None]) -> None:
-        self._run, self._blobs, self._warn = run, blobs, warn
+    def __init__(self, run: RunFolder, warn: Callable[[str], None]) -> None:
+        self.run = run
+        self._speller = Speller(run, warn)
+        self._envs = run.recipe().get("envs", {})
 
-    def gather(self, budget: float) -> Record:
-        """Within `budget` bytes. Where not all fit, each step keeps some whole groups, first those with faults."""
-        paths = sorted(item for kind in ("episodes", "eval_episodes") for item in self._run.episode_steps(kind).items())
-        chunks, total, allowance = [], 0, 0.0
-        for step, path in paths:
-            # One group at a time, since what is shown of it is far smaller than its calls' contexts.
-            records = read_episodes(path, with_context_ids=False)
-            groups = itertools.groupby(records, lambda e: (e["env"], e["task"], e["epoch"]))
-            shown = [self._group(list(group)) for _, group in groups]
-            total += sum(len(group["episodes"]) for group in shown)
-            allowance += budget / len(paths)
-            packed = pack(shown)
-            while shown and len(packed) > allowance:
-                shown.sort(key=lambda group: not any(episode["flags"] & _FAULTS for episode in group["episodes"]))
-                packed = pack(shown := shown[: min(len(shown) - 1, int(len(shown) * allowance / len(packed)))])
-            if shown:
-                allowance -= len(packed)
-                index = [[g["env"], [[e["reward"], e["flags"], e["tokens"]] for e in g["episodes"]]] for g in shown]
-                head = {"step": step, "heldOut": path.parent.name != "episodes"}
-                chunks.append(head | {"blob": self._blobs.add(packed), "groups": index})
-        return {"chunks": chunks, "total": total}
+    def path(self, split: str, step: int) -> Path:
+        return self.run.episodes_path(step, SPLITS[split])
 
-    def _group(self, records: list[Record]) -> Record:
+    def search(self, split: str, step: int, text: str) -> list[tuple[int, int]]:
+        """The episodes that hold this text in any case, each as its group's line and its place in the group."""
+        path, wanted = self.path(split, step), text.lower()
+        if not may_hold(path, text):
+            return []
+
+        def holds(value: Any) -> bool:
+            return any(wanted in own.lower() for own in texts_in(value))
+
+        found = []
+        for line, records in skim_groups(path):
+            group = self._texts(_expanded(records))
+            is_in_task = holds(group["about"])
+            found += [(line, place) for place, episode in enumerate(group["told"]) if is_in_task or holds(episode)]
+        return found
+
+    def group(self, split: str, step: int, line: int) -> Record:
+        return self.describe(line, group_at(self.path(split, step), line), self.token_metrics(split, step))
+
+    def token_metrics(self, split: str, step: int) -> dict[tuple[Any, ...], Record]:
+        """What the learner recorded about the tokens of some of the step's episodes."""
+        rows = read_lines(self.run.episodes_path(step, "token_metrics")) if split == "train" else ()
+        return {_key(row): row for row in rows}
+
+    def describe(self, line: int, records: list[Record], token_metrics: dict[tuple[Any, ...], Record]) -> Record:
+        """A group's entry in the index, with all its text and its tokens' figures."""
+        records = _expanded(records)
+        group = index_entry(line, records) | self._texts(records)
+        for record, episode in zip(records, group["told"], strict=True):
+            replies = [turn for turn in episode["turns"] if "isTrained" in turn]
+            for call, reply in zip(record["calls"], replies, strict=True):
+                reply["tokens"] = self._speller.tokens(call)
+            if recorded := token_metrics.get(_key(record)):
+                _add_learners_figures([reply["tokens"] for reply in replies if reply["isTrained"]], recorded)
+        return group
+
+    def _texts(self, records: list[Record]) -> Record:
         first = records[0]
-        prompt: list[Record] = next((record["calls"][0]["messages"] for record in records if record["calls"]), [])
-        tied = len(records) > 1 and len({record["reward"] for record in records}) == 1
-        return {
-            "env": first["env"],
-            "task": first["task"],
+        opening: Record = next((record["calls"][0] for record in records if record["calls"]), {"messages": []})
+        about = {
+            "id": {"text": first["task"]},
+            "prompt": [message_turn(message) for message in opening["messages"]],
+            "tools": [tool.get("function", tool).get("name") for tool in opening.get("tools") or ()],
+            "references": self._references(first["env"], first["data"]),
             "data": _detail(first["data"]),
-            "prompt": [_message(message) for message in prompt],
-            "episodes": [self._episode(record, prompt, tied) for record in records],
         }
+        return {"about": about, "told": [_told(record, opening["messages"]) for record in records]}
 
-    def _episode(self, record: Record, prompt: list[Record], tied: bool) -> Record:
-        turns: list[Record] = []
-        seen = prompt
-        for call in record["calls"]:
-            shared = _shared(seen, call["messages"])
-            if shared < len(seen):
-                turns.append({"role": "note", "text": f"A new context, which keeps the first {shared} messages"})
-            turns += map(_message, call["messages"][shared:])
-            turns.append({"role": "reply" if call["train"] else "reply, not trained", "parts": self._by_version(call)})
-            seen = [*call["messages"], reply_of(call).message]
-        scores = record["scores"].items()
-        flags = (
-            record["truncated"],
-            record.get("dropped"),
-            any(score["error"] for _, score in scores) and not record["error"],
-            record["error"],
-            len({version for call in record["calls"] for version in call["versions"]}) > 1,
-            tied,
-        )
-        return {
-            "reward": _rounded(record["reward"]),
-            "advantage": _rounded(record.get("advantage")),
-            "tokens": sum(len(call["sampled_ids"]) for call in record["calls"]),
-            "flags": sum(bool(flag) << bit for bit, flag in enumerate(flags)),
-            "note": record.get("dropped") or record["error"],
-            "scores": [
-                [name, _rounded(score["value"]) if score["applies"] else "n/a", score["error"], numbers(score["parts"])]
-                for name, score in scores
-            ],
-            "info": _detail(record["info"]),
-            "turns": turns,
+    def _references(self, env: str, data: Record) -> list[Record]:
+        """The columns that the graders name. If they name none, the first that usually holds the answer."""
+        graders = (self._envs.get(env) or {}).get("graders", {}).values()
+        named = [grader["column"] for grader in graders if isinstance(grader.get("column"), str)]
+        usual = [column for column in (*COLUMNS["answer"], *COLUMNS["tests"]) if data.get(column) is not None]
+        cells = {column: _cell(data, column) for column in named or usual[:1]}
+        return [{"column": column, **_detail(value)} for column, value in cells.items() if value is not None]
+
+
+def _expanded(records: list[Record]) -> list[Record]:
+    return [record | {"calls": expand_calls(record["calls"], with_context_ids=False)} for record in records]
+
+
+def _key(row: Record) -> tuple[Any, ...]:
+    return row["env"], row["task"], row["epoch"], row["episode"]
+
+
+def _cell(data: Record, column: str) -> Any:
+    """`a.b` names a nested column."""
+    outer, _, inner = column.partition(".")
+    if column not in data and isinstance(data.get(outer), dict):
+        return data[outer].get(inner)
+    return data.get(column)
+
+
+def _told(record: Record, prompt: list[Record]) -> Record:
+    info = dict(record["info"])
+    if delegations_of(record):  # They are among the turns.
+        del info["delegations"]
+    scores = [
+        {
+            "name": name,
+            "value": rounded(score["value"]) if score["applies"] else "n/a",
+            "parts": numbers(score["parts"]),
+            "text": score["error"] or "",
         }
-
-    def _by_version(self, call: Record) -> list[tuple[int | None, str]]:
-        text, ids, versions = call["text"], call["sampled_ids"], call["versions"]
-        starts = [0, *(at for at in range(1, len(versions)) if versions[at] != versions[at - 1])]
-        cuts = [0]
-        for at in starts[1:]:
-            cut = _shared(self._decode(ids[:at]), text) if self._tokenizer else len(text) * at // len(ids)
-            cuts.append(max(cuts[-1], cut))
-        pieces = zip(starts, itertools.pairwise([*cuts, len(text)]), strict=True)
-        return [(versions[at] if versions else None, text[start:end]) for at, (start, end) in pieces]
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        run = self._run
-        files = ModelFiles(str(run.fetch(run.model, weights=False))) if run.model.is_dir() else run.base_model()
-        try:
-            return files.tokenizer()
-        except UserError as error:
-            cause = str(error).splitlines()[0]
-            self._warn(f"Without the tokenizer, the point where a reply changes version is estimated. {cause}")
-            return None
+        for name, score in record["scores"].items()
+    ]
+    problem = {"text": record.get("dropped") or record["error"] or ""}
+    return {"problem": problem, "scores": scores, "info": _detail(info), "turns": turns_of(record, prompt)}
 
 
-def _shared(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
-    """The length of their common beginning."""
-    return sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))
+def _add_learners_figures(replies: list[Record], recorded: Record) -> None:
+    """The recorded lists run through an episode's trained replies, end to end."""
+    counts = [len(tokens["lengths"]) + len(tokens["beyond"]) for tokens in replies]
+    if sum(counts) != len(recorded["logprobs"]):
+        return  # A method of the user's own may train other tokens than the sampled ones.
+    start = 0
+    for tokens, count in zip(replies, counts, strict=True):
+        own = slice(start, start + count)
+        tokens |= {"advantages": recorded["advantages"][own], "entropy": recorded["entropy"][own]}
+        tokens["learnerLogprobs"] = recorded["logprobs"][own]
+        start += count
 
 
-def _message(message: Record) -> Record:
-    content, rest = message.get("content") or "", {k: v for k, v in message.items() if k not in ("role", "content")}
-    texts = content if isinstance(content, str) else _detail(content), _detail(rest)
-    return {"role": str(message.get("role")), "text": "\n".join(filter(None, texts))}
-
-
-def _detail(value: Any) -> str:
-    text = json.dumps(value, indent=1, ensure_ascii=False) if value else ""
-    return text if len(text) <= _DETAIL_CHARACTERS else f"{text[:_DETAIL_CHARACTERS]}\n(the rest is in the run folder)"
-
-
-def _rounded(value: float | None) -> float | None:
-    return None if value is None or not math.isfinite(value) else float(f"{value:.6g}")
+def _detail(value: Any) -> Record:
+    is_empty = value is None or value == {}
+    text = "" if is_empty else value if isinstance(value, str) else json.dumps(value, indent=1, ensure_ascii=False)
+    return {"text": text[:_DETAIL_CHARACTERS], "isCut": len(text) > _DETAIL_CHARACTERS}

@@ -58,6 +58,10 @@ def open_runs(name: str) -> list[RunFolder]:
     return runs
 
 
+def open_all(names: list[str]) -> list[RunFolder]:
+    return [run for name in names for run in open_runs(name)]
+
+
 def is_run(name: str) -> bool:
     return "run.json" in _listed(name).stored if is_url(name) else (output(name) / "run.json").is_file()
 

@@ -9,7 +9,6 @@ import json
 import pickle
 import random
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +24,7 @@ from rl.rollout.policy import RecordingPolicy
 from rl.rollout.spans import Spelling
 from rl.runs.folder import RunFolder
 from rl.runs.report.episodes import Episodes
+from rl.runs.report.index import index_of
 from rl.runs.storage.episodes import read_episodes, write_episodes
 from rl.runs.storage.files import to_json
 from rl.runs.storage.pending import decode_group, encode_group
@@ -153,17 +153,17 @@ def test_both_formats_give_the_rows_that_the_calls_fields_give(branching, tmp_pa
     assert next(read_episodes(full)).keys() <= episode_record(Draw("toy", "t", 0), 0, rollout).keys()
 
 
-def test_the_report_shows_both_formats_alike_without_expanding_contexts(renderer, tmp_path):
+def test_the_report_shows_both_formats_alike_without_expanding_contexts(renderer, tiny, tmp_path):
     rollout, pages = Script(renderer, 30, 400).play(), []
-    head = {"env": "toy", "task": "t", "epoch": 0, "reward": 1.0, "scores": {}}
+    head = {"env": "toy", "task": "t", "epoch": 0, "episode": 0, "reward": 1.0, "scores": {}}
     for compact in (False, True):
         run = RunFolder(tmp_path / str(compact))
         run.episodes_path(1).parent.mkdir(parents=True)
         with run.episodes_path(1).open("wb") as file:
             write_episodes(file, [(head, rollout)], compact)
-        blobs = SimpleNamespace(add=lambda packed: packed)
-        pages.append(Episodes(run, blobs, pytest.fail).gather(1e9))
-    assert pages[0] == pages[1] and pages[0]["total"] == 1
+        run.write_recipe({"model": str(tiny)})
+        pages.append((index_of(run.episodes_path(1)), Episodes(run, pytest.fail).group("train", 1, 0)))
+    assert pages[0] == pages[1] and pages[0][0][0]["episodes"][0]["tokens"] == rollout.tokens
     (row,) = read_episodes(run.episodes_path(1), with_context_ids=False)
     assert {call["context_ids"] for call in row["calls"]} == {None}
 

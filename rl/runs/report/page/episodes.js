@@ -1,99 +1,144 @@
-// The episode browser. Filters run on the index, and only the page in view is unpacked.
+// The view of episodes: filters, the list of those that match, and beside it the chosen one's group.
 
-const PAGE = 10;
-const TONES = { dropped: "bad", "grader error": "bad", "environment error": "bad", "cut off": "warn" };
-const browser = { matches: [], page: 0, chosen: null, turn: 0 };
-const chips = (flags) => data.flags.filter((_, bit) => flags & (1 << bit)).map((name) => chip(name, TONES[name]));
+const PROGRESS_MS = 300;
+const UNCHOSEN = { page: null, episode: null };
 
-function setUpBrowser() {
-  const field = (text, ...controls) => tag("label", {}, `${text} `, controls);
-  const bound = (id, placeholder) => tag("input", { id, type: "number", step: "any", placeholder, oninput: filterEpisodes });
-  const choice = (id, options) => menu(id, options, filterEpisodes);
-  const envs = new Set(data.runs.flatMap((run) => run.episodes.chunks.flatMap((chunk) => chunk.groups.map(([env]) => env))));
-  const runs = field("Run", choice("run", data.runs.map((run, index) => [index, run.name])));
-  runs.hidden = data.runs.length < 2;
-  show(find("#filters"),
-    runs,
-    field("From", choice("split", [["", "training"], ["1", "held-out tasks"]])),
-    field("Environment", choice("env", [["", "any"], ...[...envs].map((env) => [env, env])])),
-    field("Step", bound("step-from", "from"), " ", bound("step-to", "to")),
-    field("Reward", bound("reward-from", "from"), " ", bound("reward-to", "to")),
-    field("Flag", choice("flag", [[0, "any"], ...data.flags.map((name, bit) => [1 << bit, name])])),
-    field("Order", choice("order", [["0", "newest first"], ["-1", "highest reward"], ["1", "lowest reward"]])));
-  if (!data.runs[0].episodes.chunks.some((chunk) => !chunk.heldOut)) find("#split").value = "1";
+function episodeFilters(run) {
+  const choice = (label, name, values, blank = "any") => menu(label, name, [["", blank], ...values.map((own) => [own, own])], UNCHOSEN);
+  const envs = [...new Set([...Object.keys(run.graders), ...run.evals.map((line) => line.env)])];
+  const splits = source.steps(run, "train").length || !source.steps(run, "eval").length ? [["", "training"]] : [];
+  const orders = [["", "newest first"], ["highest", "highest score"], ["lowest", "lowest score"], ["longest", "most tokens"]];
+  return controls(
+    runMenu({ ...UNCHOSEN, env: null, grader: null }),
+    input("text", { type: "search", placeholder: "Search prompts, replies, tools and errors", "aria-label": "Search" }, UNCHOSEN),
+    menu("From", "split", [...splits, ["eval", "held-out tasks"]], UNCHOSEN),
+    envs.length > 1 && choice("Environment", "env", envs),
+    tag("label", {}, "Task", input("task", { size: 12, placeholder: "id" }, UNCHOSEN)),
+    range("Step", "stepFrom", "stepTo", UNCHOSEN),
+    choice("Grader", "grader", [...new Set(Object.values(run.graders).flat())], "all, as the reward"),
+    range("Score", "scoreFrom", "scoreTo", UNCHOSEN),
+    choice("Finish reason", "ending", data.endings),
+    choice("Flag", "flag", data.flags),
+    menu("Order", "order", orders, UNCHOSEN),
+    button("clear", "Clear", () => update({ ...Object.fromEntries(FILTERS.map((name) => [name, null])), ...UNCHOSEN })));
 }
 
-function filterEpisodes() {
-  const value = (id) => find(`#${id}`).value;
-  const within = (name) => {
-    const [from, to] = [value(`${name}-from`), value(`${name}-to`)];
-    return (x) => (from === "" || (x !== null && x >= Number(from))) && (to === "" || (x !== null && x <= Number(to)));
-  };
-  const [stepFits, rewardFits, env, flag, order] = [within("step"), within("reward"), value("env"), Number(value("flag")), Number(value("order"))];
-  const matches = [];
-  for (const chunk of data.runs[value("run")].episodes.chunks.toReversed()) {
-    if (chunk.heldOut !== Boolean(value("split")) || !stepFits(chunk.step)) continue;
-    chunk.groups.forEach(([name, episodes], group) => {
-      if (env && name !== env) return;
-      episodes.forEach(([reward, flags, tokens], index) => {
-        if (rewardFits(reward) && (!flag || flags & flag)) matches.push({ chunk, group, index, env: name, reward, flags, tokens });
-      });
+const keyOf = ({ step, group, place }) => `${step}-${group.line}-${place}`;
+const pageNumber = () => Math.max(0, Math.floor(numberIn("page", 0)));
+const onPage = (items) => items.slice(pageNumber() * PAGE, (pageNumber() + 1) * PAGE);
+const previewCell = (...lines) => tag("td", { class: "preview" }, lines.map((line) => tag("div", {}, line)));
+
+function matchTable(search, chosenKey, detail) {
+  const rows = onPage(search.matches).map((match) => {
+    const { step, group, episode, score } = match;
+    const line = row([count(step), number(score), count(episode.tokens)]);
+    const faults = flagChips(episode.flags & ~flagBit("tied group"));
+    line.append(previewCell(faint(group.asked), [faults, episode.replied]));
+    return choosable(line, `match-${keyOf(match)}`, keyOf(match) === chosenKey, (event) => {
+      update({ episode: keyOf(match) });
+      reveal(detail, event);
     });
-  }
-  if (order) matches.sort((a, b) => (a.reward === null) - (b.reward === null) || order * (a.reward - b.reward));
-  Object.assign(browser, { matches, page: 0, chosen: matches[0] });
-  return showMatches();
-}
-
-async function showMatches() {
-  const { matches, page, chosen } = browser, turn = ++browser.turn, inView = matches.slice(page * PAGE, (page + 1) * PAGE);
-  const groupOf = async (match) => (await blob(match.chunk.blob))[match.group];
-  const groups = await Promise.all(inView.map(groupOf)), open = chosen && (await groupOf(chosen));
-  if (turn !== browser.turn) return; // The filters have changed meanwhile.
-  const change = (changes) => () => showMatches(Object.assign(browser, changes));
-  const preview = (text) => tag("td", { class: "preview" }, (text ?? "").slice(0, 300));
-  const rows = inView.map((match, at) => {
-    const reply = groups[at].episodes[match.index].turns.findLast((line) => line.parts), onclick = change({ chosen: match });
-    const line = row([match.chunk.step, match.env, number(match.reward), match.tokens, chips(match.flags)]);
-    return fill(line, { class: match === chosen && "chosen", tabindex: 0, onclick, onkeydown: (event) => event.key === "Enter" && onclick() },
-      [preview(groups[at].prompt.at(-1)?.text), preview(reply?.parts.map(([, text]) => text).join(""))]);
   });
-  const { chunks, total } = data.runs[find("#run").value].episodes;
-  const held = chunks.reduce((sum, chunk) => sum + chunk.groups.reduce((own, [, episodes]) => own + episodes.length, 0), 0);
-  const range = `${count(page * PAGE + 1)} to ${count(page * PAGE + inView.length)} of ${count(matches.length)} episodes`;
-  show(find("#matches"),
-    rows.length > 0 && table(["Step", "Environment", "Reward", "Tokens", "Flags", "Prompt", "Last reply"], rows),
-    tag("div", { class: "controls" },
-      tag("button", { disabled: !page, onclick: change({ page: page - 1 }) }, "Previous"),
-      tag("button", { disabled: (page + 1) * PAGE >= matches.length, onclick: change({ page: page + 1 }) }, "Next"),
-      tag("span", { id: "count", class: "faint" }, rows.length ? range : "No episode matches"),
-      held < total && tag("span", { class: "warn" }, `This page holds ${count(held)} of the run's ${count(total)}. --max-mb makes room for more.`)));
-  find("#group").hidden = !open;
-  if (open) showGroup(open, chosen);
+  return rows.length > 0 && table(["Step", search.filters.grader ?? "Reward", "Tokens", "Prompt and last reply"], rows);
 }
 
-function showGroup(group, chosen) {
-  const parts = group.episodes.flatMap((episode) => episode.turns.flatMap((turn) => turn.parts ?? []));
-  const versions = [...new Set(parts.map(([version]) => version))].filter((version) => version !== null).sort((a, b) => a - b);
-  const piece = ([version, text]) => version === null ? text :
-    tag("span", { class: "version", title: `version ${version}`, style: `background:${colour(versions.indexOf(version))}33` }, text);
-  const turn = ({ role, text, parts: own }) => [tag("div", { class: "role" }, role), tag("pre", {}, own ? own.map(piece) : text)];
-  const detail = (title, text) => text && tag("details", {}, tag("summary", { class: "faint" }, title), tag("pre", {}, text));
-  const score = ([name, value, error, own]) => tag("div", {},
-    `${name} ${number(value)}`,
-    tag("span", { class: "faint" }, Object.entries(own).map(([part, amount]) => `, ${part} ${number(amount)}`)),
-    error && tag("span", { class: "bad" }, ` ${error}`));
-  show(find("#group"),
-    tag("div", { class: "controls" },
-      tag("h3", {}, `Step ${chosen.chunk.step}, ${group.env}, task ${group.task}`),
-      legend(versions.map((version, at) => [`sampled by version ${version}`, `${colour(at)}88`]))),
-    tag("div", { class: "prompt" }, group.prompt.map(turn)),
-    detail("The task's data", group.data),
-    tag("div", { class: "side-by-side" }, group.episodes.map((episode, at) =>
-      tag("div", { class: `card episode ${at === chosen.index ? "chosen" : ""}` },
-        tag("b", {}, `Reward ${number(episode.reward)} `),
-        episode.advantage !== null && tag("span", { class: episode.advantage > 0 ? "good" : episode.advantage < 0 ? "bad" : "faint" }, `advantage ${number(episode.advantage)} `),
-        tag("div", { class: "scores" }, episode.scores.map(score), chips(episode.flags), episode.note && tag("div", { class: "bad" }, episode.note)),
-        episode.turns.map(turn),
-        detail("What the environment returned", episode.info)))));
+function matchCount(search) {
+  const first = pageNumber() * PAGE;
+  const shown = onPage(search.matches).length;
+  const steps = search.isDone ? "" : ` in the newest ${count(search.stepsRead)} of ${count(search.steps.length)} steps`;
+  if (!shown) return search.total ? `This page is past the ${count(search.total)} episodes${steps}` : `No episode matches${steps}`;
+  return `${count(first + 1)} to ${count(first + shown)} of ${counted(search.total, "episode")}${steps}`;
+}
+
+function groupPane(run, group, split, step, place) {
+  const shade = shading(group);
+  const members = group.episodes.map((episode, at) => {
+    const key = keyOf({ step, group, place: at });
+    const tone = toneOf(episode.advantage);
+    return tag("button", { id: `member-${at}`, "aria-pressed": String(at === place), title: episode.replied, onclick: () => update({ episode: key }) },
+      tag("b", {}, number(episode.reward)), episode.advantage !== null && tag("span", { class: tone }, signed(episode.advantage)));
+  });
+  const shown = state.together ? [...group.episodes.keys()] : [place];
+  const follow = split === "eval"
+    ? linkTo({ view: "tasks", env: group.env, task: group.task }, "This task at each evaluation")
+    : linkTo({ view: "episodes", env: group.env, task: group.task }, "This task at other steps");
+  return [
+    controls(tag("h3", {}, `Step ${count(step)}, ${group.env}, task ${group.task}`), follow),
+    taskOf(group),
+    members.length > 1 && tag("div", { class: "members", role: "group", "aria-label": "The group" },
+      faint(split === "eval" ? "Samples" : "Group"), members),
+    controls(shadeMenu(), tag("span", { class: "legend" }, shade.legend), members.length > 1 && checkbox("Side by side", "together")),
+    tag("div", { class: state.together && "side-by-side" },
+      shown.map((at) => episodeCard(group, at, shade, split, { "aria-current": shown.length > 1 && at === place }))),
+  ];
+}
+
+function episodesView() {
+  const [filters, list, detail] = [tag("div"), card({ id: "matches" }), card({ id: "group", class: "detail", hidden: true })];
+  let search, searchKey, newestStep;
+  let readsAll = false;
+
+  const chosenKey = () => state.episode ?? (onPage(search.matches).length ? keyOf(onPage(search.matches)[0]) : null);
+
+  function listing(isReading) {
+    const run = chosenRun();
+    const hasMore = search.matches.length > (pageNumber() + 1) * PAGE;
+    const hasNewSteps = source.steps(run, search.split).at(-1) !== newestStep;
+    const again = (change) => () => refresh(change());
+    return [
+      matchTable(search, chosenKey(), detail),
+      pager(pageNumber(), hasMore,
+        tag("span", { id: "count", class: "faint", role: "status" }, matchCount(search), isReading && ", reading on"),
+        !search.isDone && !isReading && button("read-all", "Count all", again(() => (readsAll = true))),
+        hasNewSteps && button("newer", "Show newer steps", again(() => (searchKey = null)))),
+      search.total > HELD && remark(`The first ${count(HELD)} can be listed. Narrow the filters for the others.`),
+      run.isThinned && tag("p", { class: "warn" }, "This file holds only some of the episodes. rl report --serve reads them all."),
+    ];
+  }
+
+  // A file is read to its end. A server is asked only until the page is full, unless the order needs every step.
+  async function readAndList(isCurrent) {
+    const own = search;
+    const wantsMore = () => !source.isLive || readsAll || own.order || own.total <= (pageNumber() + 1) * PAGE;
+    let shownAt = performance.now();
+    while (!own.isDone && wantsMore()) {
+      await own.advance();
+      if (!isCurrent()) return null;
+      if (performance.now() - shownAt > PROGRESS_MS) {
+        shownAt = performance.now();
+        show(list, listing(true));
+        if (!own.order) showGroup(); // In another order, the first match keeps changing.
+      }
+    }
+    showGroup();
+    return listing(false);
+  }
+
+  async function showGroup() {
+    const [run, split, key] = [search.run, search.split, chosenKey()];
+    detail.hidden = !key;
+    await region(detail, [run.name, split, key, state.shade, state.together], async () => {
+      if (!key) return null;
+      const [step, line, place] = key.split("-").map(Number);
+      const group = await source.group(run, split, step, line);
+      return groupPane(run, group, split, step, Object.hasOwn(group.episodes, place) ? place : 0);
+    });
+    highlight(detail, state.text ?? "");
+  }
+
+  function refresh() {
+    const run = chosenRun();
+    const hasEpisodes = ["train", "eval"].map((split) => source.steps(run, split).length > 0);
+    region(filters, [run.name, hasEpisodes], () => episodeFilters(run));
+    // New steps do not begin a new search, which would move the list under the reader.
+    const key = JSON.stringify([run.name, hasEpisodes, FILTERS.map((name) => state[name])]);
+    if (key !== searchKey) {
+      [search, searchKey, readsAll] = [new Search(run), key, false];
+      newestStep = source.steps(run, search.split).at(-1);
+    }
+    if (state.episode) showGroup();
+    region(list, [key, newestStep, data.version, readsAll, state.page, state.episode, state.shade, state.together], readAndList);
+  }
+
+  return { nodes: [filters, tag("div", { class: "panes" }, list, detail)], refresh };
 }

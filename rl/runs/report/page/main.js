@@ -1,63 +1,66 @@
-// The summary, the comparison and the events; and the order in which the page is drawn.
+// Choosing the view, and following a run that is served.
+// A view gives its `nodes` once. Its `refresh` then brings them in line with the state and the data.
 
-const STATUS = { finished: "good", running: "good", failed: "bad", interrupted: "bad", stopped: "warn" };
-const lastScores = (run) => new Map(run.evals.map((line) => [line.env, line]));
+const POLL_MS = 3000;
+const VIEWS = {
+  overview: ["Overview", overviewView],
+  curves: ["Curves", curvesView],
+  episodes: ["Episodes", episodesView],
+  tasks: ["Held-out tasks", tasksView],
+  time: ["Time", timeView],
+  recipe: ["Recipe", recipeView],
+};
 
-function showRuns() {
-  const figure = (name, value) => tag("div", {}, tag("span", { class: "faint" }, name), tag("b", {}, value));
-  show(find("#runs"), data.runs.map((run, index) => tag("div", { class: "card run" },
-    tag("div", {},
-      tag("h3", {}, data.runs.length > 1 && dot(colour(index)), run.name, chip(run.status, STATUS[run.status])),
-      tag("div", { class: "faint" }, [run.model, run.hardware].filter(Boolean).join(" \u00b7 "))),
-    [...lastScores(run)].map(([env, last]) => {
-      const first = run.evals.find((line) => line.env === env);
-      return figure(`Held-out ${env}`, [first !== last && `${number(first.score)} \u2192 `, number(last.score)]);
-    }),
-    figure("Step", run.steps ? `${count(run.step)} of ${count(run.steps)}` : count(run.step)),
-    figure("Time", duration(run.elapsed)),
-    figure("Episodes", count(run.episodes.total)),
-    figure("Events", tag("span", { class: run.eventCount ? "warn" : "good" }, run.eventCount || "none")),
-    run.error && tag("pre", { class: "bad" }, run.error))));
-}
+let shownView = {};
 
-function showComparison({ settings, differences }) {
-  const envs = new Set(data.runs.flatMap((run) => run.evals.map((line) => line.env)));
-  const scores = [...envs].map((env) => [`Held-out ${env}`, ...data.runs.map((run, index) => {
-    const last = lastScores(run).get(env), against = differences.find(([at, name]) => at === index && name === env);
-    return last && [`${number(last.score)} at step ${last.step}`, against && tag("div", { class: "faint" }, against[2])];
-  })]);
-  find("#comparison").hidden = false;
-  find("#comparison").append(tag("div", { class: "card" },
-    table(["", ...data.runs.map((run, index) => [dot(colour(index)), run.name])], [...scores, ...settings].map(row)),
-    tag("p", { class: "faint" }, "Differences are from the first run, paired by task, and corrected for their number. They do not cover the luck of a run's seed.")));
-}
-
-function showEvents() {
-  const rows = data.runs.flatMap((run) => run.events.toReversed().map((event) => row([
-    data.runs.length > 1 ? `${run.name}, ${event.step}` : event.step,
-    chip(event.kind.replace("_", " "), event.kind === "scale" ? "" : "warn"),
-    [event.text, event.examples.length > 0 && tag("details", {}, tag("summary", { class: "faint" }, "Examples"), event.examples.map((text) => tag("pre", {}, text)))],
-  ])));
-  show(find("#events"), rows.length ? tag("div", { class: "card" }, table(["Step", "Event", ""], rows),
-    tag("div", { class: "faint" }, "Where a step was undone and trained again, the curves show the second time.")) :
-    tag("p", { class: "good" }, "No restart, rollback, weight mismatch or alarm."));
-}
-
-async function start() {
-  document.title = `${data.runs.map((run) => run.name).join(", ")} \u00b7 Inflight`;
-  find("footer").textContent = `As of ${data.written}. Where a curve is smoothed, the faint line is the figure itself.`;
-  showRuns();
-  for (const { name, table: [head, ...stages] } of data.pipelines) {
-    find("#pipelines").hidden = false;
-    find("#pipelines").append(tag("div", { class: "card" }, tag("h3", {}, name), table(head, stages.map(row))));
+function render() {
+  if (!data) return;
+  const name = Object.hasOwn(VIEWS, state.view) && data.runs.length ? state.view : "overview";
+  const names = data.runs.map((run) => run.name);
+  document.title = `${(data.pipelines.length ? data.pipelines.map((own) => own.name) : names).join(", ")} \u00b7 Inflight`;
+  show(find("nav"), Object.entries(VIEWS).map(([view, [title]]) =>
+    fill(linkTo({ view }, title), { id: `view-${view}`, "aria-current": view === name && "page" }, [])));
+  hideTip();
+  const key = JSON.stringify([name, names]);
+  if (shownView.key !== key) {
+    shownView = { key, ...VIEWS[name][1]() };
+    const hadFocus = find("main").contains(document.activeElement);
+    show(find("main"), shownView.nodes);
+    if (hadFocus) find(`#view-${name}`).focus(); // The link that led here is gone.
+    scrollTo(0, 0);
   }
-  if (data.comparison) showComparison(data.comparison);
-  showEvents();
-  setUpBrowser();
-  const hasTimeline = setUpTimeline(), draw = () => Promise.all([drawCharts(), hasTimeline && drawTimeline()]);
-  find("#axis").addEventListener("change", drawCharts);
-  addEventListener("resize", draw);
-  await Promise.all([draw(), filterEpisodes()]);
+  shownView.refresh();
+  syncControls();
+  removeOldPlots();
   document.body.dataset.ready = "yes";
 }
-start();
+
+async function follow() {
+  try {
+    const latest = (!data || !document.hidden) && (await ask("summary", { unless: data?.version ?? "" }));
+    if (latest) {
+      data = latest;
+      render();
+    }
+    show(find("#freshness"), `Live. Last change seen ${data.written}`);
+  } catch (error) {
+    if (!(error instanceof SourceError)) reportError(error);
+    show(find("#freshness"), tag("span", { class: "bad", role: "alert" }, error.message));
+  }
+  setTimeout(follow, POLL_MS);
+}
+
+addEventListener("hashchange", () => {
+  readState();
+  render();
+});
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const holder of plots) holder.plot.redraw();
+});
+readState();
+if (source.isLive) {
+  follow();
+} else {
+  show(find("#freshness"), `As of ${data.written}`);
+  render();
+}

@@ -1,0 +1,47 @@
+"""A recipe as a list of keys, and how several runs' recipes differ."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rl.config.recipe import Recipe
+from rl.runs.changes import changes, with_defaults, with_keys_of
+
+Row = dict[str, Any]
+
+
+def settings(recipe: Row) -> list[Row]:
+    defaults = dict(_flat(with_defaults(_sections_only(recipe), Recipe)))
+    return [
+        {"key": key, "value": _text(value), "isDefault": not key.endswith(".use") and defaults.get(key, ...) == value}
+        for key, value in _flat(recipe)
+    ]
+
+
+def differences(recipes: list[Row]) -> list[list[str]]:
+    """A row for each key that differs: the key, and each recipe's value. A key that is merely newer does not differ."""
+    rows: dict[str, list[str]] = {}
+    for number, recipe in enumerate(recipes[1:], 1):
+        first, other = with_keys_of(recipes[0], recipe), with_keys_of(recipe, recipes[0])
+        for key, old, new in changes(first, other):
+            rows.setdefault(key, [_text(old)] * len(recipes))[number] = _text(new)
+    return [[key, *values] for key, values in rows.items()]
+
+
+def _sections_only(section: Row) -> Row:
+    """`use` stays, since it decides which keys a section has."""
+    inner = {key: _sections_only(value) for key, value in section.items() if isinstance(value, dict) and value}
+    return inner | ({"use": section["use"]} if "use" in section else {})
+
+
+def _flat(section: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _text(value: Any) -> str:
+    """As it would be typed after `key=`."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

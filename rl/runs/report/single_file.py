@@ -1,0 +1,99 @@
+"""A report as one file, which holds as many of the episodes as it has room for."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rl.core.disk import write_atomically
+from rl.core.errors import UserError
+from rl.runs.folder import RunFolder
+from rl.runs.report import timeline
+from rl.runs.report.blobs import Blobs, pack
+from rl.runs.report.contents import Contents
+from rl.runs.report.document import document
+from rl.runs.report.episodes import SPLITS, Episodes
+from rl.runs.report.evaluations import held_out_tasks
+from rl.runs.report.index import has_fault, index_of, read_groups
+
+Row = dict[str, Any]
+
+_WINDOWS = 100
+
+
+def write_report(runs: list[RunFolder], path: Path, max_mb: float, warn: Callable[[str], None]) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UserError(f"{path} cannot be written.\nChoose another file with --to.")
+    if not max_mb >= 0:
+        raise UserError(f"--max-mb is {max_mb:g}.\nGive 0 or more.")
+    contents, blobs = Contents(runs, warn), Blobs()
+    if not contents.runs:
+        raise UserError("No stage has finished a step yet.\nTry again later, or follow the run with --serve.")
+    summary = contents.summary()
+    for run in summary["runs"]:
+        name = run["name"]
+        room = _Room(contents.episodes(name), max_mb * 1e6 / len(contents.runs))
+        run["blobs"] = {
+            "windows": _windows(contents.run(name), run["curves"]["step"], blobs),
+            "evaluations": blobs.add(pack(held_out_tasks(contents.run(name)))),
+            "episodes": room.fill(run["episodeSteps"], blobs),
+        }
+        run["isThinned"] = room.is_thinned
+        if room.is_thinned:
+            warn(f"Only some episodes of {name} fit in the file. Raise --max-mb, or read them all with --serve.")
+    write_atomically(path, document(summary, blobs))
+
+
+def _windows(run: RunFolder, steps: list[int], blobs: Blobs) -> dict[int, int]:
+    """Spread over the run, and ending with its last."""
+    numbers = sorted(set(map(timeline.window_of, steps)), reverse=True)
+    wanted = set(numbers[:: max(1, math.ceil(len(numbers) / _WINDOWS))])
+    return {number: blobs.add(pack(window)) for number, window in timeline.windows(run, wanted).items()}
+
+
+class _Room:
+    """Divides a budget of bytes among a run's steps, by the size of their files, from the newest to the oldest.
+
+    A step may overdraw its share by one group. Older steps are then passed over, unread, until that is repaid.
+    """
+
+    def __init__(self, episodes: Episodes, budget: float) -> None:
+        self._episodes, self._left = episodes, budget
+        self._allowance = 0.0
+        self.is_thinned = False
+
+    def fill(self, steps: dict[str, list[int]], blobs: Blobs) -> dict[str, dict[int, Row]]:
+        """For each split and step that got any room, the blobs of its index and of its groups."""
+        paths = {(step, split): self._episodes.path(split, step) for split in SPLITS for step in steps[split]}
+        sizes = {key: path.stat().st_size for key, path in paths.items()}
+        room_per_byte = self._left / max(1, sum(sizes.values()))
+        held: dict[str, dict[int, Row]] = {split: {} for split in SPLITS}
+        for step, split in sorted(sizes, reverse=True):
+            self._allowance += room_per_byte * sizes[step, split]
+            groups = sorted(self._fitting_groups(split, step), key=lambda group: group["line"])
+            if groups:
+                index = [{key: value for key, value in g.items() if key not in ("about", "told")} for g in groups]
+                packed = {"index": pack(index), "groups": pack(groups)}
+                used = sum(map(len, packed.values()))
+                self._allowance, self._left = self._allowance - used, self._left - used
+                held[split][step] = {name: blobs.add(blob) for name, blob in packed.items()}
+        return held
+
+    def _fitting_groups(self, split: str, step: int) -> Iterator[Row]:
+        """Those with faults come first."""
+        if self._allowance <= 0:
+            self.is_thinned = True
+            return
+        path, token_metrics = self._episodes.path(split, step), self._episodes.token_metrics(split, step)
+        index, used = index_of(path), 0
+        for wants_faults in (True, False):
+            entries = [entry for entry in index if has_fault(entry) == wants_faults]
+            for line, records in read_groups(path, entries):
+                is_within_share = used < self._allowance
+                group = self._episodes.describe(line, records, token_metrics) if is_within_share else {}
+                used += len(pack(group))
+                if not is_within_share or used > self._left:
+                    self.is_thinned = True
+                    return
+                yield group

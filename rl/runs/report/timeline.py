@@ -1,0 +1,64 @@
+"""A few steps of a run's timeline at a time, with what the same steps' metrics say about them."""
+
+import json
+import re
+from collections import defaultdict
+
+from rl.core.errors import UserError
+from rl.runs.analysis import balance
+from rl.runs.folder import RunFolder
+from rl.runs.monitoring.callback import Row
+
+WINDOW_STEPS = 8
+_STEP = re.compile(r'\{"step": (\d+)')
+
+
+def window_of(step: int) -> int:
+    """What happened before the first step belongs to the first window."""
+    return max(0, step - 1) // WINDOW_STEPS
+
+
+def windows(run: RunFolder, wanted: set[int]) -> dict[int, Row]:
+    rows: dict[int, list[Row]] = defaultdict(list)
+    for row in run.rows("metrics"):
+        if window_of(row["step"]) in wanted:
+            rows[window_of(row["step"])].append(row)
+    spans, is_shared = _spans(run, wanted), balance.shares_processors(run.info())
+    return {
+        number: {
+            "first": own[0]["step"],
+            "last": own[-1]["step"],
+            "spans": spans.get(number) or [_training_span(row) for row in own],
+            "sentence": _sentence(own, is_shared),
+        }
+        for number, own in rows.items()
+    }
+
+
+def _spans(run: RunFolder, wanted: set[int]) -> dict[int, list[Row]]:
+    """A long run's log has tens of megabytes, so only the lines of these windows are parsed."""
+    path = run.fetch(run.path / "timeline.jsonl")
+    spans: dict[int, list[Row]] = defaultdict(list)
+    if not path.exists():
+        return {}
+    with path.open() as file:
+        for number, line in enumerate(file, 1):
+            found = _STEP.match(line)
+            if found and line.endswith("\n") and window_of(int(found[1])) in wanted:
+                try:
+                    spans[window_of(int(found[1]))] += json.loads(line)["spans"]
+                except ValueError as error:
+                    raise UserError(f"{path}, line {number} is damaged.\nDelete that line.") from error
+    return spans
+
+
+def _training_span(row: Row) -> list[str | float]:
+    """For a run folder without timeline.jsonl."""
+    began = row["elapsed_s"] - row["step_s"] + row["wait_s"]
+    return ["training", f"step {row['step']}", began, began + row["train_s"]]
+
+
+def _sentence(rows: list[Row], is_shared: bool) -> str:
+    if all("held_s" in row for row in rows):
+        return balance.advice(rows, is_shared)[1]
+    return f"The learner trained {balance.share(rows, 'train_s'):.0%} of the time."

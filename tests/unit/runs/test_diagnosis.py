@@ -1,0 +1,76 @@
+"""Each finding appears for its cause and not without it, and names keys that exist."""
+
+import re
+
+import pytest
+
+from rl.config.recipe import Recipe
+from rl.runs.analysis.diagnosis import diagnose
+from rl.runs.changes import with_defaults
+from rl.runs.folder import RunFolder
+from tests.support.pages import STORED
+
+RECIPE = with_defaults(RunFolder(STORED).recipe(), Recipe)
+SOUND = RunFolder(STORED).rows("metrics")[-1] | {"envs": {"toy": {"truncated": 0.1}}, "tied_groups": 1}
+SOUND |= {"step_s": 10.0, "wait_s": 1.0, "train_s": 8.0, "engine_idle_s": 1.0, "groups_running": 4}
+
+
+def findings(changes, since=11, until=20, evals=(), between_s=0, recipe=RECIPE, info=None):
+    metrics = [
+        SOUND | {"step": step, "elapsed_s": (10.0 + between_s) * step} | (changes if since <= step <= until else {})
+        for step in range(1, 21)
+    ]
+    found = diagnose(recipe, info or {"device": "cuda"}, metrics, list(evals), [])
+    for section, key in re.findall(r"(?<![\w.])(?!envs)(\w+)\.(\w+)", " ".join(finding.remedy for finding in found)):
+        assert key in RECIPE[section]
+    return {finding.kind: f"{finding.text} {finding.remedy}" for finding in found}
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "words"),
+    [
+        ({"tied_groups": 2, "reward": 0.0}, "tied", "In steps 11 to 20, all groups were tied.*easier tasks"),
+        ({"tied_groups": 2, "reward": 1.0}, "tied", "harder ones"),
+        ({"envs": {"toy": {"truncated": 0.6}}}, "cut off", "60% of the episodes of toy.*rollout.max_new_tokens"),
+        ({"envs": {"toy": {"endings": {"context": 0.5}}}}, "cut off", "rollout.max_seq_len"),
+        ({"envs": {"toy": {"endings": {"turns": 0.5}}}}, "cut off", "envs.toy.max_turns"),
+        ({"sampled_entropy": 0.5}, "entropy", "from 6 to 0.5 nats.*learner.lr"),
+        ({"grader_errors": 4}, "grader", "failed on 25%"),
+        ({"reply_faults": 4}, "grader", "failed on 25%"),
+        ({"env_errors": 16, "failed_episodes": 16}, "environment", "failed in 50%"),
+        ({"tool_calls": 10, "tool_errors": 9}, "tools", "90% of the tool calls"),
+    ],
+)
+def test_a_problem_is_found_while_it_lasts(changes, kind, words):
+    found = findings(changes)
+    assert list(found) == [kind, "time"] and re.search(words, found[kind])
+    assert list(findings(changes, since=4, until=10)) == ["time"]
+
+
+def test_ties_are_no_problem_for_a_critic_or_a_stage_that_only_samples():
+    with_critic = RECIPE | {"algorithm": RECIPE["algorithm"] | {"critic": {"clip": 0.2}}}
+    sampling = RECIPE | {"stages": {"data": {"use": "rejection_sampling"}}}
+    assert not any("tied" in findings({"tied_groups": 2}, recipe=recipe) for recipe in (with_critic, sampling))
+
+
+def test_a_spike_and_a_clear_fall_of_the_held_out_score_are_found():
+    assert "At step 7 the gradient norm was 100" in findings({"grad_norm": 100}, since=7, until=7)["spike"]
+    for last, has_fallen in ((0.3, True), (0.5, False)):
+        scores = enumerate((0.2, 0.6, last))
+        evals = [{"env": "a", "step": n, "score": s, "ci_low": s - 0.1, "ci_high": s + 0.1} for n, s in scores]
+        assert ("fell from 0.6 at step 1" in findings({}, evals=evals).get("held-out", "")) == has_fallen
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "words"),
+    [
+        ({}, {}, "^Time: 80% training, 10% waiting for batches, 10% publishing.*in balance"),
+        ({"wait_s": 7.0, "train_s": 2.0}, {}, "70% waiting for batches.*add rollout.engines"),
+        ({"wait_s": 7.0, "train_s": 2.0}, {"info": {"device": "cpu"}}, "give each its own GPUs"),
+        ({"engine_idle_s": 7.0}, {}, "add learner.ranks"),
+        ({"train_s": 3.0}, {}, "60% publishing weights and writing episodes.*episodes.format"),
+        ({}, {"between_s": 10}, "evaluating, saving and restarting.*eval.every"),
+    ],
+)
+def test_the_time_is_accounted_for_with_the_key_to_change(changes, options, words):
+    assert re.search(words, findings(changes, since=1, **options)["time"])
