@@ -62,6 +62,7 @@ nav:
       - Clusters: cluster.md
       - Object storage: storage.md
       - Fault tolerance: faults.md
+      - Reports: report.md
       - Monitoring: monitoring.md
       - Serving: serving.md
       - Harness tuning: tuning.md

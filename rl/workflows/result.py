@@ -38,13 +38,12 @@ def show_result(run: RunFolder, display: Display) -> None:
     if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in _ORDINARY_EVENTS):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
-    show_diagnosis(run, display)
+    _show_diagnosis(run, metrics, display)
     display.say(f"Data: {run.address(run.data)}" if rows else f"Model: {run.address(run.model)}", "green")
 
 
-def show_diagnosis(run: RunFolder, display: Display) -> None:
-    logs = (run.rows(log) for log in ("metrics", "evals", "events"))
-    for finding in diagnose(run.recipe(), run.info(), *logs):
+def _show_diagnosis(run: RunFolder, metrics: list[dict[str, Any]], display: Display) -> None:
+    for finding in diagnose(run, metrics):
         style = "yellow" if finding.is_problem else None
         display.say(finding.text, style)
         if finding.remedy:

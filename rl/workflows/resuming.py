@@ -6,9 +6,10 @@ from typing import Any
 import xxhash
 
 from rl.config.recipe import Recipe
+from rl.config.stored import with_keys_of
 from rl.core.errors import UserError
 from rl.core.secrets import without_secrets
-from rl.runs.changes import Change, changes, with_keys_of
+from rl.runs.changes import Change, changes
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display
 from rl.runs.storage.checkpoints import Checkpoint

@@ -4,19 +4,18 @@ from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from rl.runs.analysis import balance
+from rl.runs.analysis.time_account import account_for_time
+from rl.runs.folder import RunFolder
 
 Row = dict[str, Any]
 
 _RECENT = 10  # Steps. What a run has since recovered from needs no change.
-_STEADY = 50  # Steps over which the time is accounted for.
 _TIED = 0.8
 _CUT_OFF = 0.25
 _FAILING = 0.05
 _TOOLS_FAILING = 0.5
 _ENTROPY_STEPS = 3
 _SPIKE = 10.0
-_MUCH_TIME = 0.3
 # For each way in which an episode is cut short, what ran out and the key that gives more.
 _LIMITS = {
     "length": ("the length limit", "rollout.max_new_tokens"),
@@ -39,19 +38,19 @@ class Finding(NamedTuple):
         return self.kind != "time"
 
 
-def diagnose(recipe: Row, info: Row, metrics: list[Row], evals: list[Row], events: list[Row]) -> list[Finding]:
-    """The problems, gravest first, and then where the time went."""
+def diagnose(run: RunFolder, metrics: list[Row]) -> list[Finding]:
+    """The problems, gravest first, and then where the time went. `metrics` are the run's, which the caller has read."""
     if not metrics:
         return []
     recent = _Recent(metrics[-_RECENT:])
     return [
-        *_failures(recent, events),
-        *_tied_groups(recent, recipe, info),
+        *_failures(recent, run.rows("events")),
+        *_tied_groups(recent, run.recipe(), run.info()),
         *_cut_off(recent),
         *_entropy(metrics),
-        *_held_out(evals),
+        *_held_out(run.rows("evals")),
         *_spike(metrics),
-        _time(metrics, info),
+        Finding("time", *account_for_time(run, metrics), {"view": "time"}),
     ]
 
 
@@ -158,38 +157,3 @@ def _spike(metrics: list[Row]) -> Iterator[Finding]:
         text = f"At step {step} the gradient norm was {norm:.3g}, against about {usual:.3g} around it."
         remedy = "Read that step's episodes. If spikes recur, lower learner.lr or rollout.max_staleness."
         yield Finding("spike", text, remedy, {"view": "episodes", "stepFrom": step, "stepTo": step})
-
-
-def _time(metrics: list[Row], info: Row) -> Finding:
-    rows = metrics[1:][-_STEADY:] or metrics  # The first step waits for the start-up.
-    start_up_s = max(0.0, metrics[0]["elapsed_s"] - metrics[0]["step_s"])
-    in_steps_s = sum(row["step_s"] for row in metrics)
-    whole_s = max(metrics[-1]["elapsed_s"], start_up_s + in_steps_s)
-    trained_s, waited_s = (sum(row[key] for row in metrics) for key in ("train_s", "wait_s"))
-    shares = {
-        "training": trained_s / whole_s,
-        "waiting for batches": waited_s / whole_s,
-        "publishing weights and writing episodes": max(0.0, in_steps_s - trained_s - waited_s) / whole_s,
-        "evaluating, saving and restarting": (whole_s - start_up_s - in_steps_s) / whole_s,
-        "starting": start_up_s / whole_s,
-    }
-    largest_first = sorted(shares.items(), key=lambda item: -item[1])
-    text = "Time: " + ", ".join(f"{share:.0%} {what}" for what, share in largest_first if share >= 0.005) + "."
-    return Finding("time", text, _time_remedy(shares, rows, info), {"view": "time"})
-
-
-def _time_remedy(shares: dict[str, float], rows: list[Row], info: Row) -> str:
-    if shares["evaluating, saving and restarting"] > _MUCH_TIME:
-        return "To pause less, raise eval.every or checkpoint.every, or lower eval.tasks."
-    if shares["publishing weights and writing episodes"] > _MUCH_TIME:
-        return "To write less, set episodes.format=compact or episodes.max_groups. To send less, use learner.lora."
-    if not all("held_s" in row for row in rows):  # It trains on rows, and has no engine to wait for.
-        return "To train faster, add learner.ranks." * (shares["training"] > _MUCH_TIME)
-    if "rows" in info or "sft" in info.get("gives", ()):  # It only samples data.
-        return "To sample faster, add rollout.engines." * (shares["waiting for batches"] > _MUCH_TIME)
-    is_shared = balance.shares_processors(info)
-    verdict, sentence = balance.advice(rows, is_shared)
-    remedy = f"{_Recent(rows).where}, {sentence[0].lower()}{sentence[1:]}"
-    if is_shared and verdict in ("shared", "turns"):
-        remedy += " To go faster, give each its own GPUs, or lower rollout.max_new_tokens."
-    return remedy

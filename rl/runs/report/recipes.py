@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rl.config.recipe import Recipe
-from rl.runs.changes import changes, with_defaults, with_keys_of
+from rl.config.stored import with_defaults, with_keys_of
+from rl.runs.changes import changes
 
 Row = dict[str, Any]
 
 
 def settings(recipe: Row) -> list[Row]:
-    defaults = dict(_flat(with_defaults(_sections_only(recipe), Recipe)))
+    defaults = dict(_flat(with_defaults(_sections_only(recipe))))
     return [
         {"key": key, "value": _text(value), "isDefault": not key.endswith(".use") and defaults.get(key, ...) == value}
         for key, value in _flat(recipe)

@@ -30,7 +30,7 @@ def describe_run(run: RunFolder) -> Row:
         "step": metrics[-1]["step"] if metrics else 0,
         "elapsed": max((row["elapsed_s"] for row in (*metrics, *evals)), default=0),
         "episodeCount": sum(row.get("episodes", 0) for row in metrics),
-        "findings": [finding._asdict() for finding in diagnose(recipe, info, metrics, evals, events)],
+        "findings": [finding._asdict() for finding in diagnose(run, metrics)],
         "curves": curves(metrics),
         "evals": [_evaluation(run, row) for row in evals],
         "events": [_event(event) for event in events[-_EVENTS:]],
@@ -63,7 +63,8 @@ def _data(run: RunFolder, recipe: Row) -> list[str]:
     for env, config in recipe.get("envs", {}).items():
         source = ", ".join(_names(config.get("train") or config["use"]))
         graders = ", ".join(config.get("graders", ()))
-        lines.append(f"{env} ({source})" + f", graded by {graders}" * bool(graders))
+        name = env if source == env else f"{env} ({source})"
+        lines.append(f"{name}, graded by {graders}" if graders else name)
     return lines
 
 

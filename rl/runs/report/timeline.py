@@ -1,13 +1,12 @@
 """A few steps of a run's timeline at a time, with what the same steps' metrics say about them."""
 
-import json
 import re
 from collections import defaultdict
 
-from rl.core.errors import UserError
 from rl.runs.analysis import balance
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.callback import Row
+from rl.runs.storage.files import read_lines
 
 WINDOW_STEPS = 8
 _STEP = re.compile(r'\{"step": (\d+)')
@@ -37,18 +36,14 @@ def windows(run: RunFolder, wanted: set[int]) -> dict[int, Row]:
 
 def _spans(run: RunFolder, wanted: set[int]) -> dict[int, list[Row]]:
     """A long run's log has tens of megabytes, so only the lines of these windows are parsed."""
-    path = run.fetch(run.path / "timeline.jsonl")
+
+    def is_wanted(line: str) -> bool:
+        found = _STEP.match(line)
+        return not found or window_of(int(found[1])) in wanted
+
     spans: dict[int, list[Row]] = defaultdict(list)
-    if not path.exists():
-        return {}
-    with path.open() as file:
-        for number, line in enumerate(file, 1):
-            found = _STEP.match(line)
-            if found and line.endswith("\n") and window_of(int(found[1])) in wanted:
-                try:
-                    spans[window_of(int(found[1]))] += json.loads(line)["spans"]
-                except ValueError as error:
-                    raise UserError(f"{path}, line {number} is damaged.\nDelete that line.") from error
+    for row in read_lines(run.fetch(run.path / "timeline.jsonl"), is_wanted):
+        spans[window_of(row["step"])] += row["spans"]
     return spans
 
 

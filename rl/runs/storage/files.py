@@ -4,7 +4,7 @@ import bisect
 import gzip
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +97,8 @@ def cut_after_step(path: Path, step: int, rest: Path) -> None:
     sync(path)
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of a JSON Lines file, if it exists, less a last line that was cut off."""
+def read_lines(path: Path, is_wanted: Callable[[str], bool] = bool) -> Iterator[dict[str, Any]]:
+    """The rows of a JSON Lines file, if it exists, less a last line that was cut off. Only wanted lines are parsed."""
     if not path.exists():
         return
     with gzip.open(path, "rt") if path.suffix == ".gz" else path.open() as file:
@@ -106,6 +106,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
             if not line.endswith("\n"):
                 return
             try:
-                yield json.loads(line)
+                if is_wanted(line):
+                    yield json.loads(line)
             except json.JSONDecodeError as error:
                 raise UserError(f"{path}, line {number} is damaged.\nDelete that line.") from error

@@ -4,8 +4,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
-from rl.config.recipe import Recipe
-from rl.runs.changes import with_defaults
+from rl.config.stored import with_defaults
 from tests.support.pages import add_evaluation, chart, go, is_drawn, made_run, opened, point_of, settle, written
 
 STEPS, SPIKE, GAP = 1000, 617, range(200, 300)
@@ -103,7 +102,7 @@ def test_runs_are_compared_without_the_keys_that_are_merely_newer(browser, tmp_p
     old, new = (
         made_run(tmp_path / name, 16, 0, seed=seed, figures=figures) for seed, name in enumerate(("old", "new"))
     )
-    new.write_recipe(yaml.safe_load(yaml.safe_dump(with_defaults(new.recipe(), Recipe))))
+    new.write_recipe(yaml.safe_load(yaml.safe_dump(with_defaults(new.recipe()))))
     assert "episodes" in new.recipe().keys() - old.recipe().keys()
     for run, solved in ((old, 10), (new, 30)):
         add_evaluation(run, 16, {"a": [float(task < solved) for task in range(40)]})

@@ -4,26 +4,31 @@ import re
 
 import pytest
 
-from rl.config.recipe import Recipe
+from rl.config.stored import with_defaults
 from rl.runs.analysis.diagnosis import diagnose
-from rl.runs.changes import with_defaults
 from rl.runs.folder import RunFolder
 from tests.support.pages import STORED
 
-RECIPE = with_defaults(RunFolder(STORED).recipe(), Recipe)
+RECIPE = with_defaults(RunFolder(STORED).recipe())
 SOUND = RunFolder(STORED).rows("metrics")[-1] | {"envs": {"toy": {"truncated": 0.1}}, "tied_groups": 1}
 SOUND |= {"step_s": 10.0, "wait_s": 1.0, "train_s": 8.0, "engine_idle_s": 1.0, "groups_running": 4}
 
 
-def findings(changes, since=11, until=20, evals=(), between_s=0, recipe=RECIPE, info=None):
-    metrics = [
-        SOUND | {"step": step, "elapsed_s": (10.0 + between_s) * step} | (changes if since <= step <= until else {})
-        for step in range(1, 21)
-    ]
-    found = diagnose(recipe, info or {"device": "cuda"}, metrics, list(evals), [])
-    for section, key in re.findall(r"(?<![\w.])(?!envs)(\w+)\.(\w+)", " ".join(finding.remedy for finding in found)):
-        assert key in RECIPE[section]
-    return {finding.kind: f"{finding.text} {finding.remedy}" for finding in found}
+@pytest.fixture
+def findings(tmp_path_factory):
+    def of(changes, since=11, until=20, evals=(), between_s=0, spans=(), recipe=RECIPE, device="cuda"):
+        run = RunFolder(tmp_path_factory.mktemp("run"))
+        run.update_info(device=device)
+        run.write_recipe(recipe)
+        run.append("evals", [row | {"elapsed_s": 0} for row in evals])
+        run.append("timeline", [{"step": 1, "spans": spans}])
+        metrics = [SOUND | {"step": step, "elapsed_s": (10.0 + between_s) * step} for step in range(1, 21)]
+        found = diagnose(run, [row | changes if since <= row["step"] <= until else row for row in metrics])
+        for section, key in re.findall(r"(?<![\w.])(?!envs)(\w+)\.(\w+)", " ".join(own.remedy for own in found)):
+            assert key in RECIPE[section]
+        return {finding.kind: f"{finding.text} {finding.remedy}" for finding in found}
+
+    return of
 
 
 @pytest.mark.parametrize(
@@ -41,19 +46,19 @@ def findings(changes, since=11, until=20, evals=(), between_s=0, recipe=RECIPE, 
         ({"tool_calls": 10, "tool_errors": 9}, "tools", "90% of the tool calls"),
     ],
 )
-def test_a_problem_is_found_while_it_lasts(changes, kind, words):
+def test_a_problem_is_found_while_it_lasts(findings, changes, kind, words):
     found = findings(changes)
     assert list(found) == [kind, "time"] and re.search(words, found[kind])
     assert list(findings(changes, since=4, until=10)) == ["time"]
 
 
-def test_ties_are_no_problem_for_a_critic_or_a_stage_that_only_samples():
+def test_ties_are_no_problem_for_a_critic_or_a_stage_that_only_samples(findings):
     with_critic = RECIPE | {"algorithm": RECIPE["algorithm"] | {"critic": {"clip": 0.2}}}
     sampling = RECIPE | {"stages": {"data": {"use": "rejection_sampling"}}}
     assert not any("tied" in findings({"tied_groups": 2}, recipe=recipe) for recipe in (with_critic, sampling))
 
 
-def test_a_spike_and_a_clear_fall_of_the_held_out_score_are_found():
+def test_a_spike_and_a_clear_fall_of_the_held_out_score_are_found(findings):
     assert "At step 7 the gradient norm was 100" in findings({"grad_norm": 100}, since=7, until=7)["spike"]
     for last, has_fallen in ((0.3, True), (0.5, False)):
         scores = enumerate((0.2, 0.6, last))
@@ -66,11 +71,12 @@ def test_a_spike_and_a_clear_fall_of_the_held_out_score_are_found():
     [
         ({}, {}, "^Time: 80% training, 10% waiting for batches, 10% publishing.*in balance"),
         ({"wait_s": 7.0, "train_s": 2.0}, {}, "70% waiting for batches.*add rollout.engines"),
-        ({"wait_s": 7.0, "train_s": 2.0}, {"info": {"device": "cpu"}}, "give each its own GPUs"),
+        ({"wait_s": 7.0, "train_s": 2.0}, {"device": "cpu"}, "give each its own GPUs"),
         ({"engine_idle_s": 7.0}, {}, "add learner.ranks"),
         ({"train_s": 3.0}, {}, "60% publishing weights and writing episodes.*episodes.format"),
-        ({}, {"between_s": 10}, "evaluating, saving and restarting.*eval.every"),
+        ({}, {"between_s": 10}, "between steps.*checkpoint.every"),
+        ({}, {"spans": [["evaluating", "", 20, 100], ["saving", "", 0, 9]]}, "ran during 40% of it.*eval.tasks"),
     ],
 )
-def test_the_time_is_accounted_for_with_the_key_to_change(changes, options, words):
+def test_the_time_is_accounted_for_with_the_key_to_change(findings, changes, options, words):
     assert re.search(words, findings(changes, since=1, **options)["time"])

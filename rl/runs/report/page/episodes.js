@@ -10,7 +10,7 @@ function episodeFilters(run) {
   const orders = [["", "newest first"], ["highest", "highest score"], ["lowest", "lowest score"], ["longest", "most tokens"]];
   return controls(
     runMenu({ ...UNCHOSEN, env: null, grader: null }),
-    input("text", { type: "search", placeholder: "Search prompts, replies, tools and errors", "aria-label": "Search" }, UNCHOSEN),
+    input("text", { type: "search", placeholder: "Search the episodes' text", "aria-label": "Search" }, UNCHOSEN),
     menu("From", "split", [...splits, ["eval", "held-out tasks"]], UNCHOSEN),
     envs.length > 1 && choice("Environment", "env", envs),
     tag("label", {}, "Task", input("task", { size: 12, placeholder: "id" }, UNCHOSEN)),
@@ -32,7 +32,7 @@ function matchTable(search, chosenKey, detail) {
   const rows = onPage(search.matches).map((match) => {
     const { step, group, episode, score } = match;
     const line = row([count(step), number(score), count(episode.tokens)]);
-    const faults = flagChips(episode.flags & ~flagBit("tied group"));
+    const faults = flagChips(episode.flags & ~flagBit("tied group") & ~flagBit("updated in flight"));
     line.append(previewCell(faint(group.asked), [faults, episode.replied]));
     return choosable(line, `match-${keyOf(match)}`, keyOf(match) === chosenKey, (event) => {
       update({ episode: keyOf(match) });
@@ -51,7 +51,7 @@ function matchCount(search) {
 }
 
 function groupPane(run, group, split, step, place) {
-  const shade = shading(group);
+  const shade = shading([group]);
   const members = group.episodes.map((episode, at) => {
     const key = keyOf({ step, group, place: at });
     const tone = toneOf(episode.advantage);

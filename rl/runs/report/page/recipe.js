@@ -6,7 +6,8 @@ function recipeView() {
     nodes: [controls(runMenu(), checkbox("Show the defaults too", "defaults")), keys],
     refresh() {
       const shown = chosenRun().settings.filter((setting) => state.defaults || !setting.isDefault);
-      const line = ({ key, value, isDefault }) => fill(row([key, value]), { class: isDefault && "faint" }, []);
+      const breakable = (key) => key.split(/(?<=\.)/).map((part) => [part, tag("wbr")]);
+      const line = ({ key, value, isDefault }) => fill(row([breakable(key), value]), { class: isDefault && "faint" }, []);
       region(keys, shown, () => table(["Key", "Value"], shown.map(line)));
     },
   };

@@ -48,16 +48,17 @@ async function taskPane(run, task, steps, before, after) {
   const choices = steps.filter((step) => task.at[step]).map((step) =>
     tag("button", { id: `evaluation-${step}`, "aria-pressed": String(shown.includes(step)), onclick: () => update({ after: step }) },
       tag("b", {}, number(scoreAt(task, step))), faint(`step ${count(step)}`)));
+  const shade = shading(groups);
   const sides = groups.map((group, at) => {
     const samples = { view: "episodes", split: "eval", stepFrom: shown[at], stepTo: shown[at], episode: `${shown[at]}-${group.line}-0` };
     const more = group.episodes.length > 1 && [", the first of ", linkTo(samples, `${group.episodes.length} samples`)];
-    return tag("div", {}, tag("h3", {}, `Step ${count(shown[at])}`, more), episodeCard(group, 0, shading(group), "eval"));
+    return tag("div", {}, tag("h3", {}, `Step ${count(shown[at])}`, more), episodeCard(group, 0, shade, "eval"));
   });
   return [
     tag("h3", {}, `${task.env}, task ${task.task}`),
     groups.length > 0 && taskOf(groups[0]),
     tag("div", { class: "members", role: "group", "aria-label": "Evaluations" }, faint("Evaluations"), choices),
-    controls(shadeMenu()),
+    controls(shadeMenu(), tag("span", { class: "legend" }, shade.legend)),
     tag("div", { class: "side-by-side" }, sides),
   ];
 }

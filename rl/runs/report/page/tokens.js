@@ -42,9 +42,10 @@ function piecesOf({ text, tokens }) {
   return [...spelled, ...tokens.beyond];
 }
 
-// One scale for a whole group, so that its episodes can be compared. Gives `legend`, and `shaded(reply, episode)`.
-function shading(group) {
-  const replies = group.told.flatMap((told, place) => repliesOf(told).map((reply) => [reply, group.episodes[place]]));
+// One scale for these groups, so that their episodes can be compared. Gives `legend`, and `shaded(reply, episode)`.
+function shading(groups) {
+  const replies = groups.flatMap(({ told, episodes }) =>
+    told.flatMap((own, place) => repliesOf(own).map((reply) => [reply, episodes[place]])));
   return Object.hasOwn(FIGURES, state.shade) ? byFigure(FIGURES[state.shade], replies) : byVersion(replies);
 }
 
