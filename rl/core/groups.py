@@ -179,6 +179,8 @@ def ending(error: str | None, out_of_context: bool, truncated: bool, info: dict[
     ended = info.get("ended")  # An `AgentEnv` says which of its limits it met.
     if isinstance(ended, str) and ended in ENDINGS:
         return ended
+    if ended == "calls":  # A harness's `max_calls`.
+        return "turns"
     return "length" if truncated or ended == "tokens" else "stop"
 
 

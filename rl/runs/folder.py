@@ -157,6 +157,12 @@ class RunFolder:
                 return True
         return False
 
+    def status(self) -> str:
+        """As in `run.json`, but `interrupted` for a run that was killed, and so could not say so itself."""
+        status = self.info().get("status", "starting")
+        is_local = isinstance(self.address(), Path)  # Of a run in a bucket, the lock is on another machine.
+        return "interrupted" if status == "running" and is_local and not self.is_locked() else status
+
     def make_room(self) -> None:
         """On a full disk, frees enough to record why the run stopped."""
         (self.path / ".reserve").unlink(missing_ok=True)

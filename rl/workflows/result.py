@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from rl.runs.analysis.diagnosis import diagnose
+from rl.core.errors import RunError, UserError
+from rl.runs.analysis.diagnosis import diagnose, played_episodes
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import Display, duration, failure_texts, score_text, short
 from rl.runs.storage.episodes import read_episodes
@@ -34,16 +35,21 @@ def show_result(run: RunFolder, display: Display) -> None:
     elif metrics and not evals and "reward" in metrics[0]:
         display.say(f"Training reward went from {metrics[0]['reward']:.3f} to {metrics[-1]['reward']:.3f}.")
         display.say("Nothing was held out. Give an environment evaluation tasks to measure the gain.")
-    _show_failures(metrics, display)
+    _show_failures(metrics, run.recipe(), display)
     if events := Counter(event["kind"] for event in run.rows("events") if event["kind"] not in _ORDINARY_EVENTS):
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in events.items())
         display.say(f"Events: {counts}. `rl report` shows them.", "yellow")
-    _show_diagnosis(run, metrics, display)
+    show_diagnosis(run, display)
     display.say(f"Data: {run.address(run.data)}" if rows else f"Model: {run.address(run.model)}", "green")
 
 
-def _show_diagnosis(run: RunFolder, metrics: list[dict[str, Any]], display: Display) -> None:
-    for finding in diagnose(run, metrics):
+def show_diagnosis(run: RunFolder, display: Display, with_time: bool = True) -> None:
+    try:
+        findings = diagnose(run, run.rows("metrics"))
+    except (UserError, RunError) as error:  # A damaged log must not hide the run's result, or its own error.
+        display.warn(f"There is no diagnosis. {error}")
+        return
+    for finding in (finding for finding in findings if finding.is_problem or with_time):
         style = "yellow" if finding.is_problem else None
         display.say(finding.text, style)
         if finding.remedy:
@@ -55,12 +61,12 @@ def _first_episode(run: RunFolder, row: dict[str, Any]) -> dict[str, Any] | None
     return next((e for e in episodes if e["env"] == row["env"] and e["reward"] is not None), None)
 
 
-def _show_failures(metrics: list[dict[str, Any]], display: Display) -> None:
-    keys = ("episodes", "failed_episodes", "env_errors", "grader_errors", "tool_calls", "tool_errors")
+def _show_failures(metrics: list[dict[str, Any]], recipe: dict[str, Any], display: Display) -> None:
+    keys = ("failed_episodes", "env_errors", "grader_errors", "tool_calls", "tool_errors")
     totals = {key: sum(row.get(key, 0) for row in metrics) for key in keys}
     texts = failure_texts(totals)
     if totals["failed_episodes"]:
         texts.append(f"{totals['failed_episodes']} got no reward and were left out")
     if texts:
-        played = totals["episodes"] + totals["failed_episodes"]
+        played = played_episodes(metrics, recipe)
         display.say(f"Failures in {played:,} training episodes: {', '.join(texts)}.", "yellow")

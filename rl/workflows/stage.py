@@ -30,7 +30,7 @@ from rl.workflows.branching import pending_branch, seed_branch
 from rl.workflows.inputs import keep_inputs, lacks_inputs, with_models
 from rl.workflows.logs import logging_to
 from rl.workflows.planning import checked_placement, show_placement
-from rl.workflows.result import show_result
+from rl.workflows.result import show_diagnosis, show_result
 from rl.workflows.resuming import (
     RENDERING,
     adopt_earlier_tokens,
@@ -200,8 +200,18 @@ def _run_loop(
     run.write_recipe(resolved)
     run.rewind(checkpoint.step if checkpoint else -1)
     # Workers of the local runtime declare the frozen models in this process, which is undone here.
-    with _recording_failure(run), declared(recipe.frozen, load=False):
+    with _diagnosing_failure(run, display), _recording_failure(run), declared(recipe.frozen, load=False):
         return bool(run_plugins(launch(prepared, placement, cluster, run, checkpoint, display), recipe.is_local))
+
+
+@contextmanager
+def _diagnosing_failure(run: RunFolder, display: Display) -> Iterator[None]:
+    """What led up to a run's failure is shown before the error itself."""
+    try:
+        yield
+    except RunError:
+        show_diagnosis(run, display, with_time=False)
+        raise
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A source of batches from graded rollouts. In a stage without a learner, they are only recorded."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
@@ -92,7 +93,7 @@ class RolloutSource(BatchBuilder):
             episode.sequence.staleness = self._dispatcher.staleness_of(episode.rollout.versions, step)
         batch = await self._batch(groups, step)
         batch.on_trained = self._dispatcher.steer
-        batch.metrics |= self._metrics(sampled, step)
+        batch.metrics |= self._metrics(sampled, groups, step)
         batch.groups, batch.ledger = [*sampled.groups, *sampled.dropped], sampled.ledger
         batch.episodes = self._records(batch.groups, groups, step)
         return batch
@@ -113,7 +114,7 @@ class RolloutSource(BatchBuilder):
                 records.append(episode_record(group.draw, index, rollout, **outcome, dropped=failure or group.dropped))
         return records
 
-    def _metrics(self, sampled: RolloutBatch, step: int) -> dict[str, Any]:
+    def _metrics(self, sampled: RolloutBatch, trained: list[list[RewardedRollout]], step: int) -> dict[str, Any]:
         played = [rollout for group in (*sampled.groups, *sampled.dropped) for rollout in group.rollouts]
         staleness = [max(0, step - self._dispatcher.oldest_step(group)) for group in sampled.groups]
         return {
@@ -121,6 +122,8 @@ class RolloutSource(BatchBuilder):
             "staleness_mean": fmean(staleness),
             "staleness_bound": self._dispatcher.scheduler.max_staleness,
             "dropped_groups": len(sampled.dropped),
+            "tied_share": _tied_shares(sampled, trained),
+            "played_episodes": len(played),
             "failed_episodes": sum(rollout.failure is not None for rollout in played),
             **failure_counts(played),
             "groups_running": self._dispatcher.scheduler.running,
@@ -129,6 +132,17 @@ class RolloutSource(BatchBuilder):
             "held_s": sampled.held_s,
             **(_replay_counts(played) if self._dispatcher.journal else {}),
         }
+
+
+def _tied_shares(sampled: RolloutBatch, trained: list[list[RewardedRollout]]) -> dict[str, float]:
+    """By environment. Those that `algorithm.refill` replaced count too: no other dropped group has a reward."""
+    ties: dict[str, list[bool]] = defaultdict(list)
+    for group in trained:
+        ties[group[0].draw.env].append(len({episode.reward for episode in group}) == 1)
+    for dropped in sampled.dropped:
+        if dropped.graded:
+            ties[dropped.draw.env].append(True)
+    return {env: fmean(own) for env, own in ties.items()}
 
 
 def _replay_counts(played: list[RolloutSummary]) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """What a run's own figures say needs attention, and which key to change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from rl.runs.folder import RunFolder
 
 Row = dict[str, Any]
 
-_RECENT = 10  # Steps. What a run has since recovered from needs no change.
+_STRETCH = 10  # Steps.
 _TIED = 0.8
 _CUT_OFF = 0.25
 _FAILING = 0.05
@@ -20,7 +20,7 @@ _SPIKE = 10.0
 _LIMITS = {
     "length": ("the length limit", "rollout.max_new_tokens"),
     "context": ("the end of the context", "rollout.max_seq_len"),
-    "turns": ("the limit on turns", "envs.{env}.max_turns"),
+    "turns": ("the limit on turns", "envs.{env}.max_turns, or for a harness envs.{env}.max_calls"),
     "time": ("the time limit", "envs.{env}.time_limit_s"),
 }
 
@@ -42,91 +42,146 @@ def diagnose(run: RunFolder, metrics: list[Row]) -> list[Finding]:
     """The problems, gravest first, and then where the time went. `metrics` are the run's, which the caller has read."""
     if not metrics:
         return []
-    recent = _Recent(metrics[-_RECENT:])
+    recipe = run.recipe()
+    # Newest first. A limit or a tie that the run has outgrown needs no change, but a failure was trained on.
+    stretches = [_Stretch(metrics[max(0, end - _STRETCH) : end]) for end in range(len(metrics), 0, -_STRETCH)]
+    ties = _tied_shares(stretches[0], recipe) if _learns_from_differences(recipe, run.info()) else {}
     return [
-        *_failures(recent, run.rows("events")),
-        *_tied_groups(recent, run.recipe(), run.info()),
-        *_cut_off(recent),
-        *_entropy(metrics),
+        *_failures(stretches, recipe, run.rows("events")),
+        *_tied_groups(stretches[0], ties, recipe),
+        *_entropy(metrics, are_most_tied=bool(ties) and fmean(ties.values()) > 0.5),
+        *_cut_off(stretches[0], recipe),
         *_held_out(run.rows("evals")),
-        *_spike(metrics),
+        *_spike(metrics, recipe),
         Finding("time", *account_for_time(run, metrics), {"view": "time"}),
     ]
 
 
-class _Recent:
-    """The last steps' lines of metrics."""
+def played_episodes(rows: list[Row], recipe: Row) -> int:
+    """All in which failures were counted. Lines from before `played_episodes` leave out those of dropped groups."""
+    size = recipe.get("algorithm", {}).get("group_size", 0)
+
+    def estimate(row: Row) -> int:
+        return row.get("episodes", 0) + max(row.get("failed_episodes", 0), size * row.get("dropped_groups", 0))
+
+    return sum(row.get("played_episodes") or estimate(row) for row in rows)
+
+
+class _Stretch:
+    """A few steps' lines of metrics."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
-        first, last = rows[0]["step"], rows[-1]["step"]
-        self.where = f"In step {last}" if first == last else f"In steps {first} to {last}"
-        self.episodes = {"view": "episodes", "stepFrom": first, "stepTo": last}
+        first, self.last = rows[0]["step"], rows[-1]["step"]
+        self.where = f"In step {first}" if first == self.last else f"In steps {first} to {self.last}"
+        self.episodes = {"view": "episodes", "stepFrom": first, "stepTo": self.last}
 
     def total(self, key: str) -> float:
         return sum(row.get(key) or 0 for row in self.rows)
 
+    def by_env(self, key: str) -> dict[str, list[Any]]:
+        """The values under a key that has one for each environment in a step."""
+        values: dict[str, list[Any]] = {}
+        for row in self.rows:
+            for env, value in row.get(key, {}).items():
+                values.setdefault(env, []).append(value)
+        return values
 
-def _failures(recent: _Recent, events: list[Row]) -> Iterator[Finding]:
-    played = max(1, recent.total("episodes") + recent.total("failed_episodes"))
-    # Lines from before these counts have only `reply_faults`.
-    grader_errors = sum(row.get("grader_errors", row.get("reply_faults")) or 0 for row in recent.rows)
-    traceback = "The report's events have the first failure. " * any(event["kind"] == "failure" for event in events)
-    if (share := min(1, grader_errors / played)) >= _FAILING:
-        text = f"{recent.where}, a grader failed on {share:.0%} of the episodes."
-        remedy = f"{traceback}Correct the grader, or if it ran out of time, raise its timeout_s."
-        yield Finding("grader", text, remedy, recent.episodes | {"flag": "grader error"})
-    if (share := min(1, recent.total("env_errors") / played)) >= _FAILING:
-        text = f"{recent.where}, the environment failed in {share:.0%} of the episodes."
-        remedy = f"{traceback}To debug it, add runtime=local and a breakpoint."
-        yield Finding("environment", text, remedy, recent.episodes | {"flag": "environment error"})
-    if (share := recent.total("tool_errors") / max(1, recent.total("tool_calls"))) > _TOOLS_FAILING:
-        text = f"{recent.where}, {share:.0%} of the tool calls failed."
+
+def _failures(stretches: list[_Stretch], recipe: Row, events: list[Row]) -> Iterator[Finding]:
+    def latest(share_of: Callable[[_Stretch], float], threshold: float) -> list[tuple[_Stretch, float]]:
+        shares = ((stretch, min(1.0, share_of(stretch))) for stretch in stretches)
+        return [(stretch, share) for stretch, share in shares if share >= threshold][:1]
+
+    def of_episodes(*keys: str) -> Callable[[_Stretch], float]:
+        return lambda stretch: max(map(stretch.total, keys)) / max(1, played_episodes(stretch.rows, recipe))
+
+    def of_tool_calls(stretch: _Stretch) -> float:
+        return stretch.total("tool_errors") / max(1, stretch.total("tool_calls"))
+
+    # Lines from before `grader_errors` have only `reply_faults`.
+    grader_key = "grader_errors" if "grader_errors" in stretches[0].rows[-1] else "reply_faults"
+    for stretch, share in latest(of_episodes(grader_key), _FAILING):
+        text = f"{stretch.where}, a grader failed on {share:.0%} of the episodes."
+        remedy = "Try the grader on those episodes with `rl grade`. If it runs out of time, raise its timeout_s."
+        example = _example(events, "The grader", stretch)
+        yield Finding("grader", text + example, remedy, stretch.episodes | {"flag": "grader error"})
+    for stretch, share in latest(of_episodes("env_errors"), _FAILING):
+        text = f"{stretch.where}, the environment failed in {share:.0%} of the episodes."
+        remedy = "To stop at the first failure, add strict=true."
+        example = _example(events, "The environment", stretch)
+        yield Finding("environment", text + example, remedy, stretch.episodes | {"flag": "environment error"})
+    # A model that has since learnt to write its calls needs no help.
+    if (share := of_tool_calls(stretches[0])) > _TOOLS_FAILING:
+        text = f"{stretches[0].where}, {share:.0%} of the tool calls failed."
         remedy = "Read the tools' results: either a tool is broken, or the model cannot yet write a call."
-        yield Finding("tools", text, remedy, recent.episodes | {"text": "Error:"})
+        yield Finding("tools", text, remedy, stretches[0].episodes | {"text": "Error:"})
 
 
-def _tied_groups(recent: _Recent, recipe: Row, info: Row) -> Iterator[Finding]:
+def _example(events: list[Row], whose: str, stretch: _Stretch) -> str:
+    """The last new kind of failure up to these steps, without what its event says became of the episode."""
+    texts = [event["text"] for event in events if event["kind"] == "failure" and event["step"] <= stretch.last]
+    own = [text.partition(". The episode")[0] for text in texts if text.startswith(whose)]
+    return f" {own[-1]}." if own else ""
+
+
+def _learns_from_differences(recipe: Row, info: Row) -> bool:
+    """A critic's advantages, like a teacher's, need no difference within the group."""
     algorithm = recipe.get("algorithm", {})
     is_rl = all(stage["use"] == "rl" for stage in recipe.get("stages", {}).values()) and "command" not in info
-    # A critic's advantages, like a teacher's, need no difference within the group.
-    if not is_rl or algorithm.get("critic") or algorithm.get("group_size", 1) == 1 or not recent.total("episodes"):
-        return
-    share = min(1.0, recent.total("tied_groups") / (algorithm["groups_per_step"] * len(recent.rows)))
-    if share < _TIED:
-        return
-    reward = recent.total("reward") / len(recent.rows)
-    how_many = "all groups" if share == 1 else f"{share:.0%} of the groups"
-    text = f"{recent.where}, {how_many} were tied, at a mean reward of {reward:.3g}. A tied group teaches nothing."
-    if reward <= 0.1:
-        remedy = "Test the grader with `rl check --rewards`. Then use easier tasks, or raise algorithm.group_size."
-    elif reward >= 0.9:
-        remedy = "If the tasks are solved, use harder ones, or set algorithm.refill=true to replace tied groups."
-    else:
-        remedy = "Raise rollout.temperature or algorithm.group_size, or set algorithm.refill=true."
-    yield Finding("tied", text, remedy, recent.episodes | {"flag": "tied group"})
+    return is_rl and not algorithm.get("critic") and algorithm.get("group_size", 1) > 1
 
 
-def _cut_off(recent: _Recent) -> Iterator[Finding]:
-    for env in dict.fromkeys(env for row in recent.rows for env in row.get("envs", ())):
-        own = [row["envs"][env] for row in recent.rows if env in row.get("envs", ())]
+def _tied_shares(recent: _Stretch, recipe: Row) -> dict[str, float]:
+    """By environment. Lines from before `tied_share` count all environments together, under an empty name."""
+    if shares := recent.by_env("tied_share"):
+        return {env: fmean(own) for env, own in shares.items()}
+    return {"": min(1.0, recent.total("tied_groups") / (recipe["algorithm"]["groups_per_step"] * len(recent.rows)))}
+
+
+def _tied_groups(recent: _Stretch, shares: dict[str, float], recipe: Row) -> Iterator[Finding]:
+    for env, share in shares.items():
+        if share < _TIED:
+            continue
+        how_many = "all groups" if share == 1 else f"{share:.0%} of the groups"
+        text = f"{recent.where}, {how_many}{f' of {env}' if env else ''} were tied. A tied group teaches nothing."
+        look = recent.episodes | {"env": env, "flag": "tied group"}
+        if recipe["algorithm"].get("refill"):  # The rewards in the metrics are then those of the other groups.
+            remedy = "They were sampled only to be replaced. Use tasks that the model solves some of the time."
+            yield Finding("tied", text, remedy, recent.episodes | {"env": env, "flag": "dropped"})
+            continue
+        reward = fmean(means["reward"] for means in recent.by_env("envs").get(env) or recent.rows)
+        if reward <= 0.1:
+            remedy = "Run `rl check --rewards`. If the grader is right, use easier tasks or raise algorithm.group_size."
+        elif reward >= 0.9:
+            remedy = "If the tasks are solved, use harder ones, or set algorithm.refill=true to replace tied groups."
+        else:
+            remedy = "Check that the grader tells replies apart. If they are all alike, raise rollout.temperature."
+        yield Finding("tied", text, f"The mean reward was {reward:.3g}. {remedy}", look)
+
+
+def _cut_off(recent: _Stretch, recipe: Row) -> Iterator[Finding]:
+    for env, own in recent.by_env("envs").items():
         # Lines from before `endings` have only `truncated`.
         endings = [means.get("endings") or {"length": means.get("truncated", 0)} for means in own]
+        has_budget = recipe.get("envs", {}).get(env, {}).get("max_tokens")
         for ending, (limit, key) in _LIMITS.items():
             share = fmean(shares.get(ending, 0) for shares in endings)
-            if share >= _CUT_OFF:
-                text = f"{recent.where}, {share:.0%} of the episodes of {env} were cut off at {limit}."
-                remedy = f"They are graded as they stand. If they need more room, raise {key.format(env=env)}."
-                yield Finding("cut off", text, remedy, recent.episodes | {"env": env, "ending": ending})
+            if share < _CUT_OFF:
+                continue
+            keys = f"envs.{env}.max_tokens or {key}" if ending == "length" and has_budget else key.format(env=env)
+            text = f"{recent.where}, {share:.0%} of the episodes of {env} were cut off at {limit}."
+            remedy = f"They are graded as they stand. If they need more room, raise {keys}."
+            yield Finding("cut off", text, remedy, recent.episodes | {"env": env, "ending": ending})
 
 
-def _entropy(metrics: list[Row]) -> Iterator[Finding]:
+def _entropy(metrics: list[Row], are_most_tied: bool) -> Iterator[Finding]:
     values = [row["sampled_entropy"] for row in metrics if row.get("sampled_entropy") is not None]
     if len(values) < 2 * _ENTROPY_STEPS:
         return
     at_first, now = fmean(values[:_ENTROPY_STEPS]), fmean(values[-_ENTROPY_STEPS:])
-    # Entropy falls in any run that learns. From a low start, though, it has less far to fall.
-    if now < at_first / 10 or now < min(0.1, at_first / 3):
+    # Entropy falls in any run that learns. A smaller fall counts only if little is left, or replies no longer differ.
+    if now < at_first / 10 or (now < at_first / 3 and (now < 0.1 or are_most_tied)):
         text = f"Entropy fell from {at_first:.2g} to {now:.2g} nats a token, so the policy hardly explores."
         remedy = "Unless the tasks are solved, lower learner.lr, or set algorithm.entropy or algorithm.kl above 0."
         yield Finding("entropy", text, remedy, {"view": "curves", "figure": "sampled_entropy"})
@@ -141,19 +196,23 @@ def _held_out(evals: list[Row]) -> Iterator[Finding]:
         if last["ci_high"] < best["ci_low"]:
             peak = f"{best['score']:.3g} at step {best['step']}"
             text = f"The held-out score of {env} fell from {peak} to {last['score']:.3g}."
-            remedy = "Read the tasks that were lost. `rl select` chooses among the steps that were kept."
-            yield Finding("held-out", text, remedy, {"view": "tasks", "env": env, "before": best["step"]})
+            has_tasks = "mean_tokens" in last  # A stage's own score is of rows or of a teacher.
+            look = {"view": "tasks", "env": env, "before": best["step"]} if has_tasks else {"view": "curves"}
+            yield Finding("held-out", text, "`rl select` chooses the best of the steps that were kept.", look)
 
 
-def _spike(metrics: list[Row]) -> Iterator[Finding]:
-    trained = [row for row in metrics if row.get("grad_norm")]
-    if len(trained) < _RECENT:
+def _spike(metrics: list[Row], recipe: Row) -> Iterator[Finding]:
+    algorithm = recipe.get("algorithm", {})
+    # With every group tied, only a KL or entropy term has a gradient, and beside that any signal is a spike.
+    all_tied = -1 if algorithm.get("critic") else algorithm.get("groups_per_step", -1)
+    trained = [row for row in metrics if row.get("grad_norm") and row.get("tied_groups") != all_tied]
+    if len(trained) < _STRETCH:
         return
     at = max(range(len(trained)), key=lambda number: trained[number]["grad_norm"])
     # Against its neighbours, since the norm may drift by as much over a run.
-    usual = median(row["grad_norm"] for row in trained[max(0, at - _RECENT) : at + _RECENT + 1])
+    usual = median(row["grad_norm"] for row in trained[max(0, at - _STRETCH) : at + _STRETCH + 1])
     step, norm = trained[at]["step"], trained[at]["grad_norm"]
     if norm > _SPIKE * usual:
         text = f"At step {step} the gradient norm was {norm:.3g}, against about {usual:.3g} around it."
-        remedy = "Read that step's episodes. If spikes recur, lower learner.lr or rollout.max_staleness."
-        yield Finding("spike", text, remedy, {"view": "episodes", "stepFrom": step, "stepTo": step})
+        look = {"view": "episodes", "stepFrom": step, "stepTo": step} if "reward" in trained[at] else {"view": "curves"}
+        yield Finding("spike", text, "If spikes recur, lower learner.lr.", look)

@@ -35,7 +35,8 @@ def student_interval(
     if (n := len(values)) < 2:
         return math.nan, math.nan
     mean, error = statistics.fmean(values), statistics.stdev(values) / math.sqrt(n)
-    return _clip(Difference(mean, error, n).interval(), lowest, highest)
+    # An estimate can lie beyond the range, as one of a KL does, and its interval must still hold it.
+    return _clip(Difference(mean, error, n).interval(), min(lowest, mean), max(highest, mean))
 
 
 def within_range(low: float, high: float, values: Iterable[float]) -> tuple[float, float]:

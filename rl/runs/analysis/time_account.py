@@ -1,10 +1,11 @@
 """Where a whole run's time went, and which key would save most of it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from rl.runs.analysis import balance
 from rl.runs.folder import RunFolder
-from rl.runs.storage.files import read_lines
+from rl.runs.storage.spans import timeline_rows
 
 Row = dict[str, Any]
 
@@ -21,12 +22,16 @@ def account_for_time(run: RunFolder, metrics: list[Row]) -> tuple[str, str]:
     largest_first = sorted(shares.items(), key=lambda item: -item[1])
     text = "Time: " + ", ".join(f"{share:.0%} {what}" for what, share in largest_first if share >= 0.005) + "."
     # An evaluation runs beside training and holds up sampling, so much of it counts as waiting above.
-    evaluating = min(1.0, _evaluating_s(run) / whole_s)
+    evaluating = min(1.0, _seconds(timeline_rows(run, lambda step: True, "evaluating"), "evaluating") / whole_s)
     if evaluating >= 0.005:
         text += f" Evaluations ran during {evaluating:.0%} of it."
+    steady = metrics[1:][-_STEADY:] or metrics  # The first step waits for the start-up.
+    grading = _grading_share(run, steady)
+    if grading > 0.5 and shares[_WAITING] > _MUCH:  # It slows evaluations down too.
+        return text, f"Grading takes {grading:.0%} of a group's time: raise grading.processes or grading.workers."
     if evaluating > _MUCH:
         return text, "To evaluate less, raise eval.every or lower eval.tasks."
-    return text, _remedy(shares, metrics, run.info())
+    return text, _remedy(shares, steady, run.info())
 
 
 def _shares(metrics: list[Row], whole_s: float) -> dict[str, float]:
@@ -42,13 +47,17 @@ def _shares(metrics: list[Row], whole_s: float) -> dict[str, float]:
     return {what: own / sum(seconds.values()) for what, own in seconds.items()}
 
 
-def _evaluating_s(run: RunFolder) -> float:
-    rows = read_lines(run.fetch(run.path / "timeline.jsonl"), lambda line: '"evaluating"' in line)
-    return sum(ended - began for row in rows for kind, _, began, ended in row["spans"] if kind == "evaluating")
+def _seconds(timeline: Iterable[Row], kind: str) -> float:
+    return sum(ended - began for row in timeline for own, _, began, ended in row["spans"] if own == kind)
 
 
-def _remedy(shares: dict[str, float], metrics: list[Row], info: Row) -> str:
-    rows = metrics[1:][-_STEADY:] or metrics  # The first step waits for the start-up.
+def _grading_share(run: RunFolder, rows: list[Row]) -> float:
+    timeline = list(timeline_rows(run, lambda step: step >= rows[0]["step"]))
+    grading_s = _seconds(timeline, "grading")
+    return grading_s / (grading_s + _seconds(timeline, "sampling")) if grading_s else 0.0
+
+
+def _remedy(shares: dict[str, float], rows: list[Row], info: Row) -> str:
     if shares[_BETWEEN] > _MUCH:
         return "Between steps, a run saves, evaluates or restarts. To pause less, raise checkpoint.every or eval.every."
     if shares[_WRITING] > _MUCH:
@@ -61,5 +70,5 @@ def _remedy(shares: dict[str, float], metrics: list[Row], info: Row) -> str:
     verdict, sentence = balance.advice(rows, is_shared)
     remedy = f"From step {rows[0]['step']} on, {sentence[0].lower()}{sentence[1:]}"
     if is_shared and verdict in ("shared", "turns"):
-        remedy += " To go faster, give each its own GPUs, or lower rollout.max_new_tokens."
+        remedy += " To go faster, give rollout.engines and learner.ranks GPUs of their own."
     return remedy

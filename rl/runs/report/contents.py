@@ -15,8 +15,9 @@ from rl.runs.report.evaluations import scores_at
 from rl.runs.report.index import FLAGS, stamp_of
 from rl.runs.report.lineage import lineage
 from rl.runs.report.recipes import differences
-from rl.runs.report.summary import describe_run, status_of
+from rl.runs.report.summary import describe_run
 from rl.runs.report.timeline import WINDOW_STEPS
+from rl.runs.storage.files import read_lines
 
 Row = dict[str, Any]
 
@@ -41,7 +42,7 @@ class Contents:
         """Changes whenever the summary may."""
         runs = [*self._pipelines, *self.runs.values()]
         files = [stamp_of(run.fetch(run.path / name)) for run in runs for name in _WATCHED]
-        return repr((files, [status_of(run) for run in runs]))
+        return repr((files, [run.status() for run in runs]))
 
     def summary(self) -> Row:
         is_comparison = len(self.runs) > 1 and not self._pipelines
@@ -85,9 +86,11 @@ class Contents:
 
 
 def _begun_stages(folder: RunFolder) -> list[RunFolder]:
+    """Those with a step. A stage such as `select` never has one."""
     if not folder.stages():
         return [folder]
-    return [stage for stage in folder.stages().values() if stamp_of(stage.fetch(stage.path / "metrics.jsonl"))]
+    logs = {stage: stage.fetch(stage.path / "metrics.jsonl") for stage in folder.stages().values()}
+    return [stage for stage, log in logs.items() if next(read_lines(log), None)]
 
 
 def _names(runs: list[RunFolder]) -> list[str]:

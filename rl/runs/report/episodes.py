@@ -1,5 +1,6 @@
 """One run's episodes, read a step or a group at a time."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +9,10 @@ from typing import Any
 from rl.data.columns import COLUMNS
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.callback import numbers
-from rl.runs.report.index import group_at, index_entry, may_hold, rounded, skim_groups
+from rl.runs.report.index import group_at, index_entry, may_hold, parse, read_raw, rounded, skim_groups
 from rl.runs.report.tokens import Speller
 from rl.runs.report.transcript import delegations_of, message_turn, texts_in, turns_of
 from rl.runs.storage.calls import expand_calls
-from rl.runs.storage.files import read_lines
 
 Record = dict[str, Any]
 
@@ -26,7 +26,11 @@ class Episodes:
     def __init__(self, run: RunFolder, warn: Callable[[str], None]) -> None:
         self.run = run
         self._speller = Speller(run, warn)
-        self._envs = run.recipe().get("envs", {})
+
+    @functools.cached_property
+    def _envs(self) -> Record:
+        """Read with the first episode, since a run that is starting has no recipe yet."""
+        return self.run.recipe().get("envs", {})
 
     def path(self, split: str, step: int) -> Path:
         return self.run.episodes_path(step, SPLITS[split])
@@ -52,7 +56,8 @@ class Episodes:
 
     def token_metrics(self, split: str, step: int) -> dict[tuple[Any, ...], Record]:
         """What the learner recorded about the tokens of some of the step's episodes."""
-        rows = read_lines(self.run.episodes_path(step, "token_metrics")) if split == "train" else ()
+        path = self.run.episodes_path(step, "token_metrics")
+        rows = (parse(path, *line) for line in read_raw(path)) if split == "train" and path.exists() else ()
         return {_key(row): row for row in rows}
 
     def describe(self, line: int, records: list[Record], token_metrics: dict[tuple[Any, ...], Record]) -> Record:

@@ -88,7 +88,8 @@ def index_of(path: Path) -> list[Record]:
 
 
 def index_entry(line: int, records: list[Record]) -> Record:
-    is_tied = len(records) > 1 and len({record["reward"] for record in records}) == 1
+    rewards = [record["reward"] for record in records if record["reward"] is not None]
+    is_tied = len(rewards) > 1 and len(set(rewards)) == 1
     first_calls = (record["calls"][0] for record in records if record["calls"])
     prompt = next((call.get("messages") or call.get("new_messages") for call in first_calls), None)
     return {

@@ -12,7 +12,7 @@ from rl.runs.storage.files import read_lines
 def lineage(pipeline: RunFolder) -> list[list[str]]:
     table = [["Stage", "Method", "From", "Time", "Effect"]]
     for name, run in pipeline.stages().items():
-        recipe, info = run.recipe(), run.info()
+        recipe = run.recipe()
         if not recipe:
             table.append([name, "", "", "", "not begun"])
             continue
@@ -20,7 +20,7 @@ def lineage(pipeline: RunFolder) -> list[list[str]]:
         sources = [*(stage.get("among") or [recipe["model"]]), *stage.get("train", ()), stage.get("teacher")]
         sources += [frozen["model"] for frozen in recipe["frozen"].values()]
         elapsed_s = max((row.get("elapsed_s", 0) for row in (*run.rows("metrics"), *run.rows("evals"))), default=0)
-        effect = _effect(run) if info.get("status") == "finished" else info.get("status", "starting")
+        effect = _effect(run) if run.status() == "finished" else run.status()
         table.append([name, stage["use"], ", ".join(map(_source, filter(None, sources))), duration(elapsed_s), effect])
     return table
 

@@ -9,13 +9,18 @@ from rl.runs.changes import changes
 
 Row = dict[str, Any]
 
+_DEEPEST = 4  # As in envs.NAME.graders.NAME.
+
 
 def settings(recipe: Row) -> list[Row]:
-    defaults = dict(_flat(with_defaults(_sections_only(recipe))))
-    return [
-        {"key": key, "value": _text(value), "isDefault": not key.endswith(".use") and defaults.get(key, ...) == value}
-        for key, value in _flat(recipe)
-    ]
+    by_depth = [dict(_flat(with_defaults(_sections_only(recipe, depth)))) for depth in range(_DEEPEST + 1)]
+    # A section such as `learner.lora` is off by default, so all of it is worth showing.
+    optional = tuple(f"{key}." for defaults in by_depth for key, value in defaults.items() if value is None)
+
+    def is_default(key: str, value: Any) -> bool:
+        return not key.endswith(".use") and not key.startswith(optional) and by_depth[-1].get(key, ...) == value
+
+    return [{"key": key, "value": _text(value), "isDefault": is_default(key, value)} for key, value in _flat(recipe)]
 
 
 def differences(recipes: list[Row]) -> list[list[str]]:
@@ -28,9 +33,10 @@ def differences(recipes: list[Row]) -> list[list[str]]:
     return [[key, *values] for key, values in rows.items()]
 
 
-def _sections_only(section: Row) -> Row:
+def _sections_only(section: Row, depth: int) -> Row:
     """`use` stays, since it decides which keys a section has."""
-    inner = {key: _sections_only(value) for key, value in section.items() if isinstance(value, dict) and value}
+    sections = {key: value for key, value in section.items() if depth and isinstance(value, dict) and value}
+    inner = {key: _sections_only(value, depth - 1) for key, value in sections.items()}
     return inner | ({"use": section["use"]} if "use" in section else {})
 
 

@@ -20,6 +20,7 @@ from rl.runs.report.index import has_fault, index_of, read_groups
 Row = dict[str, Any]
 
 _WINDOWS = 100
+_FOR_AN_EVALUATION = 0.15  # Of the budget.
 
 
 def write_report(runs: list[RunFolder], path: Path, max_mb: float, warn: Callable[[str], None]) -> None:
@@ -37,7 +38,7 @@ def write_report(runs: list[RunFolder], path: Path, max_mb: float, warn: Callabl
         run["blobs"] = {
             "windows": _windows(contents.run(name), run["curves"]["step"], blobs),
             "evaluations": blobs.add(pack(held_out_tasks(contents.run(name)))),
-            "episodes": room.fill(run["episodeSteps"], blobs),
+            "episodes": room.fill(blobs),
         }
         run["isThinned"] = room.is_thinned
         if room.is_thinned:
@@ -61,24 +62,32 @@ class _Room:
     def __init__(self, episodes: Episodes, budget: float) -> None:
         self._episodes, self._left = episodes, budget
         self._allowance = 0.0
+        self._held: dict[str, dict[int, Row]] = {split: {} for split in SPLITS}
         self.is_thinned = False
 
-    def fill(self, steps: dict[str, list[int]], blobs: Blobs) -> dict[str, dict[int, Row]]:
+    def fill(self, blobs: Blobs) -> dict[str, dict[int, Row]]:
         """For each split and step that got any room, the blobs of its index and of its groups."""
-        paths = {(step, split): self._episodes.path(split, step) for split in SPLITS for step in steps[split]}
-        sizes = {key: path.stat().st_size for key, path in paths.items()}
-        room_per_byte = self._left / max(1, sum(sizes.values()))
-        held: dict[str, dict[int, Row]] = {split: {} for split in SPLITS}
+        paths = {split: self._episodes.run.episode_steps(kind) for split, kind in SPLITS.items()}
+        sizes = {(step, split): path.stat().st_size for split, own in paths.items() for step, path in own.items()}
+        budget, whole = self._left, sum(sizes.values())
+        # The page compares the first evaluation with the last, so these two have room set aside.
+        for step in sorted({min(paths["eval"]), max(paths["eval"])}) if paths["eval"] else ():
+            self._allowance = budget * max(_FOR_AN_EVALUATION, sizes.pop((step, "eval")) / whole)
+            self._hold("eval", step, blobs)
+        room_per_byte, self._allowance = self._left / max(1, sum(sizes.values())), 0.0
         for step, split in sorted(sizes, reverse=True):
             self._allowance += room_per_byte * sizes[step, split]
-            groups = sorted(self._fitting_groups(split, step), key=lambda group: group["line"])
-            if groups:
-                index = [{key: value for key, value in g.items() if key not in ("about", "told")} for g in groups]
-                packed = {"index": pack(index), "groups": pack(groups)}
-                used = sum(map(len, packed.values()))
-                self._allowance, self._left = self._allowance - used, self._left - used
-                held[split][step] = {name: blobs.add(blob) for name, blob in packed.items()}
-        return held
+            self._hold(split, step, blobs)
+        return self._held
+
+    def _hold(self, split: str, step: int, blobs: Blobs) -> None:
+        groups = sorted(self._fitting_groups(split, step), key=lambda group: group["line"])
+        if groups:
+            index = [{key: value for key, value in group.items() if key not in ("about", "told")} for group in groups]
+            packed = {"index": pack(index), "groups": pack(groups)}
+            used = sum(map(len, packed.values()))
+            self._allowance, self._left = self._allowance - used, self._left - used
+            self._held[split][step] = {name: blobs.add(blob) for name, blob in packed.items()}
 
     def _fitting_groups(self, split: str, step: int) -> Iterator[Row]:
         """Those with faults come first."""

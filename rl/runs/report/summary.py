@@ -11,22 +11,23 @@ from rl.runs.report.curves import curves
 from rl.runs.report.episodes import SPLITS
 from rl.runs.report.evaluations import possible_interval
 from rl.runs.report.recipes import settings
+from rl.runs.storage.files import read_lines
 
 _EVENTS = 200
-_ORDINARY_EVENTS = ("scale", "branch", "stop", "promoted", "replay")
+_ORDINARY_EVENTS = ("scale", "branch", "stop", "promoted", "replay", "undone")
 
 
 def describe_run(run: RunFolder) -> Row:
     info, recipe, metrics, evals = run.info(), run.recipe(), run.rows("metrics"), run.rows("evals")
-    events = [event for event in run.rows("events") if event["kind"] != "start"]
+    events = [event for event in run.rows("events") if event["kind"] != "start"] + _undone(run)
     return {
-        "status": status_of(run),
+        "status": run.status(),
         "error": info.get("error"),
         "model": recipe.get("model"),
         "method": _method(run, recipe),
         "data": _data(run, recipe),
         "hardware": ", ".join(filter(None, (info.get(key) for key in ("backend", "device", "dtype")))),
-        "steps": None if recipe.get("steps") == ENDLESS else recipe.get("steps"),
+        "steps": None if "command" in info or recipe.get("steps") == ENDLESS else recipe.get("steps"),
         "step": metrics[-1]["step"] if metrics else 0,
         "elapsed": max((row["elapsed_s"] for row in (*metrics, *evals)), default=0),
         "episodeCount": sum(row.get("episodes", 0) for row in metrics),
@@ -34,6 +35,7 @@ def describe_run(run: RunFolder) -> Row:
         "curves": curves(metrics),
         "evals": [_evaluation(run, row) for row in evals],
         "events": [_event(event) for event in events[-_EVENTS:]],
+        "rewinds": len(list((run.path / "discarded").glob("[0-9]*"))),
         "eventCount": len(events),
         "incidents": Counter(event["kind"] for event in events if event["kind"] not in _ORDINARY_EVENTS),
         "settings": settings(recipe),
@@ -42,16 +44,23 @@ def describe_run(run: RunFolder) -> Row:
     }
 
 
-def status_of(run: RunFolder) -> str:
-    status = run.info().get("status", "starting")
-    # A killed run cannot correct its status. Of a run in a bucket, the lock is on another machine.
-    was_killed = status == "running" and isinstance(run.address(), Path) and not run.is_locked()
-    return "interrupted" if was_killed else status
-
-
 def _method(run: RunFolder, recipe: Row) -> str:
+    if command := run.info().get("command"):
+        return f"rl {command}"
     method = recipe.get("algorithm", {}).get("use", "") if run.stage_use() == "rl" else run.stage_use()
     return f"{method} with LoRA" if recipe.get("learner", {}).get("lora") else method
+
+
+def _undone(run: RunFolder) -> list[Row]:
+    """An event for each time that steps were discarded. A resume leaves no other trace."""
+    events = []
+    for folder in sorted((run.path / "discarded").glob("[0-9]*")):
+        steps = [row["step"] for row in read_lines(run.fetch(folder / "metrics.jsonl"))]
+        if steps:
+            which = f"Steps {steps[0]} to {steps[-1]} were" if len(steps) > 1 else f"Step {steps[0]} was"
+            text = f"{which} undone by a resume, restart or rollback. The report shows what came after."
+            events.append({"step": steps[-1], "kind": "undone", "text": text})
+    return events
 
 
 def _data(run: RunFolder, recipe: Row) -> list[str]:
@@ -75,7 +84,9 @@ def _names(sources: object) -> list[str]:
 
 
 def _evaluation(run: RunFolder, row: Row) -> Row:
-    figures: Row = {"env": row["env"], **numbers(row)}
+    kinds = {"loss": "log-probability", "kl": "negative KL", "baseline": "accuracy"}  # Of a stage's own score.
+    unit = next((name for key, name in kinds.items() if key in row), "score")
+    figures: Row = {"env": row["env"], "unit": unit, **numbers(row)}
     if "ci_low" in figures and "ci_high" in figures:
         figures["ci_low"], figures["ci_high"] = possible_interval(run, row)
     return figures

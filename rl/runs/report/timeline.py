@@ -1,15 +1,13 @@
 """A few steps of a run's timeline at a time, with what the same steps' metrics say about them."""
 
-import re
 from collections import defaultdict
 
 from rl.runs.analysis import balance
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.callback import Row
-from rl.runs.storage.files import read_lines
+from rl.runs.storage.spans import timeline_rows
 
 WINDOW_STEPS = 8
-_STEP = re.compile(r'\{"step": (\d+)')
 
 
 def window_of(step: int) -> int:
@@ -35,14 +33,8 @@ def windows(run: RunFolder, wanted: set[int]) -> dict[int, Row]:
 
 
 def _spans(run: RunFolder, wanted: set[int]) -> dict[int, list[Row]]:
-    """A long run's log has tens of megabytes, so only the lines of these windows are parsed."""
-
-    def is_wanted(line: str) -> bool:
-        found = _STEP.match(line)
-        return not found or window_of(int(found[1])) in wanted
-
     spans: dict[int, list[Row]] = defaultdict(list)
-    for row in read_lines(run.fetch(run.path / "timeline.jsonl"), is_wanted):
+    for row in timeline_rows(run, lambda step: window_of(step) in wanted):
         spans[window_of(row["step"])] += row["spans"]
     return spans
 

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from rl.core.errors import UserError
 from rl.models.files import ModelFiles
 from rl.runs.folder import RunFolder
@@ -29,7 +31,7 @@ class Speller:
         """`lengths` counts characters. `beyond` names the last tokens, such as EOS, which the text leaves out."""
         text, ids = call["text"], call["sampled_ids"]
         with self._lock:
-            spelled = self._spell(text, ids) if self._tokenizer else None
+            spelled = self._spell(text, ids) if self._decoder else None
         lengths, beyond = spelled or _estimate(text, len(ids), call["finish_reason"] == "stop")
         return {
             "lengths": lengths,
@@ -73,18 +75,26 @@ class Speller:
         return self._decode(ids).strip() != (piece + self._piece(ids[-1])).strip()
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        assert self._decoder
+        return self._decoder(ids)
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def _decoder(self) -> Decode | None:
         run = self._run
         try:
             files = ModelFiles(str(run.fetch(run.model, weights=False))) if run.model.is_dir() else run.base_model()
-            return files.tokenizer()
+            return _decoder_of(files)
         except UserError as error:
             cause = str(error).splitlines()[0]
             self._warn(f"Without the tokenizer, the borders between a reply's tokens are estimated. {cause}")
             return None
+
+
+def _decoder_of(files: ModelFiles) -> Decode:
+    path = files.folder(weights=False) / "tokenizer.json"
+    if path.is_file():  # Importing transformers would keep the first episode waiting for several seconds.
+        return functools.partial(Tokenizer.from_file(str(path)).decode, skip_special_tokens=False)
+    return functools.partial(files.tokenizer().decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def _estimate(text: str, count: int, was_stopped: bool) -> tuple[list[int], list[str]]:

@@ -124,7 +124,7 @@ def texts_in(value: Any) -> Iterator[str]:
     """What a search looks through. `textsIn` in the page's source.js does the same for a file."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from [inner] if key == "text" else texts_in(inner)
+            yield from [inner] if key == "text" and isinstance(inner, str) else texts_in(inner)
     elif isinstance(value, list):
         for inner in value:
             yield from texts_in(inner)

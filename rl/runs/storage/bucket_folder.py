@@ -62,10 +62,10 @@ class BucketRunFolder(RunFolder):
         return sorted(stored.union(super().episode_step_numbers(kind)))  # A working copy may have newer ones.
 
     def episodes_path(self, step: int, kind: str = "episodes") -> Path:
-        for path, number in self._stored_steps().items():
-            if number == step and path.parent.name == kind:
-                self.fetch(path)
-        return super().episodes_path(step, kind)
+        path = super().episodes_path(step, kind)
+        if (name := self._copy.name_of(path)) in self._copy.stored:
+            self._copy.fetch([name])
+        return path
 
     def _stored_steps(self) -> dict[Path, int]:
         """The episode files and evaluated models in the bucket, each with its step."""

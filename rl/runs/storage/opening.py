@@ -47,7 +47,9 @@ def open_runs(name: str) -> list[RunFolder]:
         folder = str(output(Path(name).expanduser()))
         marker = Path(folder, SWEEP)
     if not (marker and marker.is_file()):
-        return [open_run(name)]
+        # A run writes its run.json only once its model has been downloaded.
+        is_starting = not is_url(name) and RunFolder(Path(folder)).is_locked()
+        return [RunFolder(Path(folder)) if is_starting else open_run(name)]
     try:
         names = [run["name"] for setting in json.loads(marker.read_text())["settings"] for run in setting["runs"]]
     except (ValueError, LookupError, TypeError) as error:

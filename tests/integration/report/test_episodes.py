@@ -28,7 +28,7 @@ def run(tmp_path_factory):
     envs = {"a": {"use": "dataset", "graders": {"right": {}, "style": {}}}, "b": {"use": MARKUP[1], "graders": {}}}
     run.write_recipe(run.recipe() | {"envs": envs})
     special = [record("a", "7-0", n, text, 1.0) for n, text in enumerate(('He said "Ünïcode\\n"', "plain", "long"))]
-    special[0]["scores"]["style"] = score_to_json(Score(0.25))
+    special[0]["scores"]["style"] = score_to_json(Score(0.25, parts={"text": 0.5}))
     special[1]["scores"]["style"] = score_to_json(Score(0.0, "it timed out"))
     special[2] |= {"truncated": True}
     run.write_episodes(31, special)
@@ -87,7 +87,13 @@ def test_episodes_are_searched_and_filtered(browser, address):
         assert found("task=7-0&scoreFrom=0.8") == ["31-0-0", "31-0-1", "31-0-2", "7-0-7"]
         assert found("stepTo=2&env=b&order=highest")[:4] == ["2-8-7", "2-24-7", "1-8-7", "1-24-7"]
 
-        found("stepFrom=3&stepTo=8&env=b&scoreFrom=0.7")
+        found("stepFrom=3&stepTo=8&env=b&flag=misspelt")
+        page.type("#scoreFrom", "0.")
+        page.wait_for_url("**scoreFrom=0")  # Someone who types slowly.
+        page.keyboard.type("7")
+        expect(count).to_contain_text("of 24 episodes")
+        page.click("nav >> text=Recipe")
+        page.click("nav >> text=Episodes")
         page.click("text=Next")
         expect(count).to_have_text("21 to 24 of 24 episodes")
         page.locator("#matches tbody tr").last.click()
@@ -153,6 +159,8 @@ def test_a_large_run_is_thinned_to_whole_groups_and_those_with_faults_stay(brows
     run = made_run(tmp_path / "run", 5, 20, words=100)
     sound = [record("a", str(task), 0, f"{hash(str(task))}" * 9, 1.0) for task in range(400)]
     run.write_episodes(6, [*sound, record("a", "last", 0, "", None, error="It broke")])
+    for step in (0, 3, 6):
+        add_evaluation(run, step, {"a": [float(step > 0)] * 50})
     written(run.path, "--max-mb", 0)
     bare = (run.path / "report.html").stat().st_size
     with opened(browser, written(run.path, "--max-mb", 0.1), "view=episodes&flag=grader+error") as page:
@@ -161,4 +169,6 @@ def test_a_large_run_is_thinned_to_whole_groups_and_those_with_faults_stay(brows
         expect(page.locator("#matches")).to_contain_text("holds only some of the episodes")
         go(page, "view=episodes&stepTo=1")
         expect(page.locator(".members button")).to_have_count(8)
+        go(page, "view=tasks")
+        expect(page.locator("#followed .sampled")).to_have_text(["At step 0", "At step 6"])
     assert "--serve" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Reports of what the product itself wrote: a plain run, an agent's, a pipeline's, and those of earlier releases."""
 
+import re
 import shutil
 
 import pytest
@@ -20,6 +21,9 @@ def test_a_plain_run_is_diagnosed_and_shows_each_tokens_figures(project):
     output = train_here("steps=2", "eval.tasks=3")
     finding = "of the episodes of toy were cut off at the length limit."
     assert finding in output and "raise rollout.max_new_tokens." in output and "\nTime: " in output
+    assert [(row["played_episodes"], list(row["tied_share"])) for row in rl.load_run("run").metrics] == [
+        (16, ["toy"])
+    ] * 2
     recorded = next(read_lines(project / "run/token_metrics/step-000002.jsonl.gz"))
     episodes = list(rl.load_run("run").episodes(2))
     (place,) = (at for at, own in enumerate(episodes) if all(own[key] == recorded[key] for key in ("task", "episode")))
@@ -39,6 +43,9 @@ def test_a_plain_run_is_diagnosed_and_shows_each_tokens_figures(project):
         assert [float(value) for value in shown.values()] == pytest.approx(expected, rel=0.01, abs=1e-4)
         go(page, "view=time")
         assert page.locator("#lanes .bar").count() > 8
+
+    (project / "run/timeline.jsonl").write_text('{"step": 1, "evaluating\n')
+    assert re.search("There is no diagnosis.*is damaged.*Model: ", train_here("steps=2", "eval.tasks=3"), re.DOTALL)
 
 
 def test_an_agents_turns_tool_calls_and_sub_agents_are_shown_as_they_happened(tmp_path):
@@ -71,6 +78,7 @@ def test_the_folders_of_a_release_open(name, tmp_path):
             assert page.locator(".chart, .episode, #recipe td").count() and not page.get_by_role("alert").count()
         if name.endswith("pipeline"):
             expect(page.locator(".pipeline td:first-child")).to_have_text(["revise", "imitate", "tune"])
+            expect(page.locator(".pipeline td").last).to_have_text("interrupted")
             expect(page.locator(".run dd:nth-of-type(2)")).to_contain_text(["constitution", "sft", "grpo"])
             expect(chart(page, "Training reward").locator(".legend span")).to_have_text(["revise, toy", "tune, toy"])
             go(page, "view=episodes&run=imitate")  # It has only held-out episodes.

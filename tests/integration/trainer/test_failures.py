@@ -68,11 +68,13 @@ def test_training_shows_a_graders_first_traceback_and_counts_the_rest(project):
 def test_training_fails_if_no_episode_ever_works():
     output = train_here("envs.toy.graders.digits=bugs.py:hopeless", status=1)
     assert "episodes of envs.toy failed" in output and "ZeroDivisionError" in output
+    assert "a grader failed on 100% of the episodes." in output and "Time: " not in output
 
 
 def test_a_run_goes_on_while_another_grader_works():
     output = train_here("envs.toy.graders.audit={use: 'bugs.py:hopeless', weight: 0}")
     assert "Failures in 64 training episodes: 64 broke a grader." in output
+    assert "a grader failed on 100% of the episodes. The grader audit of toy failed on" in output
 
 
 @pytest.mark.parametrize("command", ["train", "eval"])

@@ -73,3 +73,8 @@ def test_a_sweeps_interval_over_two_seeds_keeps_to_the_range():
     assert ends("toy", (0.2, 0.1, 0.3), (0.8, 0.7, 0.9)) == (0, 1)
     assert ends("signed", (0.2, -0.1, 0.5), (0.8, 0.7, 0.9)) == unbounded
     assert ends("training loss", (0.2, None, None), (0.8, None, None)) == (0, unbounded[1])
+
+
+def test_an_interval_holds_an_estimate_that_lies_beyond_the_range():
+    low, high = student_interval([0.02, 0.03, 0.04], highest=0.0)
+    assert low < high == pytest.approx(0.03)

@@ -8,12 +8,16 @@ import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
+from rl.config.stored import with_defaults
+from rl.runs.folder import RunFolder
 from rl.runs.report import single_file
+from rl.runs.report.contents import Contents
 from rl.runs.report.index import skim_groups
+from rl.runs.report.recipes import settings
 from rl.runs.report.tokens import Speller
 from rl.runs.report.transcript import turns_of
 from tests.support import models
-from tests.support.pages import made_run, record
+from tests.support.pages import STORED, made_run, record
 
 
 def speller(tmp_path, model):
@@ -68,6 +72,22 @@ def test_skimming_drops_the_bulk_but_no_text_and_passes_over_other_rows(tmp_path
     run.write_episodes(1, [{"of": "a plugin"}, record("a", "x", 0, text, 1.0)])
     ((line, (skimmed,)),) = skim_groups(run.episodes_path(1))
     assert (line, skimmed["calls"][0]["text"], skimmed["calls"][0]["logprobs"]) == (1, text, [])
+
+
+def test_a_section_that_was_switched_on_is_shown_although_its_keys_are_defaults():
+    recipe = with_defaults(RunFolder(STORED).recipe())
+    recipe["algorithm"]["refill"] = {"grader": None, "max_batches": 20}
+    shown = {setting["key"] for setting in settings(recipe) if not setting["isDefault"]}
+    assert {"algorithm.refill.max_batches", "learner.lr"} <= shown and not {"algorithm.critic", "eval.every"} & shown
+
+
+def test_a_pipelines_stage_without_steps_is_only_in_its_table(tmp_path):
+    pipeline = RunFolder(tmp_path)
+    pipeline.update_info(stages=["train", "select"])
+    (tmp_path / "stages").mkdir()
+    made_run(tmp_path / "stages/train", 1, 0)
+    made_run(tmp_path / "stages/select", 0, 0).rewind(-1)
+    assert list(Contents([pipeline], pytest.fail).runs) == ["train"]
 
 
 def test_a_step_for_which_a_file_has_no_room_is_not_read(tmp_path):

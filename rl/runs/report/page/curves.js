@@ -29,9 +29,10 @@ function matching(pattern) {
   };
 }
 
-function heldOut(run) {
+// `has` chooses among the lines of evals.jsonl.
+function heldOut(run, has = () => true) {
   const tokensAt = (step) => run.curves.tokens[run.curves.step.indexOf(step)] ?? 0;
-  return [...Map.groupBy(run.evals, (line) => line.env)].map(([name, rows]) => {
+  return [...Map.groupBy(run.evals.filter(has), (line) => line.env)].map(([name, rows]) => {
     const column = (key) => rows.map((line) => line[key] ?? null);
     const steps = column("step");
     const xs = AXES[axisName()].of({ step: steps, seconds: column("elapsed_s"), tokens: steps.map(tokensAt) });
@@ -39,8 +40,10 @@ function heldOut(run) {
   });
 }
 
+const inNats = (line) => ["log-probability", "negative KL"].includes(line.unit);
 const LEARNING = {
-  "Held-out score, with its 95% interval": heldOut,
+  "Held-out score, with its 95% interval": (run) => heldOut(run, (line) => !inNats(line)),
+  "Held-out log-probability or negative KL, nats a token": (run) => heldOut(run, inNats),
   "Training reward": matching(/^envs\/([^/]*)\/reward$/),
 };
 const SECTIONS = {
@@ -56,7 +59,8 @@ const SECTIONS = {
     "Share cut off": matching(/^envs\/([^/]*)\/truncated$/),
     "Tool calls in an episode": matching(/^envs\/([^/]*)\/mean_tool_(calls|errors)$/),
     "Entropy, nats": named({ sampled: "sampled_entropy", trained: "entropy" }),
-    "Groups tied or dropped": named({ tied: "tied_groups", dropped: "dropped_groups" }),
+    "Share of groups tied": matching(/^tied_share\/(.*)$/),
+    "Number of groups tied or dropped": named({ tied: "tied_groups", dropped: "dropped_groups" }),
     "Faulty episodes": named({ "left out": "failed_episodes", "broke a grader": "reply_faults" }),
   },
   "Is the update healthy?": {
@@ -85,7 +89,7 @@ function linesOf(pick) {
     const kind = names.indexOf(line.name);
     return {
       ...line,
-      name: [areSeveral && line.run.name, line.name].filter(Boolean).join(", "),
+      name: [...new Set([areSeveral && line.run.name, line.name])].filter(Boolean).join(", "),
       shade: colour(areSeveral ? data.runs.indexOf(line.run) : kind),
       dash: DASHES[(areSeveral ? kind : Math.floor(kind / COLOURS.length)) % DASHES.length],
     };
@@ -96,12 +100,12 @@ function chartView() {
   const axis = AXES[axisName()];
   const ends = data.runs.flatMap((run) => [axis.of(run.curves).at(-1), ...heldOut(run).map((line) => line.xs.at(-1))]);
   const end = Math.max(0, ...ends.filter(Number.isFinite)) || 1;
-  const zoom = [numberIn("from", 0), numberIn("to", end)];
+  const zoom = [numberIn("from", 0), numberIn("to", end)].sort((a, b) => a - b);
   const round = (x, towards) => (axis.ticks ? towards(x) : Number(x.toFixed(3)));
   return {
     axis,
     zoom: zoom[0] < zoom[1] ? zoom : [0, end],
-    onZoom: (from, to) => update({ from: round(from, Math.floor), to: round(to, Math.ceil) }),
+    onZoom: (from, to) => update({ from: round(from, Math.floor), to: round(to, Math.ceil) }, true),
     onStep(line, at) {
       const step = line.steps[at];
       location.hash = addressOfView({ view: "episodes", run: line.run.name, split: line.split, stepFrom: step, stepTo: step });

@@ -46,6 +46,7 @@ function matchCount(search) {
   const first = pageNumber() * PAGE;
   const shown = onPage(search.matches).length;
   const steps = search.isDone ? "" : ` in the newest ${count(search.stepsRead)} of ${count(search.steps.length)} steps`;
+  if (!source.steps(search.run, search.split).length) return "No episodes of this kind are stored";
   if (!shown) return search.total ? `This page is past the ${count(search.total)} episodes${steps}` : `No episode matches${steps}`;
   return `${count(first + 1)} to ${count(first + shown)} of ${counted(search.total, "episode")}${steps}`;
 }
@@ -83,14 +84,15 @@ function episodesView() {
   function listing(isReading) {
     const run = chosenRun();
     const hasMore = search.matches.length > (pageNumber() + 1) * PAGE;
-    const hasNewSteps = source.steps(run, search.split).at(-1) !== newestStep;
+    const latest = source.steps(run, search.split).at(-1);
     const again = (change) => () => refresh(change());
     return [
+      latest !== newestStep && controls(tag("span", { class: "warn" }, `The run has gone on to step ${count(latest)}.`),
+        button("newer", "Show newer steps", again(() => (searchKey = null)))),
       matchTable(search, chosenKey(), detail),
       pager(pageNumber(), hasMore,
         tag("span", { id: "count", class: "faint", role: "status" }, matchCount(search), isReading && ", reading on"),
-        !search.isDone && !isReading && button("read-all", "Count all", again(() => (readsAll = true))),
-        hasNewSteps && button("newer", "Show newer steps", again(() => (searchKey = null)))),
+        !search.isDone && !isReading && button("read-all", "Count all", again(() => (readsAll = true)))),
       search.total > HELD && remark(`The first ${count(HELD)} can be listed. Narrow the filters for the others.`),
       run.isThinned && tag("p", { class: "warn" }, "This file holds only some of the episodes. rl report --serve reads them all."),
     ];
@@ -117,7 +119,7 @@ function episodesView() {
   async function showGroup() {
     const [run, split, key] = [search.run, search.split, chosenKey()];
     detail.hidden = !key;
-    await region(detail, [run.name, split, key, state.shade, state.together], async () => {
+    await region(detail, [run.name, run.rewinds, split, key, state.shade, state.together], async () => {
       if (!key) return null;
       const [step, line, place] = key.split("-").map(Number);
       const group = await source.group(run, split, step, line);
@@ -129,9 +131,9 @@ function episodesView() {
   function refresh() {
     const run = chosenRun();
     const hasEpisodes = ["train", "eval"].map((split) => source.steps(run, split).length > 0);
-    region(filters, [run.name, hasEpisodes], () => episodeFilters(run));
-    // New steps do not begin a new search, which would move the list under the reader.
-    const key = JSON.stringify([run.name, hasEpisodes, FILTERS.map((name) => state[name])]);
+    region(filters, [run.name, hasEpisodes, run.graders], () => episodeFilters(run));
+    // New steps do not begin a new search, which would move the list under the reader. Undone ones do.
+    const key = JSON.stringify([run.name, run.rewinds, hasEpisodes, FILTERS.map((name) => state[name])]);
     if (key !== searchKey) {
       [search, searchKey, readsAll] = [new Search(run), key, false];
       newestStep = source.steps(run, search.split).at(-1);

@@ -12,14 +12,21 @@ const VIEWS = {
 };
 
 let shownView = {};
+const leftAt = {}; // Each view's last state, to which its tab returns.
+
+function tabState(view) {
+  const own = leftAt[view]?.run === state.run ? Object.entries(leftAt[view] ?? {}) : [];
+  return { ...Object.fromEntries(own.filter(([name]) => !KEPT.includes(name))), view };
+}
 
 function render() {
   if (!data) return;
   const name = Object.hasOwn(VIEWS, state.view) && data.runs.length ? state.view : "overview";
   const names = data.runs.map((run) => run.name);
   document.title = `${(data.pipelines.length ? data.pipelines.map((own) => own.name) : names).join(", ")} \u00b7 Inflight`;
+  leftAt[name] = state;
   show(find("nav"), Object.entries(VIEWS).map(([view, [title]]) =>
-    fill(linkTo({ view }, title), { id: `view-${view}`, "aria-current": view === name && "page" }, [])));
+    fill(linkTo(tabState(view), title), { id: `view-${view}`, "aria-current": view === name && "page" }, [])));
   hideTip();
   const key = JSON.stringify([name, names]);
   if (shownView.key !== key) {
@@ -36,13 +43,12 @@ function render() {
 }
 
 async function follow() {
+  const wasDown = Boolean(find("#freshness [role=alert]"));
   try {
     const latest = (!data || !document.hidden) && (await ask("summary", { unless: data?.version ?? "" }));
-    if (latest) {
-      data = latest;
-      render();
-    }
-    show(find("#freshness"), `Live. Last change seen ${data.written}`);
+    if (latest) data = latest;
+    if (latest || wasDown) render(); // A part that failed tries again.
+    show(find("#freshness"), `Following the run. Last change seen ${data.written}`);
   } catch (error) {
     if (!(error instanceof SourceError)) reportError(error);
     show(find("#freshness"), tag("span", { class: "bad", role: "alert" }, error.message));

@@ -10,7 +10,8 @@ const fromTo = (first, last, isOne) => (isOne ? number(last) : `${number(first)}
 
 function results(run) {
   const heldOut = [...Map.groupBy(run.evals, (line) => line.env)].map(([env, lines]) =>
-    headline(`Held-out ${env}`, fromTo(lines[0].score, lines.at(-1).score, lines.length === 1), interval(lines.at(-1))));
+    headline(`Held-out ${env}${lines[0].unit === "score" ? "" : `, ${lines[0].unit}`}`,
+      fromTo(lines[0].score, lines.at(-1).score, lines.length === 1), interval(lines.at(-1))));
   const [name, key] = run.curves.values.reward ? ["Training reward", "reward"] : ["Loss", "loss"];
   const values = (run.curves.values[key] ?? []).filter((value) => value !== null);
   const width = Math.max(1, Math.min(10, Math.floor(values.length / 4))); // One step's figure is mostly noise.
@@ -26,7 +27,8 @@ function attention(run) {
   const problems = run.findings.filter((finding) => finding.kind !== "time");
   const item = (tone, finding, action) => tag("li", { class: `finding ${tone}`, "data-kind": finding.kind },
     tag("span", {}, finding.text), " ", faint(prose(finding.remedy)), " ", linkTo({ run: run.name, ...finding.look }, action));
-  const incidents = Object.entries(run.incidents).map(([kind, times]) => `${count(times)} ${kind.replace("_", " ")}`);
+  const nameOf = (kind) => (kind === "failure" ? "new kind of failure" : kind.replace("_", " "));
+  const incidents = Object.entries(run.incidents).map(([kind, times]) => `${nameOf(kind)} (${count(times)})`);
   const notices = [
     run.error && tag("li", { class: "finding grave" }, tag("pre", { class: "bad" }, run.error)),
     run.status === "interrupted" && tag("li", { class: "finding grave" }, "The run was killed. Repeat its command to resume."),
@@ -79,8 +81,7 @@ function events() {
   return rows.length > 0 && card({ id: "events" },
     tag("h3", {}, "Events"),
     table(["Step", "Event", "What happened"], rows),
-    remark("Where a step was undone and trained again, the curves show the second time.",
-      unlisted > 0 && ` ${count(unlisted)} earlier events are only in events.jsonl.`));
+    unlisted > 0 && remark(`${count(unlisted)} earlier events are only in events.jsonl.`));
 }
 
 function overviewView() {

@@ -118,13 +118,13 @@ function extremes(lines, [from, to]) {
   for (const line of lines) {
     line.values.forEach((value, at) => {
       if (value === null || line.xs[at] < from || line.xs[at] > to) return;
-      if (!lowest || value < lowest.value) lowest = { value, step: line.steps[at] };
-      if (!highest || value > highest.value) highest = { value, step: line.steps[at] };
+      if (!lowest || value < lowest.value) lowest = { value, line, at };
+      if (!highest || value > highest.value) highest = { value, line, at };
     });
   }
   if (!highest) return "No value in this range";
   if (lowest.value === highest.value) return `Always ${number(highest.value)}`;
-  const text = ({ value, step }) => `${number(value)} at step ${count(step)}`;
+  const text = ({ value, line, at }) => `${number(value)} at step ${count(line.steps[at])}${lines.length > 1 ? ` (${line.name})` : ""}`;
   return `Lowest ${text(lowest)}, highest ${text(highest)}`;
 }
 
@@ -163,7 +163,7 @@ function lineChart(title, lines, height, view) {
   const holder = tag("div", { class: "plot", role: "img", "aria-label": title });
   const plot = addPlot(holder, {
     height,
-    padding: [8, 14, 0, 0],
+    padding: [8, 22, 0, 0],
     scales: { x: { time: false, range: () => view.zoom }, y: { range: valueRange } },
     axes: [axisOf(view.axis.format, { size: 22, space: 64, ...view.axis.ticks }), axisOf((y) => number(y, 4), { size: 54, space: 26 })],
     series: [{}, ...layers.flat().map(([options]) => ({ ...options }))],

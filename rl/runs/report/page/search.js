@@ -24,6 +24,9 @@ class Search {
   constructor(run) {
     this.run = run;
     this.filters = Object.fromEntries(FILTERS.map((name) => [name, state[name]]));
+    // What the menus do not offer comes from a mistyped address, and they show "any" for it.
+    if (!data.flags.includes(state.flag)) this.filters.flag = undefined;
+    if (!data.endings.includes(state.ending)) this.filters.ending = undefined;
     this.split = chosenSplit(run);
     this.steps = source.steps(run, this.split).filter(within("stepFrom", "stepTo")).toReversed();
     this.order = Object.hasOwn(ORDERS, state.order) ? ORDERS[state.order] : null;

@@ -30,7 +30,7 @@ async function blob(index, otherwise) {
 function* textsIn(value) {
   if (value === null || typeof value !== "object") return;
   for (const [key, inner] of Object.entries(value)) {
-    if (key === "text") yield inner;
+    if (key === "text" && typeof inner === "string") yield inner;
     else if (key !== "tokens") yield* textsIn(inner);
   }
 }

@@ -16,9 +16,9 @@ function addressOf(values) {
   return `#${new URLSearchParams(given)}`;
 }
 
-// Within a view, so the back button passes over it. A value of null removes its key.
-function update(changes) {
-  history.replaceState(null, "", addressOf({ ...state, ...changes }));
+// A value of null removes its key. The back button passes over the change, unless it `isStep`.
+function update(changes, isStep = false) {
+  history[isStep ? "pushState" : "replaceState"](null, "", addressOf({ ...state, ...changes }));
   readState();
   render();
 }
@@ -45,7 +45,10 @@ function input(name, attributes, resets = {}) {
   let timer;
   function oninput({ target }) {
     clearTimeout(timer);
-    timer = setTimeout(() => target.isConnected && update({ ...resets, [name]: target.value }), TYPING_MS);
+    timer = setTimeout(() => {
+      target.shown = target.value; // Writing "0" back over "0." would turn the 0.5 that is being typed into 50.
+      if (target.isConnected) update({ ...resets, [name]: target.value });
+    }, TYPING_MS);
   }
   return tag("input", { id: name, "data-state": true, oninput, ...attributes });
 }

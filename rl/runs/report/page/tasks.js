@@ -42,17 +42,29 @@ function taskList(tasks, chosen, steps, before, after, detail) {
   ];
 }
 
+// Evaluations use the same seeds, so samples correspond. This is the one whose reward moved furthest, the way the mean did.
+function tellingSample([before, after]) {
+  if (!after) return 0;
+  const gains = after.episodes.map((episode, at) => episode.reward - (before.episodes[at]?.reward ?? episode.reward));
+  const isLoss = gains.reduce((a, b) => a + b) < 0;
+  return gains.indexOf(isLoss ? Math.min(...gains) : Math.max(...gains));
+}
+
 async function taskPane(run, task, steps, before, after) {
   const shown = [...new Set([before, after])].filter((step) => task.at[step]);
-  const groups = await Promise.all(shown.map((step) => source.group(run, "eval", step, task.at[step][1])));
+  const outcomes = await Promise.allSettled(shown.map((step) => source.group(run, "eval", step, task.at[step][1])));
+  const groups = outcomes.map((outcome) => outcome.value).filter(Boolean);
   const choices = steps.filter((step) => task.at[step]).map((step) =>
     tag("button", { id: `evaluation-${step}`, "aria-pressed": String(shown.includes(step)), onclick: () => update({ after: step }) },
       tag("b", {}, number(scoreAt(task, step))), faint(`step ${count(step)}`)));
   const shade = shading(groups);
-  const sides = groups.map((group, at) => {
-    const samples = { view: "episodes", split: "eval", stepFrom: shown[at], stepTo: shown[at], episode: `${shown[at]}-${group.line}-0` };
-    const more = group.episodes.length > 1 && [", the first of ", linkTo(samples, `${group.episodes.length} samples`)];
-    return tag("div", {}, tag("h3", {}, `Step ${count(shown[at])}`, more), episodeCard(group, 0, shade, "eval"));
+  const sides = outcomes.map(({ value: group, reason }, at) => {
+    const step = shown[at];
+    if (!group) return tag("div", {}, tag("h3", {}, `Step ${count(step)}`), remark(reason.message));
+    const place = Math.min(tellingSample(groups), group.episodes.length - 1);
+    const samples = { view: "episodes", split: "eval", stepFrom: step, stepTo: step, episode: keyOf({ step, group, place }) };
+    const more = group.episodes.length > 1 && [`, sample ${place + 1} of `, linkTo(samples, String(group.episodes.length))];
+    return tag("div", {}, tag("h3", {}, `Step ${count(step)}`, more), episodeCard(group, place, shade, "eval"));
   });
   return [
     tag("h3", {}, `${task.env}, task ${task.task}`),
@@ -97,7 +109,7 @@ function tasksView() {
     const tasks = wanted.flatMap((name) => byChange.get(name) ?? []);
     const chosen = own.find((task) => task.task === state.task) ?? onPage(tasks)[0];
     detail.hidden = !chosen;
-    region(detail, [run.name, env, chosen?.task, steps, before, after, state.shade], () => chosen && taskPane(run, chosen, steps, before, after));
+    region(detail, [run.name, run.rewinds, env, chosen?.task, steps, before, after, state.shade], () => chosen && taskPane(run, chosen, steps, before, after));
     return own.length ? taskList(tasks, chosen, steps, before, after, detail) : remark("This run has no held-out episodes.");
   }
 
@@ -105,7 +117,7 @@ function tasksView() {
     nodes: [filters, tally, tag("div", { class: "panes" }, list, detail)],
     refresh() {
       const run = chosenRun();
-      region(list, [state, run.name, run.evals.length], (isCurrent) => draw(run, isCurrent));
+      region(list, [state, run.name, run.rewinds, run.evals.length], (isCurrent) => draw(run, isCurrent));
     },
   };
 }

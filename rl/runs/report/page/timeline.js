@@ -53,7 +53,7 @@ function lanes(spans) {
     const { left, width } = plot.select;
     const at = (x) => plot.posToVal(x, "x").toFixed(3);
     plot.setSelect({ width: 0, height: 0 }, false);
-    if (width >= DRAG_PX) update({ began: at(left), ended: at(left + width) });
+    if (width >= DRAG_PX) update({ began: at(left), ended: at(left + width) }, true);
   }
 
   const holder = tag("div", { class: "plot", id: "lanes", role: "img", "aria-label": "Timeline" });

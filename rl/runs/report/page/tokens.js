@@ -93,7 +93,7 @@ function byFigure(figure, replies) {
     return pieces.length ? tag("span", { onmousemove, onmouseleave: hideTip }, spans) : reply.text;
   }
 
-  const ends = figure.isSigned ? [-full, full] : [full];
+  const ends = [figure.isSigned ? -full : full / 10, full];
   const scale = ends.map((value) => tag("span", {}, dot(shadeOf(value)), figure.isSigned ? signed(value) : number(value)));
   return { shaded, legend: largest > 0 && scale };
 }
