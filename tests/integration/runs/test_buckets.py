@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import ExitStack, closing
 
+import httpx
 import pytest
 
 import rl
@@ -19,6 +20,7 @@ from rl.runs.storage import bucket_lease, bucket_mirror
 from rl.runs.storage.bucket_lease import LeaseLost
 from rl.runs.storage.opening import open_run, run_to_write, working_folder
 from tests.support import helpers, s3
+from tests.support.pages import served
 from tests.support.runs import (
     BIN,
     Started,
@@ -324,7 +326,14 @@ def test_training_outlasts_an_outage_and_every_command_reads_the_result(url, rel
     assert_accounted(downloaded(url, project / "copy"), 4)
     assert not [event for event in rl.load_run(url).events if event["kind"] == "restart"]
 
+    shutil.rmtree(project / "cache")
     relay.requests.clear()
+    with served(url) as address:
+        (summary,) = httpx.get(f"{address}summary", timeout=60).json()["runs"]
+        assert summary["episodeSteps"]["train"] == [1, 2, 3, 4]
+        query = {"run": summary["name"], "split": "train", "step": 2, "line": 0}
+        assert len(httpx.get(f"{address}group", params=query, timeout=60).json()["told"]) == 8
+    assert {path.name for path in (project / "cache").rglob("episodes/*")} == {"step-000002.jsonl.gz"}
     assert main(["report", url]) == 0 and (project / "report.html").exists()
     assert not [r for r in relay.requests if "/checkpoints/" in r or r.endswith(".safetensors")]
     assert main(["select", url]) == 0 and (project / "selected/model.safetensors").exists()
