@@ -221,7 +221,8 @@ def test_a_second_run_is_refused_and_one_that_was_taken_over_writes_no_more(url,
         with pytest.raises(UserError, match=rf"another run \(process {os.getpid()} "), writing(url, warn=print):
             pass
         run._copy._lease.stop_renewing()  # As if its machine had been paused.
-        write_object(Url.parse(url) / ".lease", json.dumps({"token": "newer"}).encode())
+        # Padded like a real one, or a reader that had asked for the old size would get a mixture of the two.
+        write_object(Url.parse(url) / ".lease", json.dumps({"token": "newer"}).ljust(bucket_lease._BYTES).encode())
         save(run, 2)
     assert steps(open_run(url)) == [1] and b"newer" in read_object(Url.parse(url) / ".lease")
 

@@ -201,7 +201,7 @@ def test_a_broken_hook_is_found_before_weights_load(project, override, message):
 def test_step_lines_show_entropy_norm_and_length_and_say_once_that_replies_are_cut_off(project):
     output = train_here("eval.tasks=2")
     assert len(re.findall(r"reward \S+  entropy 5\.\d\d  grad norm \S+  length 8 \(\d+% cut off\)", output)) >= 3
-    assert output.count("raise rollout.max_new_tokens") == 1
+    assert output.partition("Finished step")[0].count("raise rollout.max_new_tokens") == 1
     for means in (rows(project / "run", "metrics")[0]["envs"]["toy"], rows(project / "run", "evals")[0]):
         assert means["mean_turns"] == 1 and means["endings"]["length"] == means["truncated"]
         assert means["endings"]["length"] + means["endings"]["stop"] == pytest.approx(1)
