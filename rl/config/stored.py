@@ -26,10 +26,11 @@ def with_keys_of(stored: dict[str, Any], other: dict[str, Any]) -> dict[str, Any
     """A stored recipe, made fit to compare with another that a later release may have written."""
     filled = with_defaults(stored)
     # A stage is stored with all its method's options, so one that it lacks is newer. Those are off by default.
+    stages = {}
     for name, stage in filled.get("stages", {}).items():
         options = other.get("stages", {}).get(name, {})
-        filled["stages"] = filled["stages"] | {name: {key: off for key, off in options.items() if not off} | stage}
-    return filled
+        stages[name] = {key: value for key, value in options.items() if not value} | stage
+    return filled | {"stages": stages} if stages else filled
 
 
 def _section_of(annotation: Any, stored: dict[str, Any]) -> type[BaseModel] | None:

@@ -34,6 +34,8 @@ from rl.runs.storage.inputs import find_input
 FORMAT = 1
 SWEEP = "sweep.json"
 """Marks a folder that holds a sweep's runs, and is no run itself."""
+SPLITS = {"train": "episodes", "eval": "eval_episodes"}
+"""The folder that holds each split's episodes."""
 _LOGS = ("metrics", "evals", "ledger", "timeline")
 _EPISODES = ("episodes", "eval_episodes", "token_metrics")
 _RESERVE_BYTES = 1 << 16

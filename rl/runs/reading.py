@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rl.core.errors import UserError
-from rl.runs.folder import RunFolder
+from rl.runs.folder import SPLITS, RunFolder
 from rl.runs.storage.episodes import read_episodes
 from rl.runs.storage.opening import open_run
-
-_EPISODE_FOLDERS = {"train": "episodes", "eval": "eval_episodes"}
 
 
 @dataclass(frozen=True)
@@ -69,11 +67,11 @@ class Run:
 
     def episodes(self, step: int | None = None, split: Literal["train", "eval"] = "train") -> Iterator[dict[str, Any]]:
         """Each stored episode with its `step`, one at a time. Of a pipeline, each also has its `stage`."""
-        if split not in _EPISODE_FOLDERS:
+        if split not in SPLITS:
             raise UserError(f'split is {split!r}.\nUse "train" or "eval".')
         for name, stage in self.stages.items():
             yield from ({"stage": name, **episode} for episode in stage.episodes(step, split))
-        folder, kind = self._folder(), _EPISODE_FOLDERS[split]
+        folder, kind = self._folder(), SPLITS[split]
         paths = folder.episode_steps(kind) if step is None else {step: folder.episodes_path(step, kind)}
         for number, path in sorted(paths.items()):
             yield from ({"step": number, **episode} for episode in read_episodes(path))

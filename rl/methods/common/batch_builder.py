@@ -190,6 +190,10 @@ class BatchBuilder:
             await self._learner.derive_fields(sequences, derives, objective.temperature, field == "reference_logprobs")
 
 
+def is_tied(group: list[RewardedRollout]) -> bool:
+    return len({episode.reward for episode in group}) == 1
+
+
 def _metrics(groups: list[list[RewardedRollout]]) -> dict[str, Any]:
     episodes = [episode for group in groups for episode in group]
     graded = [episode.rollout for episode in episodes]
@@ -215,7 +219,7 @@ def _metrics(groups: list[list[RewardedRollout]]) -> dict[str, Any]:
         "sampled_entropy": surprise / tokens if tokens else None,
         "inflight_episodes": sum(len(rollout.versions) > 1 for rollout in graded),
         "truncated": fmean(rollout.truncated for rollout in graded),
-        "tied_groups": sum(len({episode.reward for episode in group}) == 1 for group in groups),
+        "tied_groups": sum(map(is_tied, groups)),
         "reply_faults": sum(any(score.error for score in rollout.scores.values()) for rollout in graded),
         "envs": envs,
     }

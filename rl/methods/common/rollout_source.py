@@ -10,7 +10,7 @@ from typing import Any
 from rl.core.concurrency import in_thread
 from rl.core.groups import RolloutGroup, RolloutSummary
 from rl.core.types import Draw
-from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout
+from rl.methods.common.batch_builder import BatchBuilder, RewardedRollout, is_tied
 from rl.orchestrator.dispatcher import DispatchConfig, Dispatcher, RolloutBatch
 from rl.orchestrator.learner_pool import LearnerPool
 from rl.rollout.grading.failures import failure_counts
@@ -138,7 +138,7 @@ def _tied_shares(sampled: RolloutBatch, trained: list[list[RewardedRollout]]) ->
     """By environment. Those that `algorithm.refill` replaced count too: no other dropped group has a reward."""
     ties: dict[str, list[bool]] = defaultdict(list)
     for group in trained:
-        ties[group[0].draw.env].append(len({episode.reward for episode in group}) == 1)
+        ties[group[0].draw.env].append(is_tied(group))
     for dropped in sampled.dropped:
         if dropped.graded:
             ties[dropped.draw.env].append(True)

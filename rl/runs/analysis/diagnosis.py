@@ -1,6 +1,6 @@
 """What a run's own figures say needs attention, and which key to change."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -45,9 +45,10 @@ def diagnose(run: RunFolder, metrics: list[Row]) -> list[Finding]:
     recipe = run.recipe()
     # Newest first. A limit or a tie that the run has outgrown needs no change, but a failure was trained on.
     stretches = [_Stretch(metrics[max(0, end - _STRETCH) : end]) for end in range(len(metrics), 0, -_STRETCH)]
-    ties = _tied_shares(stretches[0], recipe) if _learns_from_differences(recipe, run.info()) else {}
+    ties = _tied_shares(stretches[0], recipe) if _learns_from_differences(run, recipe) else {}
     return [
         *_failures(stretches, recipe, run.rows("events")),
+        *_tools(stretches[0]),
         *_tied_groups(stretches[0], ties, recipe),
         *_entropy(metrics, are_most_tied=bool(ties) and fmean(ties.values()) > 0.5),
         *_cut_off(stretches[0], recipe),
@@ -89,33 +90,38 @@ class _Stretch:
 
 
 def _failures(stretches: list[_Stretch], recipe: Row, events: list[Row]) -> Iterator[Finding]:
-    def latest(share_of: Callable[[_Stretch], float], threshold: float) -> list[tuple[_Stretch, float]]:
-        shares = ((stretch, min(1.0, share_of(stretch))) for stretch in stretches)
-        return [(stretch, share) for stretch, share in shares if share >= threshold][:1]
-
-    def of_episodes(*keys: str) -> Callable[[_Stretch], float]:
-        return lambda stretch: max(map(stretch.total, keys)) / max(1, played_episodes(stretch.rows, recipe))
-
-    def of_tool_calls(stretch: _Stretch) -> float:
-        return stretch.total("tool_errors") / max(1, stretch.total("tool_calls"))
-
     # Lines from before `grader_errors` have only `reply_faults`.
     grader_key = "grader_errors" if "grader_errors" in stretches[0].rows[-1] else "reply_faults"
-    for stretch, share in latest(of_episodes(grader_key), _FAILING):
+    if found := _latest_failing(stretches, grader_key, recipe):
+        stretch, share = found
         text = f"{stretch.where}, a grader failed on {share:.0%} of the episodes."
         remedy = "Try the grader on those episodes with `rl grade`. If it runs out of time, raise its timeout_s."
         example = _example(events, "The grader", stretch)
         yield Finding("grader", text + example, remedy, stretch.episodes | {"flag": "grader error"})
-    for stretch, share in latest(of_episodes("env_errors"), _FAILING):
+    if found := _latest_failing(stretches, "env_errors", recipe):
+        stretch, share = found
         text = f"{stretch.where}, the environment failed in {share:.0%} of the episodes."
         remedy = "To stop at the first failure, add strict=true."
         example = _example(events, "The environment", stretch)
         yield Finding("environment", text + example, remedy, stretch.episodes | {"flag": "environment error"})
-    # A model that has since learnt to write its calls needs no help.
-    if (share := of_tool_calls(stretches[0])) > _TOOLS_FAILING:
-        text = f"{stretches[0].where}, {share:.0%} of the tool calls failed."
+
+
+def _latest_failing(stretches: list[_Stretch], key: str, recipe: Row) -> tuple[_Stretch, float] | None:
+    """The newest stretch in which too many episodes are counted under this key, with their share."""
+    for stretch in stretches:
+        share = min(1.0, stretch.total(key) / max(1, played_episodes(stretch.rows, recipe)))
+        if share >= _FAILING:
+            return stretch, share
+    return None
+
+
+def _tools(recent: _Stretch) -> Iterator[Finding]:
+    """Only lately, since a model that has learnt to write its calls needs no help."""
+    share = recent.total("tool_errors") / max(1, recent.total("tool_calls"))
+    if share > _TOOLS_FAILING:
+        text = f"{recent.where}, {share:.0%} of the tool calls failed."
         remedy = "Read the tools' results: either a tool is broken, or the model cannot yet write a call."
-        yield Finding("tools", text, remedy, stretches[0].episodes | {"text": "Error:"})
+        yield Finding("tools", text, remedy, recent.episodes | {"text": "Error:"})
 
 
 def _example(events: list[Row], whose: str, stretch: _Stretch) -> str:
@@ -125,10 +131,10 @@ def _example(events: list[Row], whose: str, stretch: _Stretch) -> str:
     return f" {own[-1]}." if own else ""
 
 
-def _learns_from_differences(recipe: Row, info: Row) -> bool:
+def _learns_from_differences(run: RunFolder, recipe: Row) -> bool:
     """A critic's advantages, like a teacher's, need no difference within the group."""
     algorithm = recipe.get("algorithm", {})
-    is_rl = all(stage["use"] == "rl" for stage in recipe.get("stages", {}).values()) and "command" not in info
+    is_rl = run.stage_use() == "rl" and "command" not in run.info()
     return is_rl and not algorithm.get("critic") and algorithm.get("group_size", 1) > 1
 
 

@@ -26,12 +26,12 @@ def account_for_time(run: RunFolder, metrics: list[Row]) -> tuple[str, str]:
     if evaluating >= 0.005:
         text += f" Evaluations ran during {evaluating:.0%} of it."
     steady = metrics[1:][-_STEADY:] or metrics  # The first step waits for the start-up.
-    grading = _grading_share(run, steady)
-    if grading > 0.5 and shares[_WAITING] > _MUCH:  # It slows evaluations down too.
+    grading = _grading_share(run, steady) if shares[_WAITING] > _MUCH else 0.0
+    if grading > 0.5:  # It slows evaluations down too.
         return text, f"Grading takes {grading:.0%} of a group's time: raise grading.processes or grading.workers."
     if evaluating > _MUCH:
         return text, "To evaluate less, raise eval.every or lower eval.tasks."
-    return text, _remedy(shares, steady, run.info())
+    return text, _remedy(shares, steady, run)
 
 
 def _shares(metrics: list[Row], whole_s: float) -> dict[str, float]:
@@ -57,16 +57,16 @@ def _grading_share(run: RunFolder, rows: list[Row]) -> float:
     return grading_s / (grading_s + _seconds(timeline, "sampling")) if grading_s else 0.0
 
 
-def _remedy(shares: dict[str, float], rows: list[Row], info: Row) -> str:
+def _remedy(shares: dict[str, float], rows: list[Row], run: RunFolder) -> str:
     if shares[_BETWEEN] > _MUCH:
         return "Between steps, a run saves, evaluates or restarts. To pause less, raise checkpoint.every or eval.every."
     if shares[_WRITING] > _MUCH:
         return "To write less, set episodes.format=compact or episodes.max_groups. To send less, use learner.lora."
     if not all("held_s" in row for row in rows):  # It trains on rows, and has no engine to wait for.
         return "To train faster, add learner.ranks." if shares[_TRAINING] > _MUCH else ""
-    if "rows" in info or "sft" in info.get("gives", ()):  # It only samples data.
+    if not run.holds_policy():  # It only samples data.
         return "To sample faster, add rollout.engines." if shares[_WAITING] > _MUCH else ""
-    is_shared = balance.shares_processors(info)
+    is_shared = balance.shares_processors(run.info())
     verdict, sentence = balance.advice(rows, is_shared)
     remedy = f"From step {rows[0]['step']} on, {sentence[0].lower()}{sentence[1:]}"
     if is_shared and verdict in ("shared", "turns"):

@@ -7,12 +7,13 @@ from typing import Any
 
 from rl.core.errors import UserError
 from rl.core.groups import ENDINGS
+from rl.core.transfers import Stamp
 from rl.runs.analysis.statistics import paired
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import difference_text
 from rl.runs.report.episodes import Episodes
 from rl.runs.report.evaluations import scores_at
-from rl.runs.report.index import FLAGS, stamp_of
+from rl.runs.report.index import FLAGS
 from rl.runs.report.lineage import lineage
 from rl.runs.report.recipes import differences
 from rl.runs.report.summary import describe_run
@@ -41,7 +42,7 @@ class Contents:
     def stamp(self) -> str:
         """Changes whenever the summary may."""
         runs = [*self._pipelines, *self.runs.values()]
-        files = [stamp_of(run.fetch(run.path / name)) for run in runs for name in _WATCHED]
+        files = [Stamp.of(run.fetch(run.path / name)) for run in runs for name in _WATCHED]
         return repr((files, [run.status() for run in runs]))
 
     def summary(self) -> Row:

@@ -5,6 +5,7 @@ from collections import deque
 
 from rl.runs.analysis import balance
 from rl.runs.monitoring.callback import Row, numbers
+from rl.runs.report.index import rounded
 
 _SHORTEST_S = 1e-6
 
@@ -46,4 +47,5 @@ def _speeds(metrics: list[Row]) -> list[float]:
 
 
 def _short(value: float | None) -> float | None:
-    return float(f"{value:.6g}") if isinstance(value, float) else value
+    """Counts stay exact."""
+    return rounded(value) if isinstance(value, float) else value

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl.data.columns import COLUMNS
-from rl.runs.folder import RunFolder
+from rl.runs.folder import SPLITS, RunFolder
 from rl.runs.monitoring.callback import numbers
 from rl.runs.report.index import group_at, index_entry, may_hold, parse, read_raw, rounded, skim_groups
 from rl.runs.report.tokens import Speller
@@ -16,7 +16,6 @@ from rl.runs.storage.calls import expand_calls
 
 Record = dict[str, Any]
 
-SPLITS = {"train": "episodes", "eval": "eval_episodes"}
 _DETAIL_CHARACTERS = 20_000
 
 

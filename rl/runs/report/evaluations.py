@@ -3,12 +3,13 @@
 import functools
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from rl.core.transfers import Stamp
 from rl.runs.analysis.statistics import within_range
+from rl.runs.analysis.summary import task_scores
 from rl.runs.folder import RunFolder
-from rl.runs.report.index import Stamp, index_of, stamp_of
+from rl.runs.report.index import index_entry, rounded, skim_groups
 
 Row = dict[str, Any]
 
@@ -22,7 +23,7 @@ def held_out_tasks(run: RunFolder) -> list[Row]:
         for group in _groups(run, step):
             about = {key: group[key] for key in ("env", "task", "asked")}
             task = tasks.setdefault((group["env"], group["task"]), about | {"at": {}})
-            task["at"][step] = [group["score"], group["line"]]
+            task["at"][step] = [rounded(group["score"]), group["line"]]
     return list(tasks.values())
 
 
@@ -45,13 +46,14 @@ def possible_interval(run: RunFolder, row: Row) -> tuple[float, float]:
 
 def _groups(run: RunFolder, step: int) -> list[Row]:
     path = run.episodes_path(step, "eval_episodes")
-    return _scored_groups(path, stamp_of(path))
+    return _scored_groups(path, Stamp.of(path))
 
 
 @functools.lru_cache(_CACHED_STEPS)
-def _scored_groups(path: Path, stamp: Stamp) -> list[Row]:
-    groups = index_of(path) if stamp else []
-    for group in groups:
-        rewards = [episode["reward"] for episode in group.pop("episodes") if episode["reward"] is not None]
-        group["score"] = fmean(rewards) if rewards else None
+def _scored_groups(path: Path, stamp: Stamp | None) -> list[Row]:
+    groups = []
+    for line, records in skim_groups(path) if stamp else ():
+        entry = index_entry(line, records)
+        score = task_scores(records).get(entry["env"], {}).get(entry["task"])
+        groups.append({key: entry[key] for key in ("line", "env", "task", "asked")} | {"score": score})
     return groups

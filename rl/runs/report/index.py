@@ -14,23 +14,12 @@ from rl.core.errors import UserError
 from rl.core.groups import ending
 
 Record = dict[str, Any]
-Stamp = tuple[int, int] | None
-"""Tells a file from an earlier one of the same name, as when a step was trained again."""
 
 FLAGS = ("cut off", "dropped", "grader error", "environment error", "updated in flight", "tied group")
 _FAULTS = sum(1 << FLAGS.index(flag) for flag in ("dropped", "grader error", "environment error"))
 _PREVIEW_CHARACTERS = 160
 # Most of a line's bytes. Within a string the quotes would be escaped, so no text can match.
 _BULK = re.compile(rb'"(context_ids|new_context_ids|logprobs)": ?\[[-+0-9.eE, ]*\]')
-
-
-def stamp_of(path: Path) -> Stamp:
-    """None for a file that is not there, which a live run may have moved a moment ago."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_mtime_ns, status.st_size
 
 
 def read_raw(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:

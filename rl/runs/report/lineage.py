@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from rl.runs.analysis.statistics import paired
-from rl.runs.analysis.summary import task_scores
 from rl.runs.folder import RunFolder
 from rl.runs.monitoring.display import difference_text, duration
-from rl.runs.storage.files import read_lines
+from rl.runs.report.evaluations import scores_at
 
 
 def lineage(pipeline: RunFolder) -> list[list[str]]:
@@ -20,7 +19,8 @@ def lineage(pipeline: RunFolder) -> list[list[str]]:
         sources = [*(stage.get("among") or [recipe["model"]]), *stage.get("train", ()), stage.get("teacher")]
         sources += [frozen["model"] for frozen in recipe["frozen"].values()]
         elapsed_s = max((row.get("elapsed_s", 0) for row in (*run.rows("metrics"), *run.rows("evals"))), default=0)
-        effect = _effect(run) if run.status() == "finished" else run.status()
+        status = run.status()
+        effect = _effect(run) if status == "finished" else status
         table.append([name, stage["use"], ", ".join(map(_source, filter(None, sources))), duration(elapsed_s), effect])
     return table
 
@@ -45,9 +45,7 @@ def _effect(run: RunFolder) -> str:
         if own[0]["step"]:  # The untrained model was not evaluated.
             effects.append(f"{env} {own[-1]['score']:.3f}")
             continue
-        before, after = (
-            task_scores(read_lines(run.episodes_path(r["step"], "eval_episodes"))) for r in (own[0], own[-1])
-        )
+        before, after = (scores_at(run, row["step"]) for row in (own[0], own[-1]))
         found = paired(after.get(env, {}), before.get(env, {}))
         change = f": {difference_text(found.to_json())}" if found else ""
         key, name = next(((key, f"{env} {key}") for key in ("kl", "loss") if key in own[0]), ("score", env))

@@ -11,14 +11,14 @@ import xxhash
 from aiohttp import web
 
 from rl.core.errors import UserError
-from rl.runs.folder import RunFolder
+from rl.core.transfers import Stamp
+from rl.runs.folder import SPLITS, RunFolder
 from rl.runs.report import timeline
 from rl.runs.report.blobs import compress
 from rl.runs.report.contents import Contents
 from rl.runs.report.document import document
-from rl.runs.report.episodes import SPLITS
 from rl.runs.report.evaluations import held_out_tasks
-from rl.runs.report.index import Stamp, index_of, stamp_of
+from rl.runs.report.index import index_of
 
 _HOST = "127.0.0.1"
 _LOOPBACK_NAMES = (_HOST, "localhost", "::1")
@@ -78,7 +78,7 @@ class Site:
 
     def _index(self, query: "_Query") -> bytes:
         path = self._contents.episodes(query.text("run")).path(*query.step())
-        return _compressed_index(path, stamp_of(path))
+        return _compressed_index(path, Stamp.of(path))
 
     def _search(self, query: "_Query") -> bytes:
         return compress(self._contents.episodes(query.text("run")).search(*query.step(), query.text("text")))
@@ -112,7 +112,7 @@ class _Query:
 
 
 @functools.lru_cache(_CACHED_STEPS)
-def _compressed_index(path: Path, stamp: Stamp) -> bytes:
+def _compressed_index(path: Path, stamp: Stamp | None) -> bytes:
     return compress(index_of(path))
 
 

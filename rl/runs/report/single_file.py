@@ -8,12 +8,12 @@ from typing import Any
 
 from rl.core.disk import write_atomically
 from rl.core.errors import UserError
-from rl.runs.folder import RunFolder
+from rl.runs.folder import SPLITS, RunFolder
 from rl.runs.report import timeline
 from rl.runs.report.blobs import Blobs, pack
 from rl.runs.report.contents import Contents
 from rl.runs.report.document import document
-from rl.runs.report.episodes import SPLITS, Episodes
+from rl.runs.report.episodes import Episodes
 from rl.runs.report.evaluations import held_out_tasks
 from rl.runs.report.index import has_fault, index_of, read_groups
 
@@ -99,10 +99,12 @@ class _Room:
         for wants_faults in (True, False):
             entries = [entry for entry in index if has_fault(entry) == wants_faults]
             for line, records in read_groups(path, entries):
-                is_within_share = used < self._allowance
-                group = self._episodes.describe(line, records, token_metrics) if is_within_share else {}
+                if used >= self._allowance:
+                    self.is_thinned = True
+                    return
+                group = self._episodes.describe(line, records, token_metrics)
                 used += len(pack(group))
-                if not is_within_share or used > self._left:
+                if used > self._left:
                     self.is_thinned = True
                     return
                 yield group

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from rl.config.serving import ENDLESS
 from rl.runs.analysis.diagnosis import diagnose
-from rl.runs.folder import RunFolder
+from rl.runs.folder import SPLITS, RunFolder
 from rl.runs.monitoring.callback import Row, numbers
 from rl.runs.report.curves import curves
-from rl.runs.report.episodes import SPLITS
 from rl.runs.report.evaluations import possible_interval
 from rl.runs.report.recipes import settings
 from rl.runs.storage.files import read_lines

@@ -77,6 +77,14 @@ def test_the_timelines_sentence_is_about_the_steps_that_it_shows(browser, long_r
         expect(page.locator("#advice")).to_contain_text("Steps 993 to 1,000: The learner waited 38%")
         go(page, "view=time&window=2")
         expect(page.locator("#advice")).to_contain_text("Steps 17 to 24")
+        lanes = page.locator("#lanes .u-over").bounding_box()
+        page.mouse.move(lanes["x"] + lanes["width"] / 4, lanes["y"] + 5)
+        page.mouse.down()
+        page.mouse.move(lanes["x"] + lanes["width"] / 2, lanes["y"] + 5, steps=3)
+        page.mouse.up()
+        settle(page)
+        zoom = page.locator("#lanes").evaluate("own => [own.plot.scales.x.min, own.plot.scales.x.max]")
+        assert zoom == pytest.approx([182.3, 200.8], abs=0.5)  # The bars run from 163.8 to 237.8 s.
 
 
 def test_the_first_screen_says_what_was_trained_and_what_needs_attention(browser, long_run):

@@ -81,18 +81,27 @@ function episodesView() {
 
   const chosenKey = () => state.episode ?? (onPage(search.matches).length ? keyOf(onPage(search.matches)[0]) : null);
 
+  function searchAgain() {
+    searchKey = null;
+    refresh();
+  }
+
+  function readAll() {
+    readsAll = true;
+    refresh();
+  }
+
   function listing(isReading) {
     const run = chosenRun();
     const hasMore = search.matches.length > (pageNumber() + 1) * PAGE;
     const latest = source.steps(run, search.split).at(-1);
-    const again = (change) => () => refresh(change());
     return [
       latest !== newestStep && controls(tag("span", { class: "warn" }, `The run has gone on to step ${count(latest)}.`),
-        button("newer", "Show newer steps", again(() => (searchKey = null)))),
+        button("newer", "Show newer steps", searchAgain)),
       matchTable(search, chosenKey(), detail),
       pager(pageNumber(), hasMore,
         tag("span", { id: "count", class: "faint", role: "status" }, matchCount(search), isReading && ", reading on"),
-        !search.isDone && !isReading && button("read-all", "Count all", again(() => (readsAll = true)))),
+        !search.isDone && !isReading && button("read-all", "Count all", readAll)),
       search.total > HELD && remark(`The first ${count(HELD)} can be listed. Narrow the filters for the others.`),
       run.isThinned && tag("p", { class: "warn" }, "This file holds only some of the episodes. rl report --serve reads them all."),
     ];

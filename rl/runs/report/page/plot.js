@@ -12,9 +12,22 @@ const sizer = new ResizeObserver((entries) => {
   }
 });
 
-// `options` are uPlot's. The chart follows its holder's width.
-function addPlot(holder, options, columns) {
-  const plot = new uPlot({ width: holder.clientWidth || 300, legend: { show: false }, ...options }, columns, holder);
+// `options` are uPlot's. The chart follows its holder's width. A drag calls `onZoom` with two values of x, and does
+// not zoom by itself, since the zoom is in the address.
+function addPlot(holder, options, columns, onZoom) {
+  function setSelect(plot) {
+    const { left, width } = plot.select;
+    plot.setSelect({ width: 0, height: 0 }, false);
+    if (width >= DRAG_PX) onZoom(plot.posToVal(left, "x"), plot.posToVal(left + width, "x"));
+  }
+
+  const plot = new uPlot({
+    ...options,
+    width: holder.clientWidth || 300,
+    legend: { show: false },
+    cursor: { y: false, drag: { setScale: false }, bind: { dblclick: () => null }, ...options.cursor },
+    hooks: { setSelect: [setSelect], ...options.hooks },
+  }, columns, holder);
   holder.plot = plot;
   plots.add(holder);
   sizer.observe(holder);
@@ -154,12 +167,6 @@ function lineChart(title, lines, height, view) {
     showTip(corner.left + plot.cursor.left, corner.top + plot.cursor.top, found.map(([line, at]) => tipLine(line, at)));
   }
 
-  function setSelect(plot) {
-    const { left, width } = plot.select;
-    plot.setSelect({ width: 0, height: 0 }, false);
-    if (width >= DRAG_PX) view.onZoom(plot.posToVal(left, "x"), plot.posToVal(left + width, "x"));
-  }
-
   const holder = tag("div", { class: "plot", role: "img", "aria-label": title });
   const plot = addPlot(holder, {
     height,
@@ -168,9 +175,9 @@ function lineChart(title, lines, height, view) {
     axes: [axisOf(view.axis.format, { size: 22, space: 64, ...view.axis.ticks }), axisOf((y) => number(y, 4), { size: 54, space: 26 })],
     series: [{}, ...layers.flat().map(([options]) => ({ ...options }))],
     bands,
-    cursor: { y: false, move, dataIdx, drag: { setScale: false }, bind: { dblclick: () => null } },
-    hooks: { setCursor: [setCursor], setSelect: [setSelect] },
-  }, columns);
+    cursor: { move, dataIdx },
+    hooks: { setCursor: [setCursor] },
+  }, columns, view.onZoom);
 
   let pressedAt;
   plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));

@@ -49,13 +49,7 @@ function lanes(spans) {
     return node;
   });
 
-  function setSelect(plot) {
-    const { left, width } = plot.select;
-    const at = (x) => plot.posToVal(x, "x").toFixed(3);
-    plot.setSelect({ width: 0, height: 0 }, false);
-    if (width >= DRAG_PX) update({ began: at(left), ended: at(left + width) }, true);
-  }
-
+  const onZoom = (began, ended) => update({ began: began.toFixed(3), ended: ended.toFixed(3) }, true);
   const holder = tag("div", { class: "plot", id: "lanes", role: "img", "aria-label": "Timeline" });
   const plot = addPlot(holder, {
     height: top + 28,
@@ -63,9 +57,7 @@ function lanes(spans) {
     scales: { x: { time: false, range: () => seconds } },
     axes: [axisOf((x) => `${count(x)} s`, { size: 24, space: 80 }), { show: false }],
     series: [{}, { show: false }],
-    cursor: { y: false, drag: { setScale: false }, bind: { dblclick: () => null } },
-    hooks: { setSelect: [setSelect] },
-  }, [[first, last], [0, 1]]);
+  }, [[first, last], [0, 1]], onZoom);
   plot.over.append(...nodes);
   const kinds = Object.values(LANES).flatMap(Object.entries);
   return [holder, tag("div", { class: "legend" }, kinds.map(([kind, shade]) => tag("span", {}, dot(shade), kind)))];
